@@ -1,0 +1,114 @@
+"""Keys and reply items of a rolling step. Handlers written for DJL Serving see these, so they never change."""
+
+import json
+import re
+import struct
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from protocol.errors import ProtocolError
+
+MAX_POSITIONS = 999  # keys have three digits
+
+BATCH_SIZE = "batch_size"
+RESET = "reset_rollingbatch"
+# Ours. Each lists positions, as in "0,3". Clients name an item's own keys through headers and query parameters,
+# so these stand outside the items, where no client can forge them.
+TYPED = "typed_items"
+CANCELLED = "cancelled_items"
+
+_ITEM_KEY = re.compile(r"batch_([0-9]{3})[._](.*)", re.DOTALL)
+_REPLY_HEADER = re.compile(r"batch_([0-9]{1,3})_(.+)")
+_COUNT, _LENGTH = struct.Struct(">h"), struct.Struct(">i")
+
+
+def item_key(position: int, name: str) -> str:
+    return f"batch_{position:03}.{name}"
+
+
+def split_item_key(key: str) -> tuple[int, str] | None:
+    return (int(match[1]), match[2]) if (match := _ITEM_KEY.fullmatch(key)) else None
+
+
+def reply_header_key(position: int, name: str) -> str:
+    return f"batch_{position}_{name}"
+
+
+def split_reply_header_key(key: str) -> tuple[int, str] | None:
+    return (int(match[1]), match[2]) if (match := _REPLY_HEADER.fullmatch(key)) else None
+
+
+def join_positions(positions: list[int]) -> str:
+    return ",".join(map(str, positions))
+
+
+def split_positions(text: str | None) -> set[int]:
+    return {int(position) for position in text.split(",")} if text else set()
+
+
+class Item(NamedTuple):
+    """What one position got from a step."""
+
+    data: bytes = b""
+    last: bool = False
+    code: int | None = None  # set only on failure
+    error: str = ""
+    events: bytes = b""
+
+
+def encode_map(pairs: Mapping[str, object]) -> bytes:
+    parts = [_COUNT.pack(len(pairs))]
+    for pair in pairs.items():
+        for field in pair:
+            raw = field if isinstance(field, bytes) else str(field).encode()
+            parts += _LENGTH.pack(len(raw)), raw
+    return b"".join(parts)
+
+
+def decode_map(raw: bytes) -> dict[str, bytes]:
+    (count,), offset, fields = _COUNT.unpack_from(raw), _COUNT.size, []
+    for _ in range(2 * count):
+        (length,), offset = _LENGTH.unpack_from(raw, offset), offset + _LENGTH.size
+        if not 0 <= length <= len(raw) - offset:
+            raise ValueError("a length runs past the end")
+        fields.append(raw[offset : offset + length])
+        offset += length
+    return {key.decode(): value for key, value in zip(fields[::2], fields[1::2], strict=True)}
+
+
+def decode_item(raw: bytes) -> Item:
+    try:
+        fields = _decode_legacy(raw) if raw.startswith(b"{") else decode_map(raw)
+        code = int(fields.get("code") or 200)
+        if not 200 <= code <= 599:
+            raise ValueError(f"{code} is no HTTP status")
+        last = fields.get("last", b"").lower() == b"true"
+        if code >= 300 or fields.get("error"):
+            error = fields.get("error", b"").decode(errors="replace")
+            return Item(last=last, code=code if code >= 300 else 424, error=error)
+        if "data" not in fields:
+            raise ValueError("it has no data")
+        return Item(fields["data"], last, events=fields.get("events", b""))
+    except (ValueError, RecursionError, struct.error) as error:
+        raise ProtocolError(f"malformed reply item: {error}") from None
+
+
+def _decode_legacy(raw: bytes) -> dict[str, bytes]:
+    item = json.loads(raw)
+    if not isinstance(item.get("data", ""), str):
+        raise ValueError("its data is not a string")
+    if item.get("last") is True:
+        item |= _legacy_failure(item.get("data", ""))
+    return {key: str(value).encode() for key, value in item.items() if value is not None}
+
+
+def _legacy_failure(data: str) -> dict[str, object]:
+    """Old handlers fail by ending with a JSON error as their data. Text that merely has a `code` is no failure."""
+    try:
+        body = json.loads(data)
+    except (ValueError, RecursionError):
+        return {}
+    match body:
+        case {"code": int(code), "error": str(error), **rest} if 400 <= code <= 599 and not any(rest.values()):
+            return {"code": code, "error": error}
+    return {}

@@ -1,0 +1,35 @@
+"""Errors whose message is meant for the user, with no traceback."""
+
+from pydantic import ValidationError
+
+
+class LoadError(Exception):
+    """A model cannot start, for a reason that its operator can fix."""
+
+
+class ProtocolError(Exception):
+    """The other process sent something malformed."""
+
+
+class InvalidRequest(ValueError):
+    """A request that cannot be served as it stands."""
+
+    def __init__(self, field: str | None, problem: str, code: str | None = None) -> None:
+        super().__init__(f"{field}: {problem}" if field else problem)
+        self.field = field
+        self.problem = problem
+        self.code = code
+
+    @classmethod
+    def from_validation(cls, error: ValidationError) -> "InvalidRequest":
+        first = error.errors(include_url=False)[0]
+        field = ".".join(shorten(str(part)) for part in first["loc"] if part != "[key]")
+        problem = first["msg"].removeprefix("Value error, ")
+        if field and first["type"] != "missing" and isinstance(first["input"], str | int | float):
+            problem += f", got {shorten(repr(first['input']))}"
+        return cls(field or None, problem)
+
+
+def shorten(text: str, limit: int = 80) -> str:
+    """Cut text that an error message quotes."""
+    return text if len(text) <= limit else text[:limit] + "..."

@@ -1,0 +1,160 @@
+"""The typed request and its token events: what every dialect speaks, and all that the engine is told."""
+
+from typing import Annotated, Literal, NamedTuple
+
+import msgpack
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
+
+from protocol.errors import InvalidRequest
+from protocol.schema import as_list
+
+MAX_SEQUENCES = 128
+MAX_TOP_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+# Longer prompts are refused unread, since tokenising megabytes takes seconds.
+MAX_CHARACTERS_PER_TOKEN = 32
+
+Temperature = Annotated[float, Field(ge=0, le=1e6)]
+TopK = Annotated[int, Field(ge=-1, lt=2**31)]
+Share = Annotated[float, Field(gt=0, le=1)]
+MinP = Annotated[float, Field(ge=0, le=1)]
+RepetitionPenalty = Annotated[float, Field(ge=1e-6, le=1e6)]
+CountPenalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+SequenceCount = Annotated[int, Field(ge=1, le=MAX_SEQUENCES)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOP_STRINGS, fail_fast=True),
+    BeforeValidator(as_list),
+]
+
+FinishReason = Literal["length", "eos_token", "stop_sequence"]
+
+
+class Sampling(BaseModel):
+    """How a token is picked. The settings apply in the order listed."""
+
+    model_config = ConfigDict(frozen=True)
+
+    logit_bias: dict[int, Bias] = {}
+    repetition_penalty: RepetitionPenalty = 1.0  # on prompt and output
+    frequency_penalty: CountPenalty = 0.0  # on output
+    presence_penalty: CountPenalty = 0.0  # on output
+    temperature: Temperature = 0.0  # 0 is greedy
+    min_p: MinP = 0.0
+    top_k: TopK = 0  # 0 and -1 are off
+    top_p: Share = 1.0
+    typical_p: Share = 1.0
+    seed: Seed = 0
+
+
+class GenerationRequest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    prompt_ids: TokenIds
+    max_new_tokens: int = Field(ge=1)
+    min_new_tokens: int = Field(0, ge=0)
+    sequences: SequenceCount = 1
+    sampling: Sampling = Sampling()
+    stop_ids: TokenIds = []
+    ignore_eos: bool = False
+    stop_strings: StopStrings = []
+    keep_stop_string: bool = False
+    skip_special_tokens: bool = True
+    top_logprobs: TopLogprobs = 0
+    score_prompt: bool = False
+
+    def encode(self) -> bytes:
+        packed: bytes = msgpack.packb(self.model_dump())
+        return packed
+
+    @classmethod
+    def decode(cls, packed: bytes) -> "GenerationRequest":
+        return cls.model_validate(msgpack.unpackb(packed, strict_map_key=False))
+
+
+class Alternative(NamedTuple):
+    id: int
+    piece: str
+    logprob: float
+
+
+class TokenEvent(NamedTuple):
+    sequence: int
+    id: int
+    text: str  # what the answer grows by: held back while it may begin a stop string, empty for a skipped token
+    piece: str  # the token's own text
+    logprob: float | None  # from the raw logits; None for the first token of a scored prompt
+    top: tuple[Alternative, ...] = ()
+    finish_reason: FinishReason | None = None
+    special: bool = False
+    in_prompt: bool = False
+
+
+_EVENTS = TypeAdapter(list[TokenEvent])
+
+
+def encode_events(events: list[TokenEvent]) -> bytes:
+    packed: bytes = msgpack.packb(events)
+    return packed
+
+
+def decode_events(packed: bytes) -> list[TokenEvent]:
+    return _EVENTS.validate_python(msgpack.unpackb(packed))
+
+
+class ModelLimits(BaseModel):
+    """Checks that depend on the model. Each takes the name that the caller's dialect has for the field."""
+
+    model_config = ConfigDict(frozen=True)
+
+    max_model_len: int
+    vocab_size: int
+
+    def check_text(self, field: str, text: str) -> None:
+        if not text:
+            raise InvalidRequest(field, "must not be empty")
+        if len(text) > (limit := self.max_model_len * MAX_CHARACTERS_PER_TOKEN):
+            raise _too_long(field, f"has {len(text)} characters; the limit is {limit}")
+
+    def check_ids(self, field: str, ids: list[int] | dict[int, float]) -> None:
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise InvalidRequest(field, f"token id {token} is outside the vocabulary, 0 to {self.vocab_size - 1}")
+
+    def room_after(self, field: str, prompt_ids: list[int]) -> int:
+        """Check a prompt, and return how many tokens fit after it."""
+        if not prompt_ids:
+            raise InvalidRequest(field, "must hold at least one token")
+        if len(prompt_ids) >= self.max_model_len:
+            raise _too_long(field, f"has {len(prompt_ids)} tokens, which leaves no room in {self._context}")
+        self.check_ids(field, prompt_ids)
+        return self.max_model_len - len(prompt_ids)
+
+    def check_room(self, field: str, prompt_ids: list[int], new_tokens: int) -> None:
+        if len(prompt_ids) + new_tokens > self.max_model_len:
+            raise _too_long(field, f"{len(prompt_ids)} prompt tokens and {new_tokens} new ones exceed {self._context}")
+
+    def check(self, request: GenerationRequest) -> None:
+        self.room_after("prompt_ids", request.prompt_ids)
+        self.check_room("max_new_tokens", request.prompt_ids, request.max_new_tokens)
+        self.check_ids("stop_ids", request.stop_ids)
+        self.check_ids("logit_bias", request.sampling.logit_bias)
+
+    @property
+    def _context(self) -> str:
+        return f"the model's context of {self.max_model_len} tokens"
+
+
+class ModelInfo(ModelLimits):
+    """What a handler that takes typed requests says of its model, in the output of the warm-up call."""
+
+    sampling_defaults: dict[str, float] = {}  # the model's own, by the names in `Sampling`
+
+
+def _too_long(field: str, problem: str) -> InvalidRequest:
+    return InvalidRequest(field, problem, code="context_length_exceeded")

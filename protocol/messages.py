@@ -1,0 +1,95 @@
+"""The messages between the frontend and a worker. Each is one ZeroMQ frame holding one msgpack map."""
+
+from typing import Annotated, Literal
+
+import msgpack
+from pydantic import BaseModel, Field, TypeAdapter
+
+from protocol.errors import ProtocolError
+
+VERSION = 1
+
+Content = list[tuple[str, bytes]]  # ordered, and a key may repeat
+
+# What a handler module may list in its `ROLLSERVE_CAPABILITIES`.
+CAN_CANCEL = "cancel"
+TAKES_TYPED_REQUESTS = "typed_requests"
+
+
+class Hello(BaseModel):
+    """A worker's first message."""
+
+    type: Literal["hello"] = "hello"
+    version: int = VERSION
+
+
+class Load(BaseModel):
+    """Import the handler and give it the warm-up call. Answered by `Ready`, or by a `Reply` with an error code."""
+
+    type: Literal["load"] = "load"
+    id: int
+    model_dir: str
+    properties: dict[str, str]
+
+
+class Ready(BaseModel):
+    type: Literal["ready"] = "ready"
+    id: int
+    capabilities: list[str] = []
+    properties: dict[str, str] = {}  # of the warm-up call's output
+    content: Content = []
+
+
+class Call(BaseModel):
+    type: Literal["call"] = "call"
+    id: int
+    properties: dict[str, str] = {}
+    content: Content = []
+
+
+class Reply(BaseModel):
+    type: Literal["reply"] = "reply"
+    id: int
+    last: bool = True
+    code: int = Field(200, ge=200, le=599)
+    message: str = "OK"
+    properties: dict[str, str] = {}
+    content: Content = []
+
+    @property
+    def body(self) -> bytes:
+        """The entry `data`, else the first one."""
+        named = (value for key, value in self.content if key == "data")
+        return next(named, self.content[0][1] if self.content else b"")
+
+
+class Progress(BaseModel):
+    """The call is advancing. Its timeout starts again."""
+
+    type: Literal["progress"] = "progress"
+    id: int
+    text: str = ""
+
+
+class Abandon(BaseModel):
+    """Nobody reads this call's replies any more. The worker still marks one as the last."""
+
+    type: Literal["abandon"] = "abandon"
+    id: int
+
+
+Message = Hello | Load | Ready | Call | Reply | Progress | Abandon
+
+_MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
+
+
+def encode(message: Message) -> bytes:
+    frame: bytes = msgpack.packb(vars(message), unicode_errors="replace")
+    return frame
+
+
+def decode(frame: bytes) -> Message:
+    try:
+        return _MESSAGE.validate_python(msgpack.unpackb(frame))
+    except ValueError as error:
+        raise ProtocolError(f"malformed message: {error}") from None

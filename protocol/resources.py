@@ -1,0 +1,42 @@
+"""How much of the machine this process may use. In a container that is less than it can see."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_ROOT = Path("/")
+
+
+def cpu_budget(root: Path = _ROOT) -> int:
+    """The lower of CPU affinity and the cgroup quota, rounded down, and at least 1."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _cgroups(root, "cpu"):
+        limit = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if limit and limit[0].isdigit():
+            cores = min(cores, int(limit[0]) // int(limit[1]))
+    return max(1, cores)
+
+
+def memory_budget(root: Path = _ROOT) -> int:
+    """Bytes of physical memory, or the cgroup limit if that is lower."""
+    limits: list[int] = [psutil.virtual_memory().total]
+    for folder in _cgroups(root, "memory"):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        limits += [int(word) for word in limit if word.isdigit()]
+    return min(limits)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Our cgroup and its ancestors, any of which may set a limit. Version 2 lists no controllers."""
+    for line in _words(root / "proc/self/cgroup"):
+        _, controllers, path = line.split(":", 2) if line.count(":") >= 2 else ("", "?", "")
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split() if path.is_file() else []

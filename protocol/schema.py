@@ -1,0 +1,43 @@
+"""Reading JSON request bodies, the same way on every route."""
+
+import codecs
+from typing import Any, Self
+
+import pydantic_core
+from pydantic import BaseModel, ValidationError, model_validator
+
+from protocol.errors import InvalidRequest
+
+
+def parse_json_object(body: bytes) -> dict[str, Any]:
+    """The parser refuses NaN, lone surrogates and nesting past 200 levels."""
+    try:
+        value = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise InvalidRequest(None, f"The body is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InvalidRequest(None, "The body must be a JSON object")
+    return value
+
+
+class Schema(BaseModel):
+    """Unknown keys are ignored and null means absent, since clients send both."""
+
+    @classmethod
+    def parse(cls, fields: object) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise InvalidRequest.from_validation(error) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            raise ValueError("must be an object")
+        return {key: value for key, value in fields.items() if value is not None}
+
+
+def as_list(value: object) -> object:
+    """For a field that takes one string or several."""
+    return [value] if isinstance(value, str) else value

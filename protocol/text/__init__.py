@@ -1,0 +1,1 @@
+"""Text handling that both processes need, with no torch."""
