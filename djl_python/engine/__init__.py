@@ -1,0 +1,1 @@
+"""Continuous batching over token ids: scheduler, KV blocks, sampling and the model runners."""

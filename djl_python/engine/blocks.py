@@ -1,0 +1,84 @@
+"""Accounting for the paged KV cache. The pages themselves belong to the runner."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+
+
+def hash_block(previous: bytes, tokens: list[int]) -> bytes:
+    """Name a full block by everything up to its end. Cryptographic, so no prompt can pose as another."""
+    return hashlib.sha256(previous + array("q", tokens).tobytes()).digest()
+
+
+class BlockPool:
+    """Reference-counted blocks. A published block stays findable after its release, until its space is needed.
+
+    A block costs memory from its first use. Once `cache_blocks` have been used, the pool evicts before it grows,
+    so finished prompts alone never fill a large pool.
+    """
+
+    def __init__(self, capacity: int, block_tokens: int, cache_blocks: int) -> None:
+        self.capacity = capacity
+        self.block_tokens = block_tokens
+        self.cache_blocks = cache_blocks
+        self._references: list[int] = []  # one count for each block ever used
+        self._free: list[int] = []
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
+
+    @property
+    def touched(self) -> int:
+        return len(self._references)
+
+    @property
+    def in_use(self) -> int:
+        return self.touched - len(self._free) - len(self._evictable)
+
+    def find(self, hashes: list[bytes]) -> list[int]:
+        """The blocks of the longest cached prefix."""
+        found = []
+        for name in hashes:
+            if name not in self._block_by_hash:
+                break
+            found.append(self._block_by_hash[name])
+        return found
+
+    def acquire(self, cached: list[int], new: int) -> list[int] | None:
+        """Take a reference to each cached block and to `new` empty ones, or to none if they do not all fit."""
+        revived = sum(block in self._evictable for block in cached)
+        if self.in_use + revived + new > self.capacity:
+            return None
+        for block in cached:
+            self._evictable.pop(block, None)
+        blocks = cached + [self._take_empty() for _ in range(new)]
+        for block in blocks:
+            self._references[block] += 1
+        return blocks
+
+    def publish(self, block: int, name: bytes) -> None:
+        """Offer a block for reuse. It must be full and computed."""
+        if name not in self._block_by_hash:
+            self._block_by_hash[name] = block
+            self._hash_by_block[block] = name
+
+    def release(self, blocks: list[int]) -> None:
+        # The tail is evicted first: a block is of no use without those before it.
+        for block in reversed(blocks):
+            self._references[block] -= 1
+            if self._references[block]:
+                continue
+            if block in self._hash_by_block:
+                self._evictable[block] = None
+            else:
+                self._free.append(block)
+
+    def _take_empty(self) -> int:
+        if self._free:
+            return self._free.pop()
+        if self._evictable and self.touched >= min(self.cache_blocks, self.capacity):
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_by_hash[self._hash_by_block.pop(block)]
+            return block
+        self._references.append(0)
+        return self.touched - 1

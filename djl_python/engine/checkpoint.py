@@ -1,0 +1,85 @@
+"""A Hugging Face model folder, read without torch."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from djl_python.engine.kernels.memory import Floats
+from protocol.errors import LoadError
+
+# numpy has no bfloat16, so 16-bit floats are handled as their bits.
+STORAGE_TYPES = {"BF16": np.uint16, "F16": np.uint16, "F32": np.float32}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An entry of a safetensors file. Its pages are mapped only while an array from it lives."""
+
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def stored(self) -> NDArray[Any]:
+        return np.asarray(np.memmap(self.path, STORAGE_TYPES[self.dtype], "r", self.offset, self.shape))
+
+    def floats(self) -> Floats:
+        if self.dtype == "BF16":
+            return (self.stored().astype(np.uint32) << 16).view(np.float32)
+        return self.stored().view(np.float16 if self.dtype == "F16" else np.float32).astype(np.float32)
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        if not (folder / "config.json").is_file():
+            raise LoadError(f"{folder} has no config.json; set option.model_id to a Hub id or a model folder")
+        self.folder = folder
+        self.config = self._read_json("config.json")
+        self.generation_config = self._read_json("generation_config.json")
+
+    def eos_ids(self, vocab_size: int) -> list[int]:
+        listed = self.generation_config.get("eos_token_id")
+        if listed is None:
+            listed = self.config.get("eos_token_id")
+        ids = listed if isinstance(listed, list) else [listed]
+        return [token for token in ids if token is not None and 0 <= token < vocab_size]
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """Empty if the weights are not in safetensors files."""
+        if (self.folder / "model.safetensors").is_file():
+            files = {"model.safetensors"}
+        else:
+            files = set(self._read_json("model.safetensors.index.json").get("weight_map", {}).values())
+        return {name: tensor for file in sorted(files) for name, tensor in _list_tensors(self.folder / file).items()}
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        try:
+            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        except (ValueError, TypeError) as error:
+            raise LoadError(f"{path} is not a JSON object: {error}") from None
+
+
+def _list_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            start = 8 + int.from_bytes(file.read(8), "little")
+            if start > size:
+                raise ValueError("its header is cut short, or it is not a safetensors file")
+            header = json.loads(file.read(start - 8))
+        header.pop("__metadata__", None)
+        if any(start + entry["data_offsets"][1] > size for entry in header.values()):
+            raise ValueError("it is cut short")
+    except (OSError, ValueError) as error:
+        raise LoadError(f"Cannot read {path}: {error}") from None
+    return {
+        name: Tensor(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        for name, entry in header.items()
+    }

@@ -1,0 +1,99 @@
+"""The step loop: schedule, run the model, sample, record."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from djl_python.engine.kernels.team import Team
+from djl_python.engine.runners.base import Runner
+from djl_python.engine.sampler import Pick, Row, Sampler
+from djl_python.engine.scheduler import Scheduler
+from djl_python.engine.sequence import Chunk, Sequence
+from protocol.generation import FinishReason, GenerationRequest, ModelLimits
+
+
+class Result(NamedTuple):
+    """One token of a sequence. With no pick, the logits were NaN or all masked, and the sequence is gone."""
+
+    sequence: Sequence
+    pick: Pick | None
+    in_prompt: bool = False
+    finish_reason: FinishReason | None = None
+
+
+class Engine:
+    """A step computes in the background between `launch` and `collect`, while its caller passes on the last results."""
+
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler, team: Team, limits: ModelLimits, eos_ids: frozenset[int]
+    ) -> None:
+        self.runner = runner
+        self.scheduler = scheduler
+        self.limits = limits
+        self._eos_ids = eos_ids
+        self._team = team
+        self._sampler = Sampler(limits.vocab_size, team)
+        self._thread = ThreadPoolExecutor(1, "engine")
+        self._in_flight: Future[list[Pick | None]] | None = None
+        self._chunks: list[Chunk] = []
+        self._rows: list[Row] = []
+        self._removed: list[Sequence] = []
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, request: GenerationRequest) -> list[Sequence]:
+        self.limits.check(request)
+        sequences = [Sequence(request, index, self._eos_ids) for index in range(request.sequences)]
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+        return sequences
+
+    def remove(self, sequence: Sequence) -> None:
+        """End a sequence early. A step in flight is still using its blocks, so they are freed on `collect`."""
+        if self._in_flight:
+            self._removed.append(sequence)
+        else:
+            self.scheduler.remove(sequence)
+
+    def launch(self) -> None:
+        if not self._in_flight and (chunks := self.scheduler.schedule()):
+            self._chunks = chunks
+            self._rows = [Row(chunk.sequence, position + 1) for chunk in chunks for position in chunk.logit_positions]
+            self._in_flight = self._thread.submit(self._compute)
+
+    def collect(self) -> list[Result]:
+        """Wait for the step in flight, if there is one."""
+        if not self._in_flight:
+            return []
+        try:
+            picks = self._in_flight.result()
+            for chunk in self._chunks:
+                self.scheduler.complete(chunk)
+            return [
+                self._record(row, pick)
+                for row, pick in zip(self._rows, picks, strict=True)
+                if row.sequence not in self._removed
+            ]
+        finally:
+            self._in_flight = None
+            while self._removed:
+                self.scheduler.remove(self._removed.pop())
+
+    def step(self) -> list[Result]:
+        self.launch()
+        return self.collect()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._team.close()
+
+    def _compute(self) -> list[Pick | None]:
+        self.runner.forward(self._chunks, self._sampler.logits_buffer(len(self._rows)))
+        return self._sampler.sample(self._rows)
+
+    def _record(self, row: Row, pick: Pick | None) -> Result:
+        finish_reason = row.sequence.append(pick.token) if pick and not row.in_prompt else None
+        if finish_reason or not pick:
+            self._removed.append(row.sequence)
+        return Result(row.sequence, pick, row.in_prompt, finish_reason)

@@ -1,0 +1,142 @@
+"""Causal attention over paged keys and values. Prefill and decode are the same code.
+
+A task is one KV head against a span of one sequence's new tokens, with all the query heads that share it.
+The softmax runs online over stretches that start at multiples of `STRETCH`, and values are summed block by
+block. A masked position adds an exact zero, so a row gets the same bits in any span.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from djl_python.engine.kernels.compiler import kernel
+from djl_python.engine.kernels.host import LANES, PANEL
+from djl_python.engine.kernels.memory import Floats, Integers, allocate, round_up
+from djl_python.engine.kernels.panels import ADD, OVERWRITE, address, multiply
+from djl_python.engine.kernels.vectors import broadcast, exp, lane_max, lane_sum, load, maximum, store
+
+BLOCK_TOKENS = 32
+STRETCH = 4 * BLOCK_TOKENS
+SPAN_ROWS = 48  # query rows that share one pass over the keys
+
+# Below any real score, yet finite, so that a row which has seen only masked positions computes no inf - inf.
+_NO_PEAK = -1e30
+
+
+class Pages(NamedTuple):
+    """The KV pool, as panels. Blocks come first, so memory is touched in the order that blocks are used."""
+
+    keys: Floats  # [blocks, layers, KV heads, BLOCK_TOKENS / PANEL, head size, PANEL tokens]
+    values: Floats  # [blocks, layers, KV heads, head size / PANEL, BLOCK_TOKENS, PANEL dimensions]
+
+
+class Scratch(NamedTuple):
+    """Each array is `[threads, rows, ...]`."""
+
+    queries: Floats
+    scores: Floats
+    weighted: Floats  # the running sum of values
+    totals: Floats  # the running sum of weights, lane by lane
+    peaks: Floats  # the highest score so far
+
+
+def allocate_pages(blocks: int, layers: int, heads: int, head_size: int) -> Pages:
+    return Pages(
+        allocate(blocks, layers, heads, BLOCK_TOKENS // PANEL, head_size, PANEL),
+        allocate(blocks, layers, heads, round_up(head_size, PANEL) // PANEL, BLOCK_TOKENS, PANEL),
+    )
+
+
+def allocate_scratch(threads: int, group: int, head_size: int) -> Scratch:
+    rows, width = max(SPAN_ROWS, group), round_up(head_size, PANEL)
+    return Scratch(*(allocate(threads, rows, size) for size in (width, STRETCH, width, LANES, 1)))
+
+
+@kernel
+def remember(pages: Pages, layer: int, head: int, table: Integers, position: int, key: Floats, value: Floats) -> None:
+    block, slot = table[position // BLOCK_TOKENS], position % BLOCK_TOKENS
+    keys, values = pages.keys[block, layer, head, slot // PANEL], pages.values[block, layer, head]
+    for index in range(len(keys)):
+        keys[index, slot % PANEL] = key[index]
+        values[index // PANEL, slot, index % PANEL] = value[index]
+
+
+@kernel
+def _weigh(scores: Floats, first: int, end: int, peak: Floats, totals: Floats, weighted: Floats) -> None:
+    """Turn one row's scores into weights, zero outside `first:end`, and rescale its sums to the new peak."""
+    for index in range(min(first, len(scores))):
+        scores[index] = -np.inf
+    for index in range(max(end, 0), len(scores)):
+        scores[index] = -np.inf
+    highest = broadcast(peak[0])
+    for index in range(0, len(scores), LANES):
+        highest = maximum(load(scores, index), highest)
+    new_peak = lane_max(highest)
+    shrink = exp(broadcast(peak[0] - new_peak))
+    peak[0] = new_peak
+    total = load(totals, 0) * shrink
+    for index in range(0, len(scores), LANES):
+        weights = exp(load(scores, index) - new_peak)
+        store(scores, index, weights)
+        total = total + weights
+    store(totals, 0, total)
+    for index in range(0, len(weighted), LANES):
+        store(weighted, index, load(weighted, index) * shrink)
+
+
+@kernel
+def attend(
+    pages: Pages,
+    layer: int,
+    head: int,
+    table: Integers,
+    position: int,
+    window: int,
+    group: int,
+    inputs: Floats,
+    outputs: Floats,
+    scratch: Scratch,
+    rank: int,
+) -> None:
+    """Attend for the tokens from `position` on. Rows of `inputs` begin with their scaled queries, head after head.
+
+    A token sees the last `window` positions, its own included.
+    """
+    head_size, rows = pages.keys.shape[4], len(inputs) * group
+    queries, scores, weighted = scratch.queries[rank, :rows], scratch.scores[rank, :rows], scratch.weighted[rank, :rows]
+    totals, peaks = scratch.totals[rank], scratch.peaks[rank]
+    for row in range(rows):
+        query = inputs[row // group, (head * group + row % group) * head_size :]
+        for index in range(head_size):
+            queries[row, index] = query[index]
+        for index in range(0, weighted.shape[1], LANES):
+            store(weighted[row], index, broadcast(0.0))
+        store(totals[row], 0, broadcast(0.0))
+        peaks[row, 0] = _NO_PEAK
+
+    end = position + len(inputs)
+    for start in range(max(0, position + 1 - window) // STRETCH * STRETCH, end, STRETCH):
+        length = min(STRETCH, end - start)
+        # The key pass prefetches this stretch's values, and the value pass the next stretch's keys.
+        for offset in range(0, length, PANEL):
+            block, part = table[(start + offset) // BLOCK_TOKENS], offset % BLOCK_TOKENS // PANEL
+            upcoming = address(pages.values[block, layer, head]) + part * pages.keys.strides[3]
+            multiply(queries, pages.keys[block, layer, head, part], scores[:, offset:], OVERWRITE, upcoming)
+        width = (length + LANES - 1) // LANES * LANES
+        for row in range(rows):
+            seen = position + row // group + 1 - start
+            _weigh(scores[row, :width], seen - window, seen, peaks[row], totals[row], weighted[row])
+        for offset in range(0, length, BLOCK_TOKENS):
+            values = pages.values[table[(start + offset) // BLOCK_TOKENS], layer, head]
+            later = table[min(start + offset + STRETCH, end - 1) // BLOCK_TOKENS]
+            for part in range(len(values)):
+                upcoming = address(pages.keys[later, layer, head]) + part * values.strides[0]
+                # Slots past the sequence's end hold another request's values, perhaps NaN: leave them out.
+                filled = values[part, : length - offset]
+                multiply(scores[:, offset:], filled, weighted[:, part * PANEL :], ADD, upcoming)
+
+    for row in range(rows):
+        total = lane_sum(load(totals[row], 0))
+        target = outputs[row // group, (head * group + row % group) * head_size :]
+        for index in range(head_size):
+            target[index] = weighted[row, index] / total

@@ -1,0 +1,184 @@
+"""Threads that run one kernel together.
+
+Every member runs the same code, a series of phases:
+
+    for task in phase(member, task_count):
+        ...
+
+A phase starts when the tasks before it are done, not when all members have arrived. So a thread that the
+operating system gave to another process delays the rest only if it holds a task.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.imputils import RefType, iternext_impl
+from numba.extending import lower_builtin, models, register_model
+
+from djl_python.engine.kernels.compiler import instruction, kernel
+from djl_python.engine.kernels.host import IS_ARM
+from djl_python.engine.kernels.memory import Integers
+
+# Tasks are numbered through all phases of a call. The shared counters lie a cache line apart.
+_CLAIMED, _DONE = 0, 16
+_PHASE_START, _PHASE_END, _CLAIM_START, _CLAIM_END, _NEXT = range(5)
+
+# A wait longer than any task means that the task's thread lost its core. Sleeping offers it ours.
+_SPINS_BEFORE_SLEEP = 4000
+_SLEEP_MICROSECONDS = 20
+
+
+class Member(NamedTuple):
+    rank: int
+    team_size: int
+    counters: Integers  # shared by the team
+    cursor: Integers  # this member's own
+
+
+class Team:
+    """The calling thread and `size - 1` helpers, which sleep between calls."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(size - 1)]
+        for inbox in self._inboxes:
+            threading.Thread(target=_help, args=(inbox,), name="kernel", daemon=True).start()
+
+    def run(self, function: Callable[..., None], *arguments: Any, alone: bool = False) -> None:
+        """Call `function(member, *arguments)` on every thread. It must end with `join`."""
+        # Each call has its own counters, so a helper that wakes after the end finds nothing to do.
+        state = np.zeros((self.size + 1, 32), np.int64)
+        for rank, inbox in enumerate([] if alone else self._inboxes, start=1):
+            inbox.put((function, Member(rank, self.size, state[-1], state[rank]), *arguments))
+        function(Member(0, self.size, state[-1], state[0]), *arguments)
+
+    def close(self) -> None:
+        for inbox in self._inboxes:
+            inbox.put(None)
+
+
+def _help(inbox: SimpleQueue[Any]) -> None:
+    for function, *arguments in iter(inbox.get, None):
+        function(*arguments)
+
+
+def _emit_counter(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return builder.gep(context.make_array(signature.args[0])(context, builder, arguments[0]).data, [arguments[1]])
+
+
+@instruction
+def _read(_: Any, counters: Any, index: Any) -> Any:
+    return types.int64(counters, types.int64), lambda *call: call[1].load_atomic(_emit_counter(*call), "acquire", 8)
+
+
+@instruction
+def _add(_: Any, counters: Any, index: Any, amount: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.atomic_rmw("add", _emit_counter(context, builder, signature, arguments), arguments[2], "acq_rel")
+
+    return types.void(counters, types.int64, types.int64), emit
+
+
+@instruction
+def _replace(_: Any, counters: Any, index: Any, expected: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        counter = _emit_counter(context, builder, signature, arguments)
+        return builder.extract_value(builder.cmpxchg(counter, arguments[2], arguments[3], "monotonic"), 1)
+
+    return types.boolean(counters, types.int64, types.int64, types.int64), emit
+
+
+@instruction
+def _pause(_: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        name, operands = ("llvm.aarch64.isb", [ir.IntType(32)(15)]) if IS_ARM else ("llvm.x86.sse2.pause", [])
+        kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+    return types.void(), emit
+
+
+_usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
+
+
+@kernel
+def _wait_until_done(counters: Integers, tasks: int) -> None:
+    spins = 0
+    while _read(counters, _DONE) < tasks:
+        spins += 1
+        if spins < _SPINS_BEFORE_SLEEP:
+            _pause()
+        else:
+            _usleep(_SLEEP_MICROSECONDS)
+
+
+@kernel
+def _next_task(member: Member) -> int:
+    """Mark this member's previous task done, and return its next one in the phase, or -1."""
+    counters, cursor = member.counters, member.cursor
+    if cursor[_NEXT] == cursor[_CLAIM_END]:
+        _add(counters, _DONE, cursor[_CLAIM_END] - cursor[_CLAIM_START])
+        cursor[_CLAIM_START] = cursor[_CLAIM_END]
+        while True:
+            first = _read(counters, _CLAIMED)
+            left = cursor[_PHASE_END] - first
+            if left <= 0:
+                return -1
+            # Long runs first, which prefetch well; single tasks last, so that all members end together.
+            end = first + max(1, left // (2 * member.team_size))
+            if _replace(counters, _CLAIMED, first, end):
+                break
+        cursor[_CLAIM_START], cursor[_NEXT], cursor[_CLAIM_END] = first, first, end
+    task: int = cursor[_NEXT] - cursor[_PHASE_START]
+    cursor[_NEXT] += 1
+    return task
+
+
+class _Tasks(types.SimpleIteratorType):  # type: ignore[misc]
+    """Lets a kernel's `for` loop call `_next_task`."""
+
+    def __init__(self, member: Any) -> None:
+        self.member = member
+        super().__init__("tasks", types.int64)
+
+
+register_model(_Tasks)(lambda manager, kind: models.StructModel(manager, kind, [("member", kind.member)]))
+
+
+@instruction
+def _tasks(_: Any, member: Any) -> Any:
+    return _Tasks(member)(member), lambda context, builder, _, values: cgutils.make_anonymous_struct(builder, values)
+
+
+def _emit_next(context: Any, builder: Any, signature: Any, arguments: Any, result: Any) -> None:
+    member = builder.extract_value(arguments[0], 0)
+    task = context.compile_internal(builder, lambda m: _next_task(m), types.int64(signature.args[0].member), [member])
+    result.set_valid(builder.icmp_signed(">=", task, task.type(0)))
+    result.yield_(task)
+
+
+lower_builtin("iternext", _Tasks)(iternext_impl(RefType.UNTRACKED)(_emit_next))
+
+
+@kernel
+def phase(member: Member, task_count: int) -> Iterator[int]:
+    """Wait for the phase before, then yield this member's share of `range(task_count)`. Never break out early."""
+    cursor = member.cursor
+    cursor[_PHASE_START] = cursor[_PHASE_END]
+    cursor[_PHASE_END] += task_count
+    _wait_until_done(member.counters, cursor[_PHASE_START])
+    tasks: Iterator[int] = _tasks(member)
+    return tasks
+
+
+@kernel
+def join(member: Member) -> None:
+    """Hold the calling thread until every task is done. Helpers just leave."""
+    if member.rank == 0:
+        _wait_until_done(member.counters, member.cursor[_PHASE_END])

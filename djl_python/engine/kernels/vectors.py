@@ -1,0 +1,150 @@
+"""A vector of `LANES` floats that kernels use like a number. In any operation a scalar stands for all lanes."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from djl_python.engine.kernels.compiler import instruction, kernel
+from djl_python.engine.kernels.host import LANES
+
+Vector: TypeAlias = Any  # It exists only in compiled code.
+
+INT32 = ir.IntType(32)
+FLOATS, INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT32, LANES)
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    pass
+
+
+_VECTOR = _VectorType(f"float32x{LANES}")
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
+
+
+def emit_broadcast(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(FLOATS(ir.Undefined), value, INT32(0))
+    return builder.shuffle_vector(first, first, INTEGERS([0] * LANES))
+
+
+def emit_fma(builder: Any, *operands: Any) -> Any:
+    kind = ir.FunctionType(FLOATS, [FLOATS] * 3)
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fma.v{LANES}f32"), operands)
+
+
+def _emit_maximum(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap an emitter of vector IR so that it also takes scalars."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        operands = [
+            value if kind == _VECTOR else emit_broadcast(builder, context.cast(builder, value, kind, types.float32))
+            for value, kind in zip(arguments, signature.args, strict=True)
+        ]
+        return emit(builder, *operands)
+
+    return lower
+
+
+def _define_operator(function: Callable[..., Any], opcode: str) -> None:
+    type_callable(function)(lambda _: lambda left, right: _VECTOR if _VECTOR in (left, right) else None)
+    lower = _lanewise(lambda builder, left, right: getattr(builder, opcode)(left, right))
+    for kinds in ((_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType)):
+        lower_builtin(function, *kinds)(lower)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+def _emit_address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    array = context.make_array(signature.args[0])(context, builder, arguments[0])
+    return builder.bitcast(builder.gep(array.data, [arguments[1]]), FLOATS.as_pointer())
+
+
+@instruction
+def load(_: Any, row: Any, start: Any) -> Any:
+    """`row[start : start + LANES]`, unchecked."""
+    return _VECTOR(row, types.int64), lambda *call: call[1].load(_emit_address(*call), align=4)
+
+
+@instruction
+def store(_: Any, row: Any, start: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _emit_address(context, builder, signature, arguments), align=4)
+
+    return types.void(row, types.int64, _VECTOR), emit
+
+
+@instruction
+def broadcast(_: Any, value: Any) -> Any:
+    return _VECTOR(value), _lanewise(lambda builder, lanes: lanes)
+
+
+@instruction
+def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
+    """`left * right + addend`, rounded once."""
+    return _VECTOR(left, right, addend), _lanewise(emit_fma)
+
+
+@instruction
+def maximum(_: Any, left: Any, right: Any) -> Any:
+    return _VECTOR(left, right), _lanewise(_emit_maximum)
+
+
+@instruction
+def where_less(_: Any, left: Any, right: Any, if_less: Any, otherwise: Any) -> Any:
+    def emit(builder: Any, left: Any, right: Any, if_less: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", left, right), if_less, otherwise)
+
+    return _VECTOR(left, right, if_less, otherwise), _lanewise(emit)
+
+
+def _fold(combine: Callable[..., Any]) -> Callable[..., Any]:
+    """Reduce the lanes to one float, as a fixed tree."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        value, distance = arguments[0], LANES
+        while distance := distance // 2:
+            partners = INTEGERS([lane ^ distance for lane in range(LANES)])
+            value = combine(builder, value, builder.shuffle_vector(value, value, partners))
+        return builder.extract_element(value, INT32(0))
+
+    return instruction(lambda _, value: (types.float32(_VECTOR), emit))
+
+
+lane_sum = _fold(lambda builder, left, right: builder.fadd(left, right))
+lane_max = _fold(_emit_maximum)
+
+
+@instruction
+def _low_bits_as_exponent(_: Any, value: Any) -> Any:
+    def emit(builder: Any, lanes: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.bitcast(lanes, INTEGERS), INTEGERS([23] * LANES)), FLOATS)
+
+    return _VECTOR(value), _lanewise(emit)
+
+
+# Adding 1.5 * 2**23 rounds a float to an integer and leaves that in the low bits. 127 is the exponent's bias.
+_ROUNDER = 1.5 * 2**23 + 127
+
+
+@kernel
+def exp(x: Vector) -> Vector:
+    """e**x for x up to 88, within 3 units in the last place. Exactly 1 at 0 and exactly 0 below -87."""
+    rounded = fma(x, 1.4426950408889634, _ROUNDER)
+    twos = rounded - _ROUNDER
+    # x = twos * ln 2 + rest, with ln 2 in two parts so that the first product is exact.
+    rest = fma(twos, 2.1219444005469057e-4, fma(twos, -0.693359375, x))
+    series = fma(fma(fma(rest, 1 / 720, 1 / 120), rest, 1 / 24), rest, 1 / 6)
+    series = fma(fma(fma(series, rest, 0.5), rest, 1.0), rest, 1.0)
+    return where_less(x, -87.0, 0.0, series * _low_bits_as_exponent(rounded))

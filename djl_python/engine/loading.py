@@ -1,0 +1,72 @@
+"""Build an engine for a model folder: choose the runner, size the KV pool and warm everything up."""
+
+import logging
+from collections.abc import Callable
+
+from djl_python.engine.blocks import BlockPool
+from djl_python.engine.checkpoint import Checkpoint
+from djl_python.engine.engine import Engine
+from djl_python.engine.kernels.attention import BLOCK_TOKENS
+from djl_python.engine.kernels.team import Team
+from djl_python.engine.runners.base import Runner
+from djl_python.engine.runners.kernel_runner import KernelRunner
+from djl_python.engine.runners.llama_family import Unsupported
+from djl_python.engine.scheduler import Scheduler
+from protocol.errors import LoadError
+from protocol.generation import GenerationRequest, ModelLimits
+from protocol.resources import cpu_budget, memory_budget
+from protocol.settings import Options
+
+logger = logging.getLogger(__name__)
+
+_KV_SHARE_OF_MEMORY = 0.25
+
+
+def load_engine(checkpoint: Checkpoint, options: Options, report: Callable[[str], None] = logger.debug) -> Engine:
+    """`report` hears of each stage of the load."""
+    team = Team(options.threads or cpu_budget())
+    runner = _load_runner(checkpoint, options, team, report)
+
+    context = options.max_model_len or runner.context_length
+    if context > runner.context_length:
+        raise LoadError(f"option.max_model_len is {context}, but the model's context is {runner.context_length} tokens")
+    affordable = int(memory_budget() * _KV_SHARE_OF_MEMORY) // runner.kv_bytes_per_token
+    wanted = options.kv_cache_tokens or min(affordable, context * options.max_rolling_batch_size)
+    blocks = -(-wanted // BLOCK_TOKENS)
+    if context > blocks * BLOCK_TOKENS:
+        context = blocks * BLOCK_TOKENS
+        logger.warning("The context is lowered to the %d tokens that option.kv_cache_tokens holds", context)
+    runner.reserve(blocks)
+
+    reuses = options.enable_prefix_caching and runner.shares_blocks
+    pool = BlockPool(blocks, BLOCK_TOKENS, -(-options.prefix_cache_tokens // BLOCK_TOKENS) if reuses else 0)
+    scheduler = Scheduler(
+        pool, options.max_rolling_batch_prefill_tokens, options.max_rolling_batch_size, runner.splits_prompts
+    )
+    limits = ModelLimits(max_model_len=context, vocab_size=runner.vocab_size)
+    engine = Engine(runner, scheduler, team, limits, frozenset(checkpoint.eos_ids(runner.vocab_size)))
+
+    report("Warming up (the first start compiles kernels for this CPU)")
+    engine.add(GenerationRequest(prompt_ids=[0], max_new_tokens=1))
+    engine.step()
+    logger.info(
+        "Runner: %s; %d threads; context of %d tokens; KV cache of %d tokens (up to %d MiB)",
+        *(runner.name, team.size, context, blocks * BLOCK_TOKENS),
+        blocks * BLOCK_TOKENS * runner.kv_bytes_per_token >> 20,
+    )
+    return engine
+
+
+def _load_runner(checkpoint: Checkpoint, options: Options, team: Team, report: Callable[[str], None]) -> Runner:
+    if options.runner != "transformers":
+        try:
+            return KernelRunner(checkpoint, team, options.max_rolling_batch_prefill_tokens, report)
+        except Unsupported as reason:
+            if options.runner == "kernels":
+                raise LoadError(f"option.runner is kernels, but {reason}") from None
+            logger.info("Using transformers, since %s", reason)
+    report("Loading the model with transformers")
+    # Imported here because torch takes seconds to load.
+    from djl_python.engine.runners.own_cache_runner import OwnCacheRunner
+
+    return OwnCacheRunner(checkpoint, team.size, options.trust_remote_code)

@@ -1,0 +1,1 @@
+"""Runners turn a step's chunks into logits."""

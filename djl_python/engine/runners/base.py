@@ -1,0 +1,21 @@
+"""What the engine asks of a model."""
+
+from typing import Protocol
+
+from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.sequence import Chunk
+
+
+class Runner(Protocol):
+    name: str
+    vocab_size: int
+    context_length: int
+    kv_bytes_per_token: int
+    shares_blocks: bool  # keys and values live in the pool's blocks, so a prefix can be reused
+    splits_prompts: bool  # a prompt may be computed in several chunks
+
+    def reserve(self, blocks: int) -> None:
+        """Make room for a pool of this many blocks. Called once, before `forward`."""
+
+    def forward(self, chunks: list[Chunk], logits: Floats) -> None:
+        """Compute the chunks, and write a row of `logits` for each of their `logit_positions`, in order."""

@@ -1,0 +1,80 @@
+"""Any causal language model of transformers, one sequence at a time, each with the model's native cache."""
+
+import inspect
+from typing import Any
+
+import torch
+import transformers
+
+from djl_python.engine.checkpoint import Checkpoint
+from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.sequence import Chunk
+from protocol.errors import LoadError
+
+_CONTEXT_KEYS = "max_position_embeddings", "max_seq_len", "seq_length"
+_CONTEXT_WHERE_UNLIMITED = 8192
+_CACHE_ARGUMENTS = "past_key_values", "cache_params", "state"
+
+
+class OwnCacheRunner:
+    name = "transformers, own cache"
+    shares_blocks = False
+
+    def __init__(self, checkpoint: Checkpoint, threads: int, trust_remote_code: bool) -> None:
+        torch.set_num_threads(threads)
+        transformers.logging.disable_progress_bar()
+        try:
+            self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+                checkpoint.folder, dtype=torch.float32, trust_remote_code=trust_remote_code
+            )
+        except (OSError, ValueError) as error:
+            raise LoadError(f"Cannot load {checkpoint.folder}: {str(error).splitlines()[0]}") from None
+
+        config = self.model.config.get_text_config()
+        self.vocab_size: int = config.vocab_size
+        limits = [limit for key in _CONTEXT_KEYS if (limit := getattr(config, key, None) or 0) > 0]
+        self.context_length: int = limits[0] if limits else _CONTEXT_WHERE_UNLIMITED
+        self.kv_bytes_per_token = _estimate_kv_bytes(config)
+
+        # Recurrent layers take one token at a time once they have a state, and these RoPE scalings give keys
+        # that depend on where a chunk ends.
+        rope = str(getattr(config, "rope_parameters", ""))
+        self.splits_prompts = not (self.model._is_stateful or "dynamic" in rope or "longrope" in rope)
+
+        accepted = inspect.signature(self.model.forward).parameters
+        self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in accepted), None)
+        self._trims_logits = "logits_to_keep" in accepted
+        self._takes_positions = "position_ids" in accepted
+
+    def reserve(self, blocks: int) -> None:
+        """Blocks only count tokens here. That is enough to bound the native caches."""
+
+    @torch.inference_mode()
+    def forward(self, chunks: list[Chunk], logits: Floats) -> None:
+        row = 0
+        for chunk in chunks:
+            count = len(chunk.logit_positions)
+            computed = self._run(chunk, count)
+            logits[row : row + count, : self.vocab_size] = computed[len(computed) - count :, : self.vocab_size].numpy()
+            row += count
+
+    def _run(self, chunk: Chunk, logit_count: int) -> Any:
+        sequence = chunk.sequence
+        start = 0 if sequence.native_cache is None else chunk.start  # a model with no cache starts over
+        arguments: dict[str, Any] = {"input_ids": torch.tensor([sequence.tokens[start : chunk.end]])}
+        if self._cache_argument:
+            arguments |= {self._cache_argument: sequence.native_cache, "use_cache": True}
+        if self._takes_positions:
+            arguments["position_ids"] = torch.arange(start, chunk.end)[None]
+        if self._trims_logits:
+            arguments["logits_to_keep"] = max(1, logit_count)
+        output = self.model(**arguments)
+        sequence.native_cache = output.get(self._cache_argument)
+        return output.logits[0]
+
+
+def _estimate_kv_bytes(config: Any) -> int:
+    heads = getattr(config, "num_attention_heads", 1)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return int(2 * 4 * config.num_hidden_layers * kv_heads * head_size)

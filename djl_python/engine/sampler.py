@@ -1,0 +1,118 @@
+"""From rows of logits to tokens and logprobs.
+
+The sampler keeps no state. A pick follows from the row, the sequence's tokens and (seed, position), so it is the
+same in any batch and after any restart.
+"""
+
+import hashlib
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from djl_python.engine.kernels import sampling
+from djl_python.engine.kernels.memory import Floats, allocate, round_up
+from djl_python.engine.kernels.team import Team
+from djl_python.engine.sequence import Sequence
+
+MIN_LOGPROB = -9999.0  # JSON has no -inf
+
+
+class Row(NamedTuple):
+    sequence: Sequence
+    position: int  # of the token that the logits predict
+
+    @property
+    def in_prompt(self) -> bool:
+        return self.position < len(self.sequence.request.prompt_ids)
+
+
+class Pick(NamedTuple):
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+def uniform(seed: int, index: int, position: int) -> float:
+    """The random number in [0, 1) for one position of a request's `index`-th sequence."""
+    digest = hashlib.blake2b(struct.pack("<QQQ", seed % 2**64, index, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
+
+
+class Sampler:
+    def __init__(self, vocab_size: int, team: Team) -> None:
+        self._vocab_size = vocab_size
+        self._team = team
+        self._width = round_up(vocab_size, sampling.GROUP)
+        self._logits = self._adjusted = allocate(0, self._width)
+        self._candidates = sampling.Candidates(
+            allocate(team.size, self._width, dtype=np.int64), *(allocate(team.size, self._width) for _ in range(3))
+        )
+
+    def logits_buffer(self, rows: int) -> Floats:
+        """Where a runner writes its logits. Columns past the vocabulary are padding."""
+        if rows > len(self._logits):
+            self._logits, self._adjusted = allocate(2 * rows, self._width), allocate(2 * rows, self._width)
+        return self._logits[:rows]
+
+    def sample(self, rows: list[Row]) -> list[Pick | None]:
+        """Pick from the buffer, or score the given token inside a prompt. None stands for logits that are broken."""
+        if not rows:
+            return []
+        logits = self._logits[: len(rows)]
+        logits[:, self._vocab_size :] = -np.inf
+        settings = np.array([self._prepare(index, row) for index, row in enumerate(rows)], np.float64)
+        tokens, normalizers = np.empty(len(rows), np.int64), np.empty(len(rows), np.float64)
+        arguments = logits, self._adjusted, settings, self._candidates, tokens, normalizers
+        self._team.run(sampling.sample, *arguments, alone=len(rows) == 1)
+        return [
+            _describe(row, logits[index, : self._vocab_size], token, normalizer) if token >= 0 else None
+            for index, (row, token, normalizer) in enumerate(
+                zip(rows, tokens.tolist(), normalizers.tolist(), strict=True)
+            )
+        ]
+
+    def _prepare(self, index: int, row: Row) -> tuple[float, ...]:
+        """The kernel's settings for a row, with its adjusted logits written if it needs any."""
+        if row.in_prompt:
+            return 0, 0, 1, 0, 1, 0, False
+        sequence, settings = row.sequence, row.sequence.request.sampling
+        is_adjusted = bool(
+            settings.logit_bias
+            or settings.repetition_penalty != 1
+            or settings.frequency_penalty
+            or settings.presence_penalty
+            or sequence.generated < sequence.request.min_new_tokens
+        )
+        if is_adjusted:
+            self._adjusted[index] = self._logits[index]
+            _adjust(self._adjusted[index], sequence)
+        draw = uniform(settings.seed, sequence.index, row.position)
+        filters = settings.top_k, settings.top_p, settings.min_p, settings.typical_p
+        return settings.temperature, *filters, draw, is_adjusted
+
+
+def _adjust(scores: Floats, sequence: Sequence) -> None:
+    settings = sequence.request.sampling
+    if sequence.generated < sequence.request.min_new_tokens:
+        scores[list(sequence.ending_ids)] = -np.inf
+    if settings.logit_bias:
+        scores[list(settings.logit_bias)] += np.array(list(settings.logit_bias.values()), np.float32)
+    if (penalty := settings.repetition_penalty) != 1:
+        seen = np.array(sequence.tokens)
+        scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+    if sequence.generated and (settings.frequency_penalty or settings.presence_penalty):
+        output, counts = np.unique(sequence.tokens[-sequence.generated :], return_counts=True)
+        scores[output] -= counts * settings.frequency_penalty + settings.presence_penalty
+
+
+def _describe(row: Row, logits: Floats, picked: int, normalizer: float) -> Pick:
+    def logprob(token: int) -> float:
+        return max(logits.item(token) - normalizer, MIN_LOGPROB)
+
+    best: list[int] = []
+    if count := min(row.sequence.request.top_logprobs, len(logits)):
+        best = np.argpartition(logits, -count)[-count:].tolist()
+        best.sort(key=lambda token: (-logits.item(token), token))
+    token = row.sequence.tokens[row.position] if row.in_prompt else picked
+    return Pick(token, logprob(token), [(token, logprob(token)) for token in best])

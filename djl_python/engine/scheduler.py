@@ -1,0 +1,107 @@
+"""One rule: a sequence has tokens known and tokens computed, and a step spends a budget closing the gaps.
+
+Chunked prefill is a gap larger than the budget. Prefix reuse starts a sequence with part of its gap closed.
+Preemption opens the whole gap again.
+"""
+
+from collections import deque
+
+from djl_python.engine.blocks import BlockPool, hash_block
+from djl_python.engine.sequence import Chunk, Sequence
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, step_tokens: int, max_sequences: int, splits_prompts: bool = True) -> None:
+        self.pool = pool
+        self.waiting: deque[Sequence] = deque()  # these hold no blocks
+        self.running: list[Sequence] = []  # oldest first
+        self.preemptions = 0
+        self._step_tokens = step_tokens
+        self._max_sequences = max_sequences
+        self._splits_prompts = splits_prompts
+
+    def add(self, sequence: Sequence) -> None:
+        """The sequence, at its longest, must fit the pool alone."""
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self._vacate(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def schedule(self) -> list[Chunk]:
+        self._grow_running()
+        chunks: list[Chunk] = []
+        budget = self._step_tokens
+        for sequence in sorted(self.running, key=lambda sequence: sequence.gap > 1):  # decodes first
+            if budget > 0:
+                chunks.append(self._next_chunk(sequence, budget))
+                budget -= chunks[-1].end - chunks[-1].start
+
+        for sequence in list(self.waiting):
+            if budget <= 0 or len(self.running) >= self._max_sequences:
+                break
+            hashes = self._hashes(sequence, 0, sequence.first_unread)
+            cached = self.pool.find(hashes)
+            if len(cached) < len(hashes) and self._is_computing(chunks, hashes[len(cached)]):
+                continue  # Its prefix will be in the cache after this step.
+            if not self._admit(sequence, cached):
+                break
+            chunks.append(self._next_chunk(sequence, budget))
+            budget -= chunks[-1].end - chunks[-1].start
+        return chunks
+
+    def complete(self, chunk: Chunk) -> None:
+        """Record that a chunk was computed."""
+        sequence = chunk.sequence
+        sequence.computed = chunk.end
+        sequence.first_unread = max(sequence.first_unread, chunk.end)
+        filled = self._hashes(sequence, chunk.start, chunk.end)
+        for index, name in enumerate(filled, start=chunk.start // self.pool.block_tokens):
+            self.pool.publish(sequence.blocks[index], name)
+
+    def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
+        end = sequence.computed + (min(sequence.gap, budget) if self._splits_prompts else sequence.gap)
+        return Chunk(sequence, sequence.computed, end, sequence.first_unread)
+
+    def _grow_running(self) -> None:
+        """Give each running sequence blocks for all its tokens. If they run out, the youngest gives way."""
+        for sequence in list(self.running):
+            while sequence.blocks and (missing := self._blocks_needed(sequence) - len(sequence.blocks)):
+                if blocks := self.pool.acquire([], missing):
+                    sequence.blocks += blocks
+                else:
+                    self.waiting.appendleft(self.running[-1])
+                    self._vacate(self.running[-1])
+                    self.preemptions += 1
+
+    def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
+        # Reserving the whole prompt now means that no prefill is abandoned for lack of its own space.
+        blocks = self.pool.acquire(cached, self._blocks_needed(sequence) - len(cached))
+        if blocks is None:
+            return False
+        sequence.blocks, sequence.computed = blocks, len(cached) * self.pool.block_tokens
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        return True
+
+    def _vacate(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.computed, sequence.native_cache = [], 0, None
+
+    def _blocks_needed(self, sequence: Sequence) -> int:
+        return -(-len(sequence.tokens) // self.pool.block_tokens)
+
+    def _is_computing(self, chunks: list[Chunk], name: bytes) -> bool:
+        return any(name in self._hashes(chunk.sequence, chunk.start, chunk.end) for chunk in chunks)
+
+    def _hashes(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
+        """Names of the blocks whose last token lies in `start:end`. With the cache off, blocks have none."""
+        if not self.pool.cache_blocks:
+            return []
+        size, known = self.pool.block_tokens, sequence.block_hashes
+        for index in range(len(known), end // size):
+            known.append(hash_block(known[-1] if known else b"", sequence.tokens[index * size : (index + 1) * size]))
+        return known[start // size : end // size]
