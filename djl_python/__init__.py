@@ -1,0 +1,8 @@
+"""DJL Serving's handler API. Importing it loads no model code."""
+
+from djl_python.inputs import Input
+from djl_python.outputs import Output
+from djl_python.pair_list import PairList
+from protocol import RELEASE as __version__
+
+__all__ = ["Input", "Output", "PairList", "__version__"]

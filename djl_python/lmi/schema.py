@@ -1,0 +1,98 @@
+"""LMI's request schema, and the typed request that it stands for."""
+
+import functools
+import logging
+from typing import Any, Literal
+
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
+
+from djl_python.request_io import TextInput
+from protocol import generation
+from protocol.errors import InvalidRequest, shorten
+from protocol.generation import GenerationRequest, ModelLimits, Sampling
+from protocol.schema import Schema
+from protocol.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class Body(Schema):
+    inputs: str
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    stream: bool = False
+
+
+class Parameters(Schema):
+    max_new_tokens: PositiveInt = 30
+    min_new_tokens: NonNegativeInt = 0
+    truncate: PositiveInt | None = None
+    do_sample: bool | None = None
+    temperature: generation.Temperature | None = None
+    top_k: generation.TopK = 0
+    top_p: generation.Share = 1.0
+    min_p: generation.MinP = 0.0
+    typical_p: generation.Share = 1.0
+    repetition_penalty: generation.RepetitionPenalty = 1.0
+    presence_penalty: generation.CountPenalty = 0.0
+    frequency_penalty: generation.CountPenalty = 0.0
+    logit_bias: dict[int, generation.Bias] = Field(default_factory=dict)
+    seed: generation.Seed = 0
+    stop_sequences: generation.StopStrings = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
+    stop_token_ids: generation.TokenIds = Field(default_factory=list)
+    ignore_eos_token: bool = Field(False, validation_alias=AliasChoices("ignore_eos_token", "ignore_eos"))
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    return_full_text: bool = False
+    details: bool = False
+    decoder_input_details: bool = False
+    top_n_tokens: generation.TopLogprobs = 0
+    n: generation.SequenceCount = 1
+    best_of: generation.SequenceCount = 1
+    num_beams: PositiveInt = 1
+    stream: bool = False
+    output_formatter: Literal["json", "jsonlines", "sse"] | None = None
+
+    def sampling(self) -> Sampling:
+        """`do_sample: false` forces greedy. Otherwise `do_sample: true` or a temperature turns sampling on."""
+        temperature = float(bool(self.do_sample)) if self.temperature is None else self.temperature
+        shared = self.model_dump(include=set(Sampling.model_fields))
+        return Sampling(**shared | {"temperature": 0.0 if self.do_sample is False else temperature})
+
+
+_KNOWN = {*Parameters.model_fields, "stop", "ignore_eos"}
+
+
+def to_generation_request(text_input: TextInput, tokenizer: Tokenizer, limits: ModelLimits) -> GenerationRequest:
+    """Check the input, and write its parameters back in their checked form, for formatters to read."""
+    parameters = Parameters.parse(text_input.parameters)
+    text_input.parameters |= parameters.model_dump(exclude_unset=True)
+    if unknown := sorted(map(str, text_input.parameters.keys() - _KNOWN)):
+        _warn_once(shorten(repr(unknown)))
+    if parameters.num_beams > 1:
+        raise InvalidRequest("num_beams", "beam search is not supported; sample with best_of instead")
+    if max(parameters.n, parameters.best_of) > 1 and text_input.output_formatter in ("jsonlines", "sse"):
+        raise InvalidRequest("n" if parameters.n > 1 else "best_of", "must be 1 in a streamed reply")
+    limits.check_ids("stop_token_ids", parameters.stop_token_ids)
+    limits.check_ids("logit_bias", parameters.logit_bias)
+
+    limits.check_text("inputs", text_input.input_text)
+    prompt_ids = tokenizer.encode(text_input.input_text)[-(parameters.truncate or 0) :]
+    return GenerationRequest(
+        prompt_ids=prompt_ids,
+        max_new_tokens=min(parameters.max_new_tokens, limits.room_after("inputs", prompt_ids)),
+        min_new_tokens=min(parameters.min_new_tokens, limits.max_model_len),
+        sequences=max(parameters.n, parameters.best_of),
+        sampling=parameters.sampling(),
+        stop_ids=parameters.stop_token_ids,
+        ignore_eos=parameters.ignore_eos_token,
+        stop_strings=parameters.stop_sequences,
+        keep_stop_string=parameters.include_stop_str_in_output,
+        skip_special_tokens=parameters.skip_special_tokens,
+        top_logprobs=parameters.top_n_tokens,
+        score_prompt=parameters.decoder_input_details,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_once(names: str) -> None:
+    logger.warning("The engine ignores the parameters %s", names)

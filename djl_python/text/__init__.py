@@ -1,0 +1,1 @@
+"""From the engine's token ids to text: detokenising, stop strings and token events."""

@@ -1,0 +1,41 @@
+"""Turn tokens into text one at a time, so that the pieces join to what decoding them together gives."""
+
+from protocol.text.tokenizer import Tokenizer
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_MAX_CHARACTER_TOKENS = 4  # UTF-8 takes up to four bytes
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours: decoders strip a leading space, and characters span tokens.
+
+    So each token is decoded in a window that begins with earlier ones, and only what the text grew by is returned.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, context: list[int]) -> None:
+        self._decode = tokenizer.decode
+        # The window must begin with a whole character, or a byte-fallback decoder spoils the bytes that follow.
+        tails = [context[-size:] for size in range(1, _MAX_CHARACTER_TOKENS + 1)]
+        self._restart(next((tail for tail in tails if _INCOMPLETE not in self._decode(tail)), tails[-1]))
+
+    def push(self, token: int) -> str:
+        self._window.append(token)
+        text = self._decode(self._window)
+        settled = text.rstrip(_INCOMPLETE)
+        new = settled[self._returned :]
+        self._returned += len(new)
+        if new and settled == text:
+            self._restart(self._window[self._context_size :])
+        return new
+
+    def flush(self) -> str:
+        """What is held back at the end: the replacement characters of bytes that were never completed."""
+        return self._decode(self._window)[self._returned :]
+
+    def peek(self, token: int) -> str:
+        """The text that a token would have on its own, at this place in the answer."""
+        context = self._window[: self._context_size]
+        return self._decode([*context, token])[len(self._decode(context)) :]
+
+    def _restart(self, context: list[int]) -> None:
+        self._window, self._context_size, self._returned = context, len(context), len(self._decode(context))

@@ -1,0 +1,63 @@
+"""The engine and the tokenizer together: typed requests in, token events out."""
+
+from dataclasses import dataclass, field
+
+from djl_python.engine.engine import Engine, Result
+from djl_python.engine.sequence import Sequence
+from djl_python.text.transcript import Transcript
+from protocol.generation import GenerationRequest, TokenEvent
+from protocol.text.tokenizer import Tokenizer
+
+
+@dataclass(eq=False)
+class Generation:
+    """A request being served."""
+
+    unfinished: dict[Sequence, Transcript]
+    events: list[TokenEvent] = field(default_factory=list)
+    error: str | None = None
+
+    def take_events(self) -> list[TokenEvent]:
+        events, self.events = self.events, []
+        return events
+
+
+class Generator:
+    def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
+        self.engine = engine
+        self.tokenizer = tokenizer
+        self._owners: dict[Sequence, Generation] = {}
+
+    def start(self, request: GenerationRequest) -> Generation:
+        sequences = self.engine.add(request)
+        generation = Generation({each: Transcript(self.tokenizer, request, each.index) for each in sequences})
+        self._owners |= dict.fromkeys(sequences, generation)
+        if request.score_prompt:
+            generation.events.append(generation.unfinished[sequences[0]].prompt_event(request.prompt_ids[0]))
+        return generation
+
+    def cancel(self, generation: Generation) -> None:
+        for sequence in list(generation.unfinished):
+            self._end(sequence)
+
+    def collect(self) -> None:
+        """Wait for the engine's step in flight, and add its tokens to their generations."""
+        for result in self.engine.collect():
+            if generation := self._owners.get(result.sequence):
+                self._transcribe(result, generation)
+
+    def _transcribe(self, result: Result, generation: Generation) -> None:
+        transcript = generation.unfinished[result.sequence]
+        if result.pick is None:
+            generation.error = "No token can be picked: the model's logits are NaN, or every token is ruled out"
+            self.cancel(generation)
+        elif result.in_prompt:
+            generation.events.append(transcript.prompt_event(result.pick.token, result.pick))
+        else:
+            generation.events.append(event := transcript.answer_event(result.pick, result.finish_reason))
+            if event.finish_reason:
+                self._end(result.sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        del self._owners.pop(sequence).unfinished[sequence]
+        self.engine.remove(sequence)

@@ -1,0 +1,33 @@
+"""Find stop strings in text that arrives in pieces."""
+
+
+class StopStrings:
+    def __init__(self, stops: list[str], keep: bool) -> None:
+        self._stops = stops
+        self._keep = keep
+        self._tail = ""  # the end of the text so far, where it may be the start of a stop string
+
+    def push(self, piece: str) -> tuple[str, bool]:
+        """Return the text that is safe to send, and whether a stop string ended it."""
+        if not self._stops:
+            return piece, False
+        text, sent = self._tail + piece, len(self._tail) if self._keep else 0
+        # The match that ends first wins, so the result does not depend on how the text was cut into pieces.
+        if matches := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            end, start = min(matches)
+            self._tail = ""
+            return text[sent : end if self._keep else start], True
+        undecided = min(_start_of_partial_match(text, stop) for stop in self._stops)
+        self._tail = text[undecided:]
+        return piece if self._keep else text[:undecided], False
+
+    def flush(self) -> str:
+        """The text still held back when the answer ends for another reason."""
+        return "" if self._keep else self._tail
+
+
+def _start_of_partial_match(text: str, stop: str) -> int:
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

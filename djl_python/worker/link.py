@@ -1,0 +1,34 @@
+"""The worker's end of the socket."""
+
+import threading
+from collections import deque
+
+import zmq
+
+from protocol import messages
+from protocol.messages import Abandon, Message
+
+
+class Link:
+    def __init__(self, endpoint: str) -> None:
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket.connect(endpoint)
+        self._lock = threading.Lock()  # progress may come from any thread
+        self._read_ahead: deque[Message] = deque()
+
+    def send(self, message: Message) -> None:
+        frame = messages.encode(message)
+        with self._lock:
+            self._socket.send(frame)
+
+    def receive(self) -> Message:
+        if self._read_ahead:
+            return self._read_ahead.popleft()
+        with self._lock:
+            return messages.decode(self._socket.recv())
+
+    def is_abandoned(self, call_id: int) -> bool:
+        with self._lock:
+            while self._socket.poll(0):
+                self._read_ahead.append(messages.decode(self._socket.recv()))
+        return Abandon(id=call_id) in self._read_ahead
