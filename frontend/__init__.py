@@ -1,0 +1,1 @@
+"""The server process: HTTP in front, a rolling batch in the middle, worker processes behind."""

@@ -1,0 +1,1 @@
+"""One module for each family of routes. A dialect parses its requests and renders its replies and errors."""

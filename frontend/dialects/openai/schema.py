@@ -1,0 +1,108 @@
+"""Requests in OpenAI's shape, and the typed request that each stands for."""
+
+import secrets
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt, field_validator
+
+from protocol import generation
+from protocol.errors import InvalidRequest
+from protocol.generation import GenerationRequest, ModelInfo, Sampling
+from protocol.schema import Schema
+
+MAX_PROMPTS = 256
+
+# Fields that would change the answer, with the value that does not. Any other is refused rather than ignored.
+_NOT_SUPPORTED = {
+    "suffix": "",
+    "use_beam_search": False,
+    "response_format": {"type": "text"},
+    "structured_outputs": {},
+}
+
+
+class StreamOptions(Schema):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Completion(Schema):
+    prompt: list[Any]  # of strings, or of id lists
+    max_tokens: NonNegativeInt = 16
+    min_tokens: NonNegativeInt = 0
+    n: generation.SequenceCount = 1
+    best_of: generation.SequenceCount | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    top_p: generation.Share = 1.0
+    top_k: generation.TopK = 0
+    min_p: generation.MinP = 0.0
+    typical_p: generation.Share = 1.0
+    repetition_penalty: generation.RepetitionPenalty = 1.0
+    presence_penalty: generation.CountPenalty = 0.0
+    frequency_penalty: generation.CountPenalty = 0.0
+    logit_bias: dict[int, generation.Bias] = Field(default_factory=dict)
+    seed: generation.Seed | None = None
+    stop: generation.StopStrings = Field(default_factory=list)
+    stop_token_ids: generation.TokenIds = Field(default_factory=list)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] = 0
+    echo: bool = False
+    logprobs: generation.TopLogprobs | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _as_prompts(cls, prompt: Any) -> Any:
+        is_single = not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list))
+        prompts = [prompt] if is_single else prompt
+        if len(prompts) > MAX_PROMPTS:
+            raise ValueError(f"has {len(prompts)} prompts; the limit is {MAX_PROMPTS}")
+        if not all(isinstance(one, str) or (isinstance(one, list) and set(map(type, one)) <= {int}) for one in prompts):
+            raise ValueError("must be a string, a list of token ids, or a list of either")
+        return prompts
+
+    @classmethod
+    def read(cls, fields: dict[str, Any], model: ModelInfo) -> "Completion":
+        for name, neutral in _NOT_SUPPORTED.items():
+            if fields.get(name) not in (None, neutral):
+                raise InvalidRequest(name, "is not supported")
+        body = cls.parse(model.sampling_defaults | {key: value for key, value in fields.items() if value is not None})
+        for is_wrong, field, problem in (
+            (body.stream_options and not body.stream, "stream_options", "needs stream to be true"),
+            (body.max_tokens == 0 and not body.echo, "max_tokens", "must be at least 1 without echo"),
+            (body.min_tokens > body.max_tokens, "min_tokens", f"must be at most max_tokens, {body.max_tokens}"),
+            (body.best_of not in (None, body.n), "best_of", "is supported only when it equals n"),
+        ):
+            if is_wrong:
+                raise InvalidRequest(field, problem)
+        model.check_ids("logit_bias", body.logit_bias)
+        model.check_ids("stop_token_ids", body.stop_token_ids)
+        return body
+
+    def to_generation_request(self, prompt_ids: list[int], model: ModelInfo) -> GenerationRequest:
+        new_tokens = max(1, self.max_tokens)  # an echo alone still takes a step, whose token is not shown
+        kept = (
+            max(1, model.max_model_len - new_tokens) if self.truncate_prompt_tokens < 0 else self.truncate_prompt_tokens
+        )
+        prompt_ids = prompt_ids[-kept:]
+        model.room_after("prompt", prompt_ids)
+        model.check_room("max_tokens", prompt_ids, new_tokens)
+        sampling = self.model_dump(include=set(Sampling.model_fields))
+        return GenerationRequest(
+            prompt_ids=prompt_ids,
+            max_new_tokens=new_tokens,
+            min_new_tokens=self.min_tokens,
+            sequences=self.n,
+            sampling=Sampling(**sampling | {"seed": secrets.randbits(63) if self.seed is None else self.seed}),
+            stop_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            stop_strings=self.stop,
+            keep_stop_string=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            top_logprobs=self.logprobs or 0,
+            score_prompt=self.echo and self.logprobs is not None,
+        )

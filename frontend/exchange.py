@@ -1,0 +1,101 @@
+"""The HTTP side of a job: read the request within its limit, and relay the reply as it is produced."""
+
+import asyncio
+import re
+from abc import ABC, abstractmethod
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from frontend.failures import Failure, TooLarge
+from frontend.job import Job
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
+_FRAMING_HEADERS = {"content-length", "transfer-encoding", "connection"}
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    chunks, size = [], int(request.headers.get("content-length", 0))
+    if size <= limit:
+        size = 0
+        async for chunk in request.stream():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > limit:
+                break
+    if size > limit:
+        raise TooLarge(f"The body is larger than {limit} bytes (max_request_size)")
+    return b"".join(chunks)
+
+
+class JobResponse(Response, ABC):
+    """Streams what a dialect renders from its jobs, and cancels them if the client leaves.
+
+    The status waits for the first byte, so a failure up to then gets a proper error response.
+    """
+
+    def __init__(self, jobs: list[Job]) -> None:
+        self.jobs = jobs
+        self.background = None
+
+    @abstractmethod
+    def head(self) -> tuple[int, dict[str, str]]: ...
+
+    @abstractmethod
+    def render_chunk(self, job_index: int, chunk: bytes) -> bytes: ...
+
+    @abstractmethod
+    def render_end(self) -> bytes: ...
+
+    @abstractmethod
+    def render_late_failure(self, failure: Failure) -> bytes: ...
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._watch_client(receive))
+        try:
+            await self._relay(send)
+        finally:
+            watcher.cancel()
+            self._end_jobs()
+
+    async def _relay(self, send: Send) -> None:
+        changed, has_started, is_done = self.jobs[0].changed, False, False
+        while not is_done:
+            await changed.wait()
+            changed.clear()
+            body = b"".join([self.render_chunk(i, chunk) for i, job in enumerate(self.jobs) for chunk in job.take()])
+            if failure := next((job.failure for job in self.jobs if job.failure), None):
+                self._end_jobs()
+                if not (has_started or body):
+                    raise failure.with_traceback(None)  # one failure may serve a whole batch
+                body += self.render_late_failure(failure)
+            if is_done := all(job.has_ended for job in self.jobs):
+                body += b"" if failure else self.render_end()
+            elif not body:
+                continue
+            if not has_started:
+                await send(self._start_message(len(body) if is_done else None))
+                has_started = True
+            await send({"type": "http.response.body", "body": body, "more_body": not is_done})
+
+    def _start_message(self, length: int | None) -> dict[str, object]:
+        status, headers = self.head()
+        # A handler's header cannot break the response's framing, whatever it holds.
+        safe = [
+            (name.lower().encode(), _CONTROL_CHARACTER.sub(" ", value).strip().encode())
+            for name, value in headers.items()
+            if _HEADER_NAME.fullmatch(name) and name.lower() not in _FRAMING_HEADERS
+        ]
+        if length is not None and (length or status != 204):
+            safe.append((b"content-length", str(length).encode()))
+        return {"type": "http.response.start", "status": status, "headers": safe}
+
+    async def _watch_client(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._end_jobs(Failure("The client disconnected", 499))
+
+    def _end_jobs(self, failure: Failure | None = None) -> None:
+        for job in self.jobs:
+            job.end(failure)

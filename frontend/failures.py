@@ -1,0 +1,66 @@
+"""Why a request was not served. Each dialect renders these in its own shape."""
+
+
+class Failure(Exception):
+    """A fault of the server's, or of a request that never reached a handler."""
+
+    status = 500
+    djl_type = "InternalServerException"
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status or self.status
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"retry-after": "1"} if self.status == 503 else {}
+
+
+class BadRequest(Failure):
+    status = 400
+    djl_type = "BadRequestException"
+
+
+class TooLarge(BadRequest):
+    status = 413
+
+
+class RouteNotFound(Failure):
+    status = 404
+    djl_type = "ResourceNotFoundException"
+
+
+class MethodNotAllowed(Failure):
+    status = 405
+    djl_type = "MethodNotAllowedException"
+
+
+class ModelNotFound(Failure):
+    status = 404
+    djl_type = "ModelNotFoundException"
+
+
+class Unavailable(Failure):
+    status = 503
+    djl_type = "WlmException"
+
+
+class Overloaded(Unavailable):
+    djl_type = "WlmCapacityException"
+
+
+class WorkerLost(Unavailable):
+    """The worker died, hung or spoke nonsense, and must be replaced."""
+
+
+class ItemFailed(Failure):
+    """The handler failed this request alone."""
+
+    status = 424
+
+
+class BatchFailed(Failure):
+    """The handler failed the whole call."""
+
+    status = 424

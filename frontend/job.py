@@ -1,0 +1,55 @@
+"""A request between admission and its last byte."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+
+from frontend.failures import Failure, Unavailable
+from protocol.messages import Content
+
+MAX_UNREAD_BYTES = 16 * 2**20
+
+
+class Job:
+    """The batch writes and the HTTP response reads. A job ends exactly once, and ignores whatever comes after."""
+
+    def __init__(
+        self, properties: dict[str, str], content: Content, is_typed: bool = False, changed: asyncio.Event | None = None
+    ) -> None:
+        """Jobs that feed one response share their `changed`."""
+        self.properties = properties
+        self.content = content
+        self.is_typed = is_typed
+        self.seed = secrets.randbits(31)
+        self.changed = changed or asyncio.Event()
+        self.on_end: Callable[[], None] | None = None  # set by whoever holds the job
+
+        self.status = 200
+        self.headers: dict[str, str] = {}
+        self.failure: Failure | None = None
+        self.has_ended = False
+        self._unread: list[bytes] = []
+        self._unread_bytes = 0
+
+    def write(self, chunk: bytes) -> None:
+        if self.has_ended or not chunk:
+            return
+        if self._unread_bytes > MAX_UNREAD_BYTES:
+            self.take()
+            self.end(Unavailable(f"The client fell more than {MAX_UNREAD_BYTES} bytes behind the reply"))
+            return
+        self._unread.append(chunk)
+        self._unread_bytes += len(chunk)
+        self.changed.set()
+
+    def take(self) -> list[bytes]:
+        chunks, self._unread, self._unread_bytes = self._unread, [], 0
+        return chunks
+
+    def end(self, failure: Failure | None = None) -> None:
+        """Ending a job that a worker still computes cancels it."""
+        if not self.has_ended:
+            self.has_ended, self.failure = True, failure
+            self.changed.set()
+            if self.on_end:
+                self.on_end()
