@@ -19,7 +19,8 @@ _GREETING_ID = 0  # a worker's hello is filed as the answer to this call
 class Link:
     def __init__(self, endpoint: str) -> None:
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._socket.sndhwm = self._socket.linger = 0
+        self._socket.setsockopt(zmq.SNDHWM, 0)
+        self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.bind(endpoint)
         self._ids = itertools.count(_GREETING_ID)
         self._inboxes: dict[int, asyncio.Queue[Message | WorkerLost]] = {}

@@ -1,11 +1,14 @@
 """The one matrix product under both the projections and attention: some rows times a panel of columns.
 
-A panel is `[depth, PANEL]`, contiguous, and widens to float32 in registers. Numba has no 16-bit floats, so the
-array's type tells the format:
+A panel is `[depth, PANEL]`, contiguous. A weight panel is `[depth / STRANDS, STRANDS, PANEL]`: the same rows in the
+same order, but dealt out to strands that lie far apart, since a core reads several streams from memory
+faster than one.
+
+Panels widen to float32 in registers. Numba has no 16-bit floats, so the array's type tells the format:
 
     float32  as it is
     uint16   float16 bits
-    uint32   `[depth, LANES]`, two bfloat16 to a lane: column j in the low half, column j + LANES in the high half
+    uint32   `LANES` to a row, two bfloat16 to a lane: column j in the low half, column j + LANES in the high half
 
 Each output is one chain of fused multiply-adds over the depth, whichever tile its row falls in.
 """
@@ -22,6 +25,8 @@ from djl_python.engine.kernels.compiler import instruction, kernel
 from djl_python.engine.kernels.host import LANES, TILE_ROWS
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.vectors import FLOATS, INT32, INTEGERS, emit_broadcast, emit_fma
+
+STRANDS = 4
 
 # What a product does to its output. Numba would compile a function again for each plain True or False.
 OVERWRITE, ADD = np.False_, np.True_
@@ -52,6 +57,14 @@ def _emit_prefetch(builder: Any, address: Any) -> None:
     builder.call(prefetch, [builder.inttoptr(address, _BYTES), read, second_level, data])
 
 
+def _forbid_unrolling(builder: Any, loop: Any) -> None:
+    """In an unrolled loop LLVM gathers the loads early, and a tall tile has no registers to hold them."""
+    module, (_, latch) = builder.module, loop.index.incomings[-1]
+    hints = module.add_metadata([f"loop {len(module.metadata)}"])
+    hints.operands = hints, module.add_metadata(["llvm.loop.unroll.disable"])  # a loop's node must name itself
+    latch.terminator.set_metadata("llvm.loop", hints)
+
+
 @instruction
 def _tile(_: Any, inputs: Any, panel: Any, outputs: Any, accumulate: Any, upcoming: Any, stride: Any) -> Any:
     """Multiply up to `TILE_ROWS` rows with their sums held in registers. Each row count gets its own loop."""
@@ -62,6 +75,8 @@ def _tile(_: Any, inputs: Any, panel: Any, outputs: Any, accumulate: Any, upcomi
             for kind, value in zip(signature.args[:3], arguments, strict=False)
         )
         accumulate, upcoming, stride = arguments[3:]
+        strands = _INT64(STRANDS if panel.ndim == 3 else 1)
+        strand_bytes = builder.extract_value(weights.strides, 1)
 
         def row_pointers(array: Any, rows: int, kind: Any) -> list[Any]:
             row_bytes = builder.extract_value(array.strides, 0)
@@ -70,13 +85,21 @@ def _tile(_: Any, inputs: Any, panel: Any, outputs: Any, accumulate: Any, upcomi
         def emit_rows(rows: int) -> None:
             sums = [[cgutils.alloca_once_value(builder, FLOATS([0.0] * LANES)) for _ in range(2)] for _ in range(rows)]
             values = row_pointers(source, rows, ir.FloatType())
-            with cgutils.for_range(builder, builder.extract_value(weights.shape, 0)) as loop:
-                _emit_prefetch(builder, builder.add(upcoming, builder.mul(loop.index, stride)))
-                columns = _emit_widen(builder, panel.dtype, weights.data, loop.index)
+            with (
+                cgutils.for_range(builder, builder.extract_value(weights.shape, 0)) as turn,
+                cgutils.for_range(builder, strands) as strand,
+            ):
+                ahead = builder.add(builder.mul(strand.index, strand_bytes), builder.mul(turn.index, stride))
+                _emit_prefetch(builder, builder.add(upcoming, ahead))
+                start = _emit_pointer(builder, weights.data, strand.index, strand_bytes, FLOATS)
+                columns = _emit_widen(builder, panel.dtype, start, turn.index)
+                depth = builder.add(builder.mul(turn.index, strands), strand.index)
                 for row, row_sums in zip(values, sums, strict=True):
-                    value = emit_broadcast(builder, builder.load(builder.gep(row, [loop.index])))
+                    value = emit_broadcast(builder, builder.load(builder.gep(row, [depth])))
                     for column, total in zip(columns, row_sums, strict=True):
                         builder.store(emit_fma(builder, value, column, builder.load(total)), total)
+            if rows > 3 and panel.ndim == 3:
+                _forbid_unrolling(builder, strand)
             for row, row_sums in zip(row_pointers(target, rows, FLOATS), sums, strict=True):
                 for half, total in enumerate(row_sums):
                     place = builder.gep(row, [_INT64(half)])
@@ -101,7 +124,7 @@ def address(_: Any, array: Any) -> Any:
 
 @instruction
 def widen(_: Any, panel: Any, index: Any, target: Any) -> Any:
-    """Copy row `index` of a panel into `target[:PANEL]` as float32."""
+    """Copy row `index` of one strand into `target[:PANEL]` as float32."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         weights = context.make_array(panel)(context, builder, arguments[0]).data

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from djl_python.engine.kernels.compiler import entry_point, kernel
 from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.kernels.panels import OVERWRITE, address, multiply, widen
+from djl_python.engine.kernels.panels import OVERWRITE, STRANDS, address, multiply, widen
 from djl_python.engine.kernels.team import Member, phase
 from djl_python.engine.kernels.vectors import exp, load, maximum, store
 
-Packed = NDArray[Any]  # [panels, depth, panel row], in one of the formats of `panels`
+Packed = NDArray[Any]  # [panels, depth / STRANDS, STRANDS, panel row], in one of the formats of `panels`
 
 # Rows that pass over all panels before the next rows start. Their inputs stay in the second-level cache.
 BLOCK_ROWS = 48
@@ -20,19 +20,19 @@ BLOCK_ROWS = 48
 
 @entry_point
 def pack(weight: NDArray[Any], columns: NDArray[np.int64], panels: NDArray[Any]) -> None:
-    """Lay row `i` of `weight` into column `columns[i]` of the panels, which are `[panels, depth, PANEL]` here."""
+    """Lay row `i` of `weight` into column `columns[i]` of the panels, whose rows are `PANEL` wide here."""
     for row in range(len(weight)):
         panel, column = panels[columns[row] // PANEL], columns[row] % PANEL
         for index in range(weight.shape[1]):
-            panel[index, column] = weight[row, index]
+            panel[index // STRANDS, index % STRANDS, column] = weight[row, index]
 
 
 @kernel
 def read_column(matrix: Packed, column: int, spare: Floats, target: Floats) -> None:
     """Widen one column into `target`. Embeddings are read so, which lets a tied model hold them once."""
     panel = matrix[column // PANEL]
-    for index in range(len(panel)):
-        widen(panel, index, spare)
+    for index in range(len(panel) * STRANDS):
+        widen(panel[:, index % STRANDS], index // STRANDS, spare)
         target[index] = spare[column % PANEL]
 
 

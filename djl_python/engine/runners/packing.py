@@ -10,6 +10,7 @@ from djl_python.engine.checkpoint import STORAGE_TYPES, Tensor
 from djl_python.engine.kernels.decoder import Model
 from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats, Integers, allocate, round_up
+from djl_python.engine.kernels.panels import STRANDS
 from djl_python.engine.kernels.projection import Packed, pack
 from djl_python.engine.runners.llama_family import Architecture, Unsupported
 
@@ -86,7 +87,9 @@ class _Packer:
         return tensor
 
     def matrices(self, prefixes: list[str], layout: Layout, depth: int) -> Packed:
-        packed = allocate(len(prefixes), _width(layout) // PANEL, depth, PANEL, dtype=STORAGE_TYPES[self._dtype])
+        # The depth is padded with zero weights. In memory, strands come before panels.
+        shape = len(prefixes), STRANDS, _width(layout) // PANEL, round_up(depth, STRANDS) // STRANDS, PANEL
+        packed = allocate(*shape, dtype=STORAGE_TYPES[self._dtype]).transpose(0, 2, 3, 1, 4)
         for panels, prefix in zip(packed, prefixes, strict=True):
             for module, columns in layout.items():
                 tensor = self.tensor(f"{prefix}{module}.weight", len(columns), depth)
