@@ -26,14 +26,14 @@ class HuggingFaceService:
         self._options = Options.parse(properties, "option.")
         if self._options.rolling_batch == "disable":
             raise LoadError("option.rolling_batch is disable, but the built-in handler serves only a rolling batch")
-        self._generator, self._info = load_generator(Path(properties["model_dir"]), self._options)
-        self.rolling_batch = EngineBatch(self._generator, self._parse)
+        self.generator, self._info = load_generator(Path(properties["model_dir"]), self._options)
+        self.rolling_batch = EngineBatch(self.generator, self._parse)
         self.initialized = True
 
     def describe(self) -> Output:
         """The warm-up call's output: what the frontend needs to make typed requests."""
         output = Output().add_property("rolling_batch", "true")
-        return output.add(self._info.model_dump(), "model_info").add(self._generator.tokenizer.definition, "tokenizer")
+        return output.add(self._info.model_dump(), "model_info").add(self.generator.tokenizer.definition, "tokenizer")
 
     def inference(self, inputs: Input) -> Output:
         return self.rolling_batch.step(inputs)
@@ -50,7 +50,7 @@ class HuggingFaceService:
             parameters=parameters,
             input_text=body.inputs,
         )
-        return FormattedReplier(to_generation_request(text_input, self._generator.tokenizer, self._info), text_input)
+        return FormattedReplier(to_generation_request(text_input, self.generator.tokenizer, self._info), text_input)
 
 
 _service = HuggingFaceService()

@@ -15,8 +15,8 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, context: list[int]) -> None:
         self._decode = tokenizer.decode
         # The window must begin with a whole character, or a byte-fallback decoder spoils the bytes that follow.
-        tails = [context[-size:] for size in range(1, _MAX_CHARACTER_TOKENS + 1)]
-        self._restart(next((tail for tail in tails if _INCOMPLETE not in self._decode(tail)), tails[-1]))
+        tails = [context[-size:] for size in range(_MAX_CHARACTER_TOKENS, 0, -1)]
+        self._restart(min(tails, key=lambda tail: self._decode(tail).count(_INCOMPLETE)))
 
     def push(self, token: int) -> str:
         self._window.append(token)

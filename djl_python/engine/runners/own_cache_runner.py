@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.kernels.memory import Floats
@@ -13,7 +14,8 @@ from protocol.errors import LoadError
 
 _CONTEXT_KEYS = "max_position_embeddings", "max_seq_len", "seq_length"
 _CONTEXT_WHERE_UNLIMITED = 8192
-_CACHE_ARGUMENTS = "past_key_values", "cache_params", "state"
+_CACHE_ARGUMENTS = "cache", "past_key_values", "cache_params", "state"  # by release of transformers and model
+_ATTENTION_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
 
 
 class OwnCacheRunner:
@@ -36,15 +38,15 @@ class OwnCacheRunner:
         self.context_length: int = limits[0] if limits else _CONTEXT_WHERE_UNLIMITED
         self.kv_bytes_per_token = _estimate_kv_bytes(config)
 
-        # Recurrent layers take one token at a time once they have a state, and these RoPE scalings give keys
-        # that depend on where a chunk ends.
-        rope = str(getattr(config, "rope_parameters", ""))
-        self.splits_prompts = not (self.model._is_stateful or "dynamic" in rope or "longrope" in rope)
-
         accepted = inspect.signature(self.model.forward).parameters
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in accepted), None)
         self._trims_logits = "logits_to_keep" in accepted
         self._takes_positions = "position_ids" in accepted
+
+        # Recurrent layers take one token at a time once they have a state, and these RoPE scalings give keys
+        # that depend on where a chunk ends.
+        rope = str(getattr(config, "rope_parameters", ""))
+        self.splits_prompts = self._caches_only_attention() and "dynamic" not in rope and "longrope" not in rope
 
     def reserve(self, blocks: int) -> None:
         """Blocks only count tokens here. That is enough to bound the native caches."""
@@ -58,6 +60,11 @@ class OwnCacheRunner:
             logits[row : row + count, : self.vocab_size] = computed[len(computed) - count :, : self.vocab_size].numpy()
             row += count
 
+    @torch.inference_mode()
+    def _caches_only_attention(self) -> bool:
+        cache = _cache_of(self.model(input_ids=torch.tensor([[0]]), use_cache=True))
+        return type(cache) is DynamicCache and all(type(layer) in _ATTENTION_LAYERS for layer in cache.layers)
+
     def _run(self, chunk: Chunk, logit_count: int) -> Any:
         sequence = chunk.sequence
         start = 0 if sequence.native_cache is None else chunk.start  # a model with no cache starts over
@@ -69,8 +76,12 @@ class OwnCacheRunner:
         if self._trims_logits:
             arguments["logits_to_keep"] = max(1, logit_count)
         output = self.model(**arguments)
-        sequence.native_cache = output.get(self._cache_argument)
+        sequence.native_cache = _cache_of(output)
         return output.logits[0]
+
+
+def _cache_of(output: Any) -> Any:
+    return next((output[name] for name in _CACHE_ARGUMENTS if name in output), None)
 
 
 def _estimate_kv_bytes(config: Any) -> int:

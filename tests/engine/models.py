@@ -1,0 +1,68 @@
+"""Engines to test, and transformers in float32 as their reference."""
+
+import contextlib
+
+import torch
+import transformers
+
+from djl_python.engine.checkpoint import Checkpoint
+from djl_python.engine.loading import load_engine
+from protocol.settings import Options
+
+TOLERANCE = 0.01
+
+# No size is a multiple of a panel, so every padded edge is exercised.
+TINY = {
+    "vocab_size": 301,
+    "hidden_size": 60,
+    "intermediate_size": 101,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+
+
+def save_tiny_model(folder, model_type, dtype=torch.bfloat16, max_shard_size="1GB", sizes=TINY, **config):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **sizes | config)
+    )
+    # Large random values everywhere, so that a dropped bias, norm or position shows in the logits.
+    for name, parameter in model.named_parameters():
+        is_scale = parameter.ndim == 1 and name.endswith("weight")
+        torch.nn.init.normal_(parameter, mean=float(is_scale), std=0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder
+
+
+def open_engine(folder, **options):
+    return contextlib.closing(load_engine(Checkpoint(folder), Options.parse(options)))
+
+
+def generate(engine, requests):
+    """For each request, the picks of its first sequence."""
+    picks = {engine.add(request)[0]: [] for request in requests}
+    while not engine.is_idle:
+        for result in engine.step():
+            picks.get(result.sequence, []).append(result.pick)
+    return list(picks.values())
+
+
+@torch.inference_mode()
+def assert_agrees_with_transformers(folder, requests, answers, tolerance=TOLERANCE):
+    """Each greedy token must be the reference's choice after the same text, unless its best two nearly tie."""
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    worst = 0.0
+    for request, picks in zip(requests, answers, strict=True):
+        assert len(picks) == request.max_new_tokens
+        ids = torch.tensor([request.prompt_ids + [pick.token for pick in picks[:-1]]])
+        rows = reference(ids).logits[0, -len(picks) :].log_softmax(-1)
+        for step, (pick, row) in enumerate(zip(picks, rows, strict=True)):
+            worst = max(worst, abs(pick.logprob - row[pick.token].item()))
+            if pick.token != row.argmax():
+                gap = (row.max() - row[pick.token]).item()
+                print(f"near-tie at step {step}: ours {pick.token}, theirs {row.argmax()}, gap {gap:.2g}")
+                assert gap < tolerance / 10
+    print(f"largest logprob difference: {worst:.2g}")
+    assert worst < tolerance

@@ -1,0 +1,96 @@
+"""Same request, same answer: on the kernel runner, to the last bit of every logprob."""
+
+import random
+
+import numpy as np
+import pytest
+
+from protocol.generation import GenerationRequest, Sampling
+from tests.engine.models import generate, open_engine, save_tiny_model
+
+SEEDED = Sampling(temperature=0.9, top_k=50, top_p=0.95, frequency_penalty=0.3, repetition_penalty=1.1, seed=7)
+
+
+def request(seed, length, sampling=SEEDED, new_tokens=24, **fields):
+    ids = random.Random(seed).choices(range(20, 300), k=length)
+    fields |= {"max_new_tokens": new_tokens, "ignore_eos": True, "top_logprobs": 3}
+    return GenerationRequest(prompt_ids=ids, sampling=sampling, **fields)
+
+
+# Their answers cross a block's end and an attention stretch's end.
+PROBES = [request(1, 118, Sampling()), request(2, 120)]
+
+
+@pytest.fixture(scope="module", params=["smollm2", "sliding-window"])
+def folder(request, smol_folder, tmp_path_factory):
+    if request.param == "smollm2":
+        return smol_folder
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"), "mistral", sliding_window=45)
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    with open_engine(folder, enable_prefix_caching=False) as engine:
+        return [generate(engine, [probe])[0] for probe in PROBES]
+
+
+def test_among_31_others(folder, alone):
+    others = [request(100 + index, 1 + 2 * index, new_tokens=10 + index) for index in range(30)]
+    with open_engine(folder) as engine:
+        answers = generate(engine, [*others[:11], PROBES[0], *others[11:], PROBES[1]])
+    assert [answers[11], answers[-1]] == alone
+
+
+def test_with_a_warm_prefix_cache(folder, alone):
+    with open_engine(folder) as engine:
+        generate(engine, PROBES)
+        sequence = engine.add(PROBES[0])[0]
+        assert [(chunk.start, chunk.end) for chunk in engine.scheduler.schedule()] == [(96, 118)]
+        engine.remove(sequence)
+        assert generate(engine, PROBES) == alone
+
+
+def test_when_the_cached_prefix_was_decoded_and_not_prefilled(folder, alone):
+    first = [pick.token for pick in alone[0]]
+    follow_up = PROBES[0].model_copy(update={"prompt_ids": PROBES[0].prompt_ids + first[:15], "max_new_tokens": 9})
+    with open_engine(folder) as engine:
+        generate(engine, PROBES[:1])
+        assert generate(engine, [follow_up]) == [alone[0][15:]]
+
+
+@pytest.mark.parametrize("chunk", [1, 5, 7, 33, 100])
+def test_under_any_prefill_chunk_size(folder, alone, chunk):
+    with open_engine(folder, max_rolling_batch_prefill_tokens=chunk) as engine:
+        assert generate(engine, PROBES) == alone
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+def test_with_any_thread_count(folder, alone, threads):
+    with open_engine(folder, threads=threads) as engine:
+        assert generate(engine, PROBES) == alone
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("caches", [True, False])
+def test_after_preemption(folder, alone, order, caches):
+    with open_engine(folder, kv_cache_tokens=256, enable_prefix_caching=caches) as engine:
+        assert generate(engine, PROBES[::order]) == alone[::order]
+        assert engine.scheduler.preemptions > 0
+        assert engine.scheduler.pool.in_use == 0
+
+
+def test_over_blocks_that_hold_another_requests_nan(folder, alone):
+    with open_engine(folder, kv_cache_tokens=512) as engine:
+        for pages in engine.runner._pages:
+            pages[:] = np.nan
+        assert generate(engine, PROBES) == alone
+
+
+def test_prompt_scores_equal_the_logprobs_of_generation(folder, alone):
+    whole = PROBES[0].prompt_ids + [pick.token for pick in alone[0]]
+    scored = PROBES[0].model_copy(update={"prompt_ids": whole, "max_new_tokens": 1, "score_prompt": True})
+    with open_engine(folder, max_rolling_batch_prefill_tokens=50) as engine:
+        generate(engine, PROBES[:1])  # a cached prefix must not cost any score
+        (picks,) = generate(engine, [scored])
+    assert len(picks) == len(whole)
+    assert picks[117:-1] == alone[0]

@@ -1,0 +1,30 @@
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import Server
+
+BYSTANDER = {"inputs": "Describe a harbour at night.", "parameters": {"max_new_tokens": 80, "details": True}}
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The README's server: no arguments, in the repository's root."""
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def bystander(smol):
+    """A block during which another request runs, and must get exactly what it gets alone."""
+    alone = smol.invoke(BYSTANDER).json()
+
+    @contextlib.contextmanager
+    def running():
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(smol.invoke, BYSTANDER)
+            yield
+            assert reply.result().json() == alone
+
+    return running

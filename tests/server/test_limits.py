@@ -1,0 +1,65 @@
+"""The built-in handler when slots, KV blocks or the context run out."""
+
+import json
+import time
+
+import pytest
+
+from tests.support import GPT2, SMOL, Server, in_parallel
+
+ENDLESS = {
+    "/invocations": {"inputs": "One", "parameters": {"max_new_tokens": 8000, "ignore_eos_token": True}},
+    "/v1/completions": {"prompt": "One", "max_tokens": 8000, "ignore_eos": True},
+}
+
+
+@pytest.fixture(scope="module")
+def one_slot():
+    # A request that waits for a slot fails long before an endless one could finish.
+    with Server(SMOL, settings={"option.max_rolling_batch_size": 1, "option.predict_timeout": 8}) as server:
+        yield server
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("path", ENDLESS)
+def test_a_disconnect_frees_the_slot(one_slot, path, stream):
+    with one_slot.raw_request(path, ENDLESS[path] | {"stream": stream}):
+        time.sleep(0.3)
+    assert one_slot.invoke({"inputs": "Hi", "parameters": {"max_new_tokens": 1}}).status_code == 200
+
+
+def test_a_disconnect_during_prefill_frees_the_slot(one_slot):
+    with one_slot.raw_request("/invocations", {"inputs": " cat" * 8000}):
+        time.sleep(0.3)
+    assert one_slot.invoke({"inputs": "Hi", "parameters": {"max_new_tokens": 1}}).status_code == 200
+
+
+def test_a_small_kv_pool_changes_no_answer(smol):
+    def run(server, seed):
+        body = {"prompt": f"Day {seed}." + " cat" * 16, "max_tokens": 60, "frequency_penalty": 0.5, "logprobs": 0}
+        reply = server.http.post("/v1/completions", json=body | {"seed": seed, "ignore_eos": True}).json()
+        return reply["choices"], reply["usage"]
+
+    with Server(SMOL, settings={"option.kv_cache_tokens": 256}) as small:
+        assert "lowered to the 256 tokens" in small.log
+        assert "256 tokens" in small.invoke({"inputs": " cat" * 500}).json()["error"]
+        squeezed = in_parallel(lambda seed: run(small, seed), range(8))
+    assert squeezed == in_parallel(lambda seed: run(smol, seed), range(8))
+
+
+def test_distilgpt2_up_to_the_end_of_its_context():
+    with Server(GPT2) as server:
+        assert "Runner: transformers, own cache" in server.log
+
+        def cats(count):
+            return server.invoke({"inputs": " cat" * count, "parameters": {"max_new_tokens": 5, "details": True}})
+
+        short, at_limit, over = in_parallel(cats, [10, 1023, 1100])
+        assert short.json()["generated_text"] == " cat" * 5
+        assert [at_limit.json()["details"][key] for key in ("generated_tokens", "finish_reason")] == [1, "length"]
+        assert (over.status_code, "1100" in over.text, "1024" in over.text) == (424, True, True)
+
+        # These two ids are the bytes of U+2028, at which some clients split lines.
+        bias = {"logit_bias": {447: 100, 101: 99}, "frequency_penalty": 2, "max_new_tokens": 40}
+        streamed = server.invoke({"inputs": "A", "parameters": bias, "stream": True})
+        assert "\u2028" in json.loads(streamed.text.splitlines()[-1])["generated_text"]

@@ -1,0 +1,119 @@
+"""What many tests need: real servers, real and tiny models."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+
+from djl_python.hub import locate_model
+from protocol.settings import Options
+
+ROOT = Path(__file__).parent.parent
+HANDLERS = ROOT / "tests" / "handlers"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "distilbert/distilgpt2"
+ROLLSERVE = str(Path(sys.executable).with_name("rollserve"))
+
+
+def model_folder(model_id):
+    return locate_model(ROOT, Options(model_id=model_id))
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def in_parallel(function, arguments):
+    arguments = list(arguments)
+    with ThreadPoolExecutor(len(arguments)) as pool:
+        return list(pool.map(function, arguments))
+
+
+def sse_events(text):
+    """The data of each event, with its framing checked."""
+    *events, rest = text.split("\n\n")
+    assert rest == ""
+    assert all(event.startswith("data: ") and "\n" not in event for event in events)
+    return [event[6:] if event == "data: [DONE]" else json.loads(event[6:]) for event in events]
+
+
+class Server:
+    """`rollserve serve` in a process of its own, on a free port."""
+
+    def __init__(self, *arguments, settings=None, env=None, cwd=ROOT, command=(ROLLSERVE, "serve", "--port", "0")):
+        assignments = [part for key, value in (settings or {}).items() for part in ("--set", f"{key}={value}")]
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*command, *map(str, arguments), *assignments],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            cwd=cwd,
+            env=os.environ | (env or {}),
+            start_new_session=True,
+        )
+
+    def __enter__(self):
+        try:
+            wait_until(lambda: re.search(r"Ready\..*\n", self.log) or self.process.poll() is not None, 240)
+            assert self.process.poll() is None, self.log
+        except BaseException:
+            self.stop()
+            raise
+        self.url, port = re.search(r"Ready\..*?(https?://127\.0\.0\.1:(\d+))", self.log).groups()
+        self.port = int(port)
+        self.http = httpx.Client(base_url=self.url, timeout=120, limits=httpx.Limits(max_connections=None))
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.stop()
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    @property
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        try:
+            return self.process.wait(30)
+        finally:
+            self.process.kill()
+
+    def failure(self):
+        """Wait for a start that must fail, and return its output."""
+        try:
+            assert self.process.wait(120) == 1, self.log
+        finally:
+            self.process.kill()
+        return self.log
+
+    def invoke(self, body, **options):
+        return self.http.post("/invocations", json=body, **options)
+
+    @contextlib.contextmanager
+    def raw_request(self, path, body):
+        """Send a request and read nothing. Leaving the block disconnects."""
+        payload = json.dumps(body).encode()
+        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\nContent-Length: {len(payload)}"
+        with socket.create_connection(("127.0.0.1", self.port), timeout=60) as connection:
+            connection.sendall(head.encode() + b"\r\n\r\n" + payload)
+            yield connection

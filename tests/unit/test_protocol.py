@@ -1,0 +1,89 @@
+import contextlib
+import json
+import subprocess
+import sys
+
+import msgpack
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from protocol import messages
+from protocol.batch import Item, decode_item, decode_map, encode_map
+from protocol.errors import ProtocolError
+from protocol.generation import Alternative, GenerationRequest, Sampling, TokenEvent, decode_events, encode_events
+
+
+def legacy(data, last=True):
+    return json.dumps({"data": data, "last": last}).encode()
+
+
+def test_the_map_encoding_byte_for_byte():
+    assert encode_map({"data": "é", "last": True}) == b"\0\2\0\0\0\4data\0\0\0\2\xc3\xa9\0\0\0\4last\0\0\0\4True"
+
+
+@given(st.dictionaries(st.text(), st.binary()))
+def test_maps_round_trip(pairs):
+    assert decode_map(encode_map(pairs)) == pairs
+
+
+@pytest.mark.parametrize(
+    ("raw", "item"),
+    [
+        (encode_map({"data": "a", "last": "tRuE", "content_type": "x"}), Item(b"a", True)),
+        (encode_map({"data": "", "last": False}), Item()),
+        (encode_map({"data": "a", "last": True, "code": 400, "error": "no"}), Item(b"", True, 400, "no")),
+        (encode_map({"data": "a", "code": 200}), Item(b"a")),
+        (legacy("a", False), Item(b"a")),
+        (legacy('{"code": 424, "error": "no"}'), Item(b"", True, 424, "no")),
+        (legacy('{"code": 404}'), Item(b'{"code": 404}', True)),
+        (legacy('{"code": 404, "error": "x"}', False), Item(b'{"code": 404, "error": "x"}')),
+        (legacy('{"code": 404, "error": "x", "a": 1}'), Item(b'{"code": 404, "error": "x", "a": 1}', True)),
+    ],
+)
+def test_reply_items(raw, item):
+    assert decode_item(raw) == item
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [b"", b"{", b'{"data": 1}', b'{"a":' * 9999, encode_map({"last": True}), encode_map({"data": "", "code": "x"})],
+    ids=["empty", "bad JSON", "data of a wrong type", "deep", "no data", "non-numeric code"],
+)
+def test_malformed_items(raw):
+    with pytest.raises(ProtocolError):
+        decode_item(raw)
+
+
+@given(st.integers(0, 200), st.binary(max_size=4), st.integers(0, 4))
+def test_damaged_bytes_decode_or_raise_a_protocol_error(at, junk, removed):
+    reply = messages.encode(messages.Reply(id=1, properties={"a": "b"}, content=[("data", b"x")]))
+    for decode, raw in ((messages.decode, reply), (decode_item, encode_map({"data": "x", "code": 400, "last": True}))):
+        cut = at % len(raw)
+        with contextlib.suppress(ProtocolError):
+            assert isinstance(decode(raw[:cut] + junk + raw[cut + removed :]), Item | messages.Message)
+
+
+def test_a_message_is_a_plain_msgpack_map_whose_unknown_keys_are_ignored():
+    frame = msgpack.packb({"type": "reply", "id": 3, "content": [["data", b"x"]], "added_later": 1})
+    assert messages.decode(frame) == messages.Reply(id=3, last=True, code=200, content=[("data", b"x")])
+
+
+def test_typed_requests_and_events_round_trip():
+    request = GenerationRequest(prompt_ids=[1], max_new_tokens=2, sampling=Sampling(logit_bias={5: 1}, seed=2**64 - 1))
+    events = [TokenEvent(0, 5, "é", "é", -0.1234567890123, (Alternative(6, "x", -2.0),), "length")]
+    assert GenerationRequest.decode(request.encode()) == request
+    assert decode_events(encode_events(events)) == events
+
+
+@pytest.mark.parametrize(
+    ("module", "heavy"),
+    [
+        ("djl_python", {"numpy", "numba", "torch", "zmq"}),
+        ("djl_python.huggingface", {"torch", "transformers"}),
+        ("frontend.server", {"torch", "numba"}),
+    ],
+)
+def test_imports_stay_light(module, heavy):
+    loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {module}; print(*sys.modules)"], text=True)
+    assert not heavy & set(loaded.split())

@@ -1,0 +1,35 @@
+import os
+
+import pytest
+
+from protocol.resources import cpu_budget, memory_budget
+
+
+def machine(root, cgroup, files):
+    for name, text in {"proc/self/cgroup": cgroup, **{f"sys/fs/cgroup/{key}": files[key] for key in files}}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "expected"),
+    [
+        ("0::/", {}, 8),
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("0::/", {"cpu.max": "150000 100000"}, 1),
+        ("0::/", {"cpu.max": "10000 100000"}, 1),
+        ("0::/", {"cpu.max": "6400000 100000"}, 8),
+        ("0::/a/b", {"a/cpu.max": "300000 100000", "a/b/cpu.max": "max 100000"}, 3),
+        ("4:cpu,cpuacct:/docker/x", {"cpu/cpu.cfs_quota_us": "250000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+    ],
+)
+def test_the_cpu_budget_is_the_lower_of_affinity_and_quota(tmp_path, monkeypatch, cgroup, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    assert cpu_budget(machine(tmp_path, cgroup, files)) == expected
+
+
+@pytest.mark.parametrize(("cgroup", "name"), [("0::/", "memory.max"), ("9:memory:/", "memory/memory.limit_in_bytes")])
+def test_the_memory_budget_follows_the_cgroup(tmp_path, cgroup, name):
+    assert memory_budget(machine(tmp_path, cgroup, {name: "1000000"})) == 1_000_000
