@@ -3,6 +3,7 @@
 from djl_python.inputs import Input
 from djl_python.outputs import Output
 from djl_python.pair_list import PairList
+from djl_python.session_manager import Session, SessionManager
 from protocol import RELEASE as __version__
 
-__all__ = ["Input", "Output", "PairList", "__version__"]
+__all__ = ["Input", "Output", "PairList", "Session", "SessionManager", "__version__"]

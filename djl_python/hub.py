@@ -14,23 +14,23 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS_BY_PREFERENCE = "model*.safetensors", "pytorch_model*.bin"
 
 
-def locate_model(model_dir: Path, options: Options) -> Path:
+def locate_model(model_dir: Path, options: Options, with_weights: bool = True) -> Path:
     model_id = options.model_id or "."
     folder = model_dir / Path(model_id).expanduser()
     if folder.is_dir():
         return folder.resolve()
     if model_id.startswith((".", "/", "~")):
         raise LoadError(f"option.model_id: there is no folder {folder}")
-    return _download(model_id, options)
+    return _download(model_id, options, _WEIGHTS_BY_PREFERENCE if with_weights else ("config.json",))
 
 
-def _download(model_id: str, options: Options) -> Path:
+def _download(model_id: str, options: Options, weight_patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download  # a local model need not wait for this import
 
     report_progress(f"Looking up {model_id}")
     patterns = _SMALL_FILES + (["*.py"] if options.trust_remote_code else [])
     try:
-        for weights in _WEIGHTS_BY_PREFERENCE:
+        for weights in weight_patterns:
             snapshot = snapshot_download(
                 model_id,
                 revision=options.revision,

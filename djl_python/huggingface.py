@@ -1,56 +1,164 @@
-"""The built-in text-generation handler. The worker loads and calls it like any other."""
+"""The built-in handler. The worker loads and calls it like any other, and users' handlers may wrap its service."""
 
+import inspect
+import logging
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from djl_python.engine.checkpoint import Checkpoint
+from djl_python.hub import locate_model
+from djl_python.input_parser import parse_input_with_formatter, parse_request
 from djl_python.inputs import Input
-from djl_python.lmi.engine_batch import EngineBatch
-from djl_python.lmi.replies import FormattedReplier, Replier
-from djl_python.lmi.schema import Body, to_generation_request
+from djl_python.lmi.sessions import answer_session_request
+from djl_python.lmi.tasks import choose_task, uses_engine
 from djl_python.outputs import Output
+from djl_python.progress import report_progress
+from djl_python.properties_manager.properties import Properties
+from djl_python.request import Request
 from djl_python.request_io import TextInput
-from djl_python.text.loading import load_generator
+from djl_python.rolling_batch.engine_rolling_batch import EngineRollingBatch
+from djl_python.rolling_batch.rolling_batch import Item, RollingBatch
+from djl_python.session_manager import SessionManager
+from djl_python.utils import rolling_batch_inference
+from protocol.compatibility import review_options
 from protocol.errors import LoadError
 from protocol.messages import CAN_CANCEL, TAKES_TYPED_REQUESTS
-from protocol.schema import parse_json_object
 from protocol.settings import Options
+
+logger = logging.getLogger(__name__)
 
 ROLLSERVE_CAPABILITIES = {TAKES_TYPED_REQUESTS, CAN_CANCEL}
 
 
+def get_rolling_batch_class_from_str(rolling_batch_type: str) -> Callable[..., RollingBatch]:
+    """Every name selects our engine. A handler may replace this function to bring a backend of its own."""
+    return EngineRollingBatch
+
+
 class HuggingFaceService:
+    """Serves a rolling batch if `rolling_batch` is set and not `disable`, and a transformers pipeline otherwise."""
+
     def __init__(self) -> None:
         self.initialized = False
+        self.rolling_batch: Any = None
+        self.hf_pipeline: Any = None
+        self.adapter_registry: dict[str, Any] = {}
 
     def initialize(self, properties: dict[str, Any]) -> None:
-        self._options = Options.parse(properties, "option.")
-        if self._options.rolling_batch == "disable":
-            raise LoadError("option.rolling_batch is disable, but the built-in handler serves only a rolling batch")
-        self.generator, self._info = load_generator(Path(properties["model_dir"]), self._options)
-        self.rolling_batch = EngineBatch(self.generator, self._parse)
+        self.hf_configs = configs = Properties.parse(properties, "option.")
+        self._sessions = SessionManager(properties)
+        backend = get_rolling_batch_class_from_str(configs.rolling_batch.value) if configs.is_rolling else None
+        if backend in (None, EngineRollingBatch):
+            _honour_or_refuse(properties)
+        if backend:
+            self.rolling_batch = backend(configs.model_id_or_path, properties)
+        else:
+            self._load_pipeline()
+
+        if type(self).parse_input is not HuggingFaceService.parse_input or "parse_input" in vars(self):
+            configs.input_formatter = self._call_parse_input
+        # transformers takes seconds to import, so its objects are built only if users' code may read them.
+        is_customised = configs.input_formatter or callable(configs.output_formatter) or not self.has_engine
+        self.input_format_args = {
+            "configs": configs,
+            "tokenizer": self.tokenizer if is_customised else None,
+            "model_config": self.model_config if is_customised else None,
+            "rolling_batch": self.rolling_batch,
+            "is_rolling_batch": configs.is_rolling,
+            "adapter_registry": self.adapter_registry,
+            "peft_config": None,
+            "image_placeholder_token": None,
+            "is_mistral_tokenizer": False,
+        }
         self.initialized = True
 
-    def describe(self) -> Output:
-        """The warm-up call's output: what the frontend needs to make typed requests."""
-        output = Output().add_property("rolling_batch", "true")
-        return output.add(self._info.model_dump(), "model_info").add(self.generator.tokenizer.definition, "tokenizer")
-
     def inference(self, inputs: Input) -> Output:
-        return self.rolling_batch.step(inputs)
+        if self.has_engine:
+            output: Output = self.rolling_batch.step(
+                inputs, partial(self.parse_item, call_properties=inputs.properties)
+            )
+            return output
+        parsed = parse_input_with_formatter(inputs, **self.input_format_args)
+        if self.rolling_batch:
+            return rolling_batch_inference(parsed, inputs, Output(), self.rolling_batch)
+        from djl_python.lmi.pipelines import answer_with_pipeline
 
-    def _parse(self, item: Input) -> Replier:
-        body = Body.parse(parse_json_object(bytes(item.get_as_bytes("data"))))
-        parameters: dict[str, Any] = body.parameters | {"stream": body.stream}
-        if parameters.get("seed") is None:
-            parameters["seed"] = int(item.get_as_string("seed"))
-        named = parameters.get("output_formatter") or self._options.output_formatter
-        text_input = TextInput(
-            client_request_id=item.get_property("requestId"),
-            output_formatter=named or ("jsonlines" if body.stream else "json"),
-            parameters=parameters,
-            input_text=body.inputs,
+        return answer_with_pipeline(self.hf_pipeline, self.hf_configs, parsed, inputs.is_batch())
+
+    def parse_item(self, item: Input, call_properties: dict[str, Any]) -> Request | Item:
+        if self.hf_configs.enable_stateful_sessions and (answer := answer_session_request(self._sessions, item)):
+            return answer
+        return parse_request(item, call_properties, self.input_format_args)
+
+    def parse_input(self, inputs: Input, tokenizer: Any = None, output_formatter: Any = None) -> tuple[Any, ...]:
+        """What handlers for DJL 0.28 and before replace: prompts, prompts for each item, parameters, errors, items."""
+        configs = self.hf_configs.model_copy(update={"input_formatter": None})
+        parsed = parse_input_with_formatter(inputs, configs=configs)
+        prompts = [
+            each.input_text if isinstance(each.input_text, list) else [each.input_text] for each in parsed.requests
+        ]
+        parameters = [
+            each.request_input.parameters for each, texts in zip(parsed.requests, prompts, strict=True) for _ in texts
+        ]
+        return (
+            [text for texts in prompts for text in texts],
+            list(map(len, prompts)),
+            parameters,
+            parsed.errors,
+            parsed.batch,
         )
-        return FormattedReplier(to_generation_request(text_input, self.generator.tokenizer, self._info), text_input)
+
+    @property
+    def has_engine(self) -> bool:
+        """False for a subclass too, which may have overridden the `inference` that `step` would skip."""
+        return type(self.rolling_batch) is EngineRollingBatch
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return (
+            self.rolling_batch.get_tokenizer() if self.rolling_batch else getattr(self.hf_pipeline, "tokenizer", None)
+        )
+
+    @cached_property
+    def model_config(self) -> Any:
+        return self.rolling_batch.get_huggingface_model_config() if self.rolling_batch else self.model.config
+
+    @cached_property
+    def model(self) -> Any:
+        """Beside the engine this is a second copy of the weights, loaded on first use."""
+        if self.hf_pipeline:
+            return self.hf_pipeline.model
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_pretrained(self._folder, trust_remote_code=self.hf_configs.trust_remote_code)
+
+    @cached_property
+    def _folder(self) -> Path:
+        return locate_model(Path(self.hf_configs.model_dir or "."), self.hf_configs)
+
+    def _load_pipeline(self) -> None:
+        task = choose_task(self.hf_configs, Checkpoint(self._folder).config)
+        report_progress(f"Loading a transformers pipeline for {task}")
+        from djl_python.lmi.pipelines import load_pipeline
+
+        self.hf_pipeline = load_pipeline(self._folder, task, self.hf_configs)
+
+    def _call_parse_input(self, input_item: Input, **_: Any) -> TextInput:
+        takes_more = len(inspect.signature(self.parse_input).parameters) > 1
+        extra = (self.tokenizer, self.hf_configs.output_formatter) if takes_more else ()
+        prompts, _sizes, parameters, errors = self.parse_input(input_item, *extra)[:4]
+        if errors:
+            raise ValueError(next(iter(errors.values())).removeprefix("Input Parsing failed. "))
+        return TextInput(input_text=prompts[0] if len(prompts) == 1 else prompts, parameters=parameters[0])
+
+
+def _honour_or_refuse(properties: dict[str, Any]) -> None:
+    for level, text in review_options(properties):
+        if level == "error":
+            raise LoadError(text)
+        logger.log(logging.getLevelNamesMapping()[level.upper()], "%s", text)
 
 
 _service = HuggingFaceService()
@@ -58,5 +166,35 @@ _service = HuggingFaceService()
 
 def handle(inputs: Input) -> Output:
     if not _service.initialized:
-        _service.initialize(inputs.get_properties())
-    return _service.describe() if inputs.is_empty() else _service.inference(inputs)
+        _service.initialize(_with_mode_chosen(inputs.get_properties()))
+    return _describe() if inputs.is_empty() else _service.inference(inputs)
+
+
+def _with_mode_chosen(properties: dict[str, Any]) -> dict[str, Any]:
+    """Settle `rolling_batch` by the model's task. The model is located once, here."""
+    options = Options.parse({key: value for key, value in properties.items() if not callable(value)}, "option.")
+    if get_rolling_batch_class_from_str(options.rolling_batch or "auto") is not EngineRollingBatch:
+        return properties
+    if any(finding.level == "error" for finding in review_options(properties)):
+        return properties  # `initialize` refuses it, with no download first
+    folder = locate_model(Path(properties["model_dir"]), options)
+    rolling = options.rolling_batch if options.is_rolling else "auto"
+    is_rolled = uses_engine(options, Checkpoint(folder).config)
+    return properties | {"model_id": str(folder), "rolling_batch": rolling if is_rolled else "disable"}
+
+
+def _describe() -> Output:
+    """The warm-up call's output: how to call this handler, and what the frontend needs to make typed requests."""
+    backend, output = _service.rolling_batch, Output()
+    output.add_property("rolling_batch", "true" if backend else "false")
+    if not _service.has_engine:
+        ROLLSERVE_CAPABILITIES.clear()
+        return output
+    return output.add(backend.info.model_dump(), "model_info").add(backend.generator.tokenizer.definition, "tokenizer")
+
+
+def register_adapter(inputs: Input) -> Output:
+    return Output().error("LoRA adapters are not supported", 400)
+
+
+update_adapter = unregister_adapter = register_adapter

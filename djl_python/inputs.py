@@ -1,5 +1,7 @@
 """What a handler is called with."""
 
+import csv
+import io
 import json
 from typing import Any
 
@@ -7,9 +9,24 @@ from djl_python.pair_list import PairList
 from protocol.batch import BATCH_SIZE, split_item_key
 
 
+class CaselessDict(dict[str, Any]):
+    """Header names arrive in lower case, but handlers ask for them as clients spell them."""
+
+    def __missing__(self, key: str) -> Any:
+        if not isinstance(key, str) or key == key.lower():
+            raise KeyError(key)
+        return self[key.lower()]
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or super().__contains__(str(key).lower())
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
 class Input:
     def __init__(self) -> None:
-        self.properties: dict[str, Any] = {}
+        self.properties: dict[str, Any] = CaselessDict()
         self.content = PairList()
         self.function_name: str | None = None
 
@@ -48,10 +65,41 @@ class Input:
         return self.content.value_at(0) if value is None else value
 
     def get_as_string(self, key: str | None = None) -> str:
-        return str(self.get_as_bytes(key), "utf-8")
+        return str(self.get_as_bytes(key), "utf-8-sig")
 
     def get_as_json(self, key: str | None = None) -> Any:
         return json.loads(self.get_as_bytes(key))
+
+    def get_as_csv(self, key: str | None = None) -> list[dict[str, str]]:
+        return list(csv.DictReader(io.StringIO(self.get_as_string(key), newline="")))
+
+    # numpy and Pillow are imported on first use, which keeps `import djl_python` light.
+
+    def get_as_image(self, key: str | None = None) -> Any:
+        from PIL import Image
+
+        return Image.open(io.BytesIO(self.get_as_bytes(key)))
+
+    def get_as_numpy(self, key: str | None = None) -> list[Any]:
+        from djl_python.np_util import from_nd_list
+
+        return from_nd_list(self.get_as_bytes(key))
+
+    def get_as_npz(self, key: str | None = None) -> list[Any]:
+        return self.get_as_numpy(key)  # which tells the two formats apart
+
+    def get_data(self, key: str | None = None) -> Any:
+        """The entry, decoded as its content type says."""
+        content_type = (self.get_property("Content-Type") or "").lower()
+        for prefix, read in (
+            (("tensor/ndlist", "tensor/npz"), self.get_as_numpy),
+            ("application/json", self.get_as_json),
+            ("text/", self.get_as_string),
+            ("image/", self.get_as_image),
+        ):
+            if content_type.startswith(prefix):
+                return read(key)
+        return self.get_as_bytes(key)
 
     def is_batch(self) -> bool:
         return BATCH_SIZE in self.properties

@@ -1,6 +1,7 @@
 """What a handler returns."""
 
 import datetime
+import functools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
@@ -36,6 +37,7 @@ class Output:
         self.content = PairList()
         self.stream_content: Iterable[Any] | None = None
         self.stream_output_formatter: Callable[[Any], Any] | None = None
+        self.finalize_function: Callable[[], Any] | None = None
 
     def __str__(self) -> str:
         return json.dumps({"code": self.code, "message": self.message, "properties": self.properties}, default=str)
@@ -64,6 +66,27 @@ class Output:
 
     def add_as_json(self, val: Any, key: str | None = None, batch_index: int | None = None) -> Self:
         return self.add(self._encode_json(val), key, batch_index)
+
+    def add_as_numpy(self, np_list: Any, key: str | None = None, batch_index: int | None = None) -> Self:
+        from djl_python.np_util import to_nd_list
+
+        return self.add(to_nd_list(np_list), key, batch_index)
+
+    def add_as_npz(self, np_list: Any, key: str | None = None, batch_index: int | None = None) -> Self:
+        from djl_python.np_util import to_npz
+
+        return self.add(to_npz(np_list), key, batch_index)
+
+    def add_as_string(self, text: str, key: str | None = None, batch_index: int | None = None) -> Self:
+        return self.add(str(text), key, batch_index)
+
+    def finalize(self, finalize_function: Callable[..., Any], *args: Any) -> Self:
+        """Have a function called after the reply is sent."""
+        self.finalize_function = functools.partial(finalize_function, *args)
+        return self
+
+    def execute_finalize(self) -> Any:
+        return self.finalize_function() if self.finalize_function else None
 
     def add_stream_content(
         self, stream_content: Iterable[Any], output_formatter: Callable[[Any], Any] | None = _outputs_line

@@ -1,5 +1,6 @@
 """A request and its answer so far, as input and output formatters see them."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,10 @@ class Token:
         rare = {"special_token": self.special_token, "error_msg": self.error_msg}
         return {"id": self.id, "text": self.text, "log_prob": self.log_prob} | {k: v for k, v in rare.items() if v}
 
+    def as_tgi_dict(self) -> dict[str, Any]:
+        special = {"special": self.special_token} if self.special_token else {}
+        return {"id": self.id, "text": self.text, "logprob": self.log_prob} | special
+
 
 @dataclass
 class Sequence:
@@ -29,21 +34,26 @@ class Sequence:
     finish_reason: str | None = None
     stop_reason: str | None = None
     _is_complete: bool = field(default=False, init=False)
-    _tokens_read: int = field(default=0, init=False)
+    tokens_read: int = field(default=0, init=False)
+    _top_tokens_read: int = field(default=0, init=False)
+
+    @property
+    def text(self) -> str:
+        return "".join(token.text for token in self.tokens)
 
     def set_next_token(self, token: Token, is_last_token: bool = False) -> None:
         self.tokens.append(token)
         self._is_complete = is_last_token
 
     def has_next_token(self) -> bool:
-        return self._tokens_read < len(self.tokens)
+        return self.tokens_read < len(self.tokens)
 
     def get_next_token(self) -> tuple[Token | None, int, bool, bool]:
         """Advance the cursor, and return the token, its index, and whether it is the first and the last."""
         if not self.has_next_token():
             return None, 0, False, False
-        index = self._tokens_read
-        self._tokens_read += 1
+        index = self.tokens_read
+        self.tokens_read += 1
         return self.tokens[index], index, index == 0, self._is_complete and not self.has_next_token()
 
     def get_last_token(self) -> Token | None:
@@ -51,6 +61,15 @@ class Sequence:
 
     def set_next_top_tokens(self, top_tokens: list[Token]) -> None:
         self.top_tokens.append(top_tokens)
+
+    def has_next_top_tokens(self) -> bool:
+        return self._top_tokens_read < len(self.top_tokens)
+
+    def get_next_top_tokens(self) -> list[Token] | None:
+        if not self.has_next_top_tokens():
+            return None
+        self._top_tokens_read += 1
+        return self.top_tokens[self._top_tokens_read - 1]
 
 
 @dataclass
@@ -61,6 +80,7 @@ class RequestInput:
     parameters: dict[str, Any] = field(default_factory=dict)
     server_parameters: dict[str, Any] = field(default_factory=dict)
     tgi_compat: bool = False
+    is_chat: bool = field(default=False, kw_only=True)
 
 
 @dataclass
@@ -75,6 +95,7 @@ class RequestOutput:
     request_id: int | None
     input: Any
     finished: bool = False
+    created: int = field(default_factory=lambda: int(time.time()), init=False)
 
 
 @dataclass
@@ -83,10 +104,19 @@ class TextGenerationOutput(RequestOutput):
     best_sequence_index: int = 0
     prompt_tokens_details: list[Token] = field(default_factory=list)
     other_sequences_indices: list[int] = field(default_factory=list)
+    prompt_token_count: int | None = field(default=None, init=False)
+
+    def count_prompt_tokens(self) -> int:
+        """Our engine knows the count. For another backend it comes from the tokenizer, if there is one."""
+        if self.prompt_token_count is None:
+            tokenizer = getattr(self.input, "tokenizer", None)
+            self.prompt_token_count = len(tokenizer.encode(self.input.input_text)) if tokenizer else 0
+        return self.prompt_token_count
 
     def set_next_token(
         self, token: Token, sequence_index: int = 0, is_last_token: bool = False, finish_reason: str | None = None
     ) -> None:
+        token.request_id = self.request_id
         self.sequences.setdefault(sequence_index, Sequence()).set_next_token(token, is_last_token)
         if finish_reason:
             self.set_finish_reason(finish_reason, sequence_index)
@@ -110,4 +140,4 @@ class TextGenerationOutput(RequestOutput):
         return self._as_dicts(self.prompt_tokens_details)
 
     def _as_dicts(self, tokens: list[Token]) -> list[dict[str, Any]]:
-        return [token.as_dict() for token in tokens]
+        return [token.as_tgi_dict() if self.input.tgi_compat else token.as_dict() for token in tokens]

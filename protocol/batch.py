@@ -17,8 +17,12 @@ RESET = "reset_rollingbatch"
 TYPED = "typed_items"
 CANCELLED = "cancelled_items"
 
+# Optional properties of a step's reply, for metrics. All count tokens; the last two since the previous reply.
+KV_USED, KV_CAPACITY = "kv_tokens_used", "kv_tokens_capacity"
+PREFIX_QUERIED, PREFIX_FOUND = "prefix_tokens_queried", "prefix_tokens_found"
+
 _ITEM_KEY = re.compile(r"batch_([0-9]{3})[._](.*)", re.DOTALL)
-_REPLY_HEADER = re.compile(r"batch_([0-9]{1,3})_(.+)")
+_REPLY_KEY = re.compile(r"batch_([0-9]{1,3})[._](.*)", re.DOTALL)
 _COUNT, _LENGTH = struct.Struct(">h"), struct.Struct(">i")
 
 
@@ -34,8 +38,8 @@ def reply_header_key(position: int, name: str) -> str:
     return f"batch_{position}_{name}"
 
 
-def split_reply_header_key(key: str) -> tuple[int, str] | None:
-    return (int(match[1]), match[2]) if (match := _REPLY_HEADER.fullmatch(key)) else None
+def split_reply_key(key: str) -> tuple[int, str] | None:
+    return (int(match[1]), match[2]) if (match := _REPLY_KEY.fullmatch(key)) else None
 
 
 def join_positions(positions: list[int]) -> str:
@@ -54,6 +58,7 @@ class Item(NamedTuple):
     code: int | None = None  # set only on failure
     error: str = ""
     events: bytes = b""
+    tokens: int = 0  # generated in this step
 
 
 def encode_map(pairs: Mapping[str, object]) -> bytes:
@@ -88,7 +93,8 @@ def decode_item(raw: bytes) -> Item:
             return Item(last=last, code=code if code >= 300 else 424, error=error)
         if "data" not in fields:
             raise ValueError("it has no data")
-        return Item(fields["data"], last, events=fields.get("events", b""))
+        tokens = int(fields.get("tokens", bool(fields["data"])))  # unless told, a chunk of text is one token
+        return Item(fields["data"], last, None, "", fields.get("events", b""), tokens)
     except (ValueError, RecursionError, struct.error) as error:
         raise ProtocolError(f"malformed reply item: {error}") from None
 

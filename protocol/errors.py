@@ -6,6 +6,12 @@ from pydantic import ValidationError
 class LoadError(Exception):
     """A model cannot start, for a reason that its operator can fix."""
 
+    status = 500  # for a load that was asked for over HTTP
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status or self.status
+
 
 class ProtocolError(Exception):
     """The other process sent something malformed."""

@@ -150,11 +150,5 @@ class ModelLimits(BaseModel):
         return f"the model's context of {self.max_model_len} tokens"
 
 
-class ModelInfo(ModelLimits):
-    """What a handler that takes typed requests says of its model, in the output of the warm-up call."""
-
-    sampling_defaults: dict[str, float] = {}  # the model's own, by the names in `Sampling`
-
-
 def _too_long(field: str, problem: str) -> InvalidRequest:
     return InvalidRequest(field, problem, code="context_length_exceeded")

@@ -14,6 +14,11 @@ Content = list[tuple[str, bytes]]  # ordered, and a key may repeat
 # What a handler module may list in its `ROLLSERVE_CAPABILITIES`.
 CAN_CANCEL = "cancel"
 TAKES_TYPED_REQUESTS = "typed_requests"
+# What the worker adds, from what it finds in the handler.
+HAS_FORMATTERS = "formatters"
+IS_CONCURRENT = "concurrent"
+
+ASYNC_FAILURE = "Async Inference Failure"  # a reply's message when an async handler raised
 
 
 class Hello(BaseModel):

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+CPU_BUDGET_VARIABLE = "ROLLSERVE_CPUS"  # the frontend gives each of several workers its share
+
 _ROOT = Path("/")
 
 
@@ -16,7 +18,8 @@ def cpu_budget(root: Path = _ROOT) -> int:
         limit = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if limit and limit[0].isdigit():
             cores = min(cores, int(limit[0]) // int(limit[1]))
-    return max(1, cores)
+    share = os.environ.get(CPU_BUDGET_VARIABLE, "")
+    return max(1, min(cores, int(share)) if share.isdecimal() else cores)
 
 
 def memory_budget(root: Path = _ROOT) -> int:
@@ -26,6 +29,12 @@ def memory_budget(root: Path = _ROOT) -> int:
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
         limits += [int(word) for word in limit if word.isdigit()]
     return min(limits)
+
+
+def cache_root() -> Path:
+    """Everything under it can be rebuilt."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rollserve")
+    return Path(os.environ.get("ROLLSERVE_CACHE_DIR") or os.environ.get("DJL_CACHE_DIR") or default).expanduser()
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

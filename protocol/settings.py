@@ -1,14 +1,29 @@
-"""The keys of `serving.properties` that we read, with their types and defaults. Other keys are the handler's."""
+"""The options of `serving.properties` that we read, with their types and defaults. Other keys are the handler's."""
 
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    Json,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+)
 
 from protocol.batch import MAX_POSITIONS
 from protocol.errors import InvalidRequest, LoadError
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+FormatName = Literal["json", "jsonlines", "sse", "json_chat", "jsonlines_chat", "sse_chat", "3p", "3p_stream"]
+
+
+def _lower(value: object) -> str:
+    return str(value).lower()
 
 
 class BadSetting(LoadError):
@@ -22,20 +37,27 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, properties: Mapping[str, object], prefix: str = "") -> Self:
-        """Values are trimmed, and an empty one counts as unset. `prefix` completes a key's name in errors."""
-        values = {key: value.strip() if isinstance(value, str) else value for key, value in properties.items()}
+        """`prefix` completes a key's name in errors."""
         try:
-            return cls.model_validate({key: value for key, value in values.items() if value != ""})
+            return cls.model_validate(cls.trim(properties))
         except ValidationError as error:
             invalid = InvalidRequest.from_validation(error)
-            raise BadSetting(f"{prefix}{invalid.field}", invalid.problem) from None
+            raise BadSetting(f"{prefix}{error.errors()[0]['loc'][0]}", invalid.problem) from None
 
+    @staticmethod
+    def trim(properties: Mapping[str, object]) -> dict[str, object]:
+        """Stray spaces do not count, and an empty value is none."""
+        values = {key: value.strip() if isinstance(value, str) else value for key, value in properties.items()}
+        return {key: value for key, value in values.items() if value != ""}
 
-class ModelSettings(Settings):
-    """Keys with no prefix."""
-
-    job_queue_size: NonNegativeInt = 1000
-    max_request_size: PositiveInt = 64 * 2**20
+    @classmethod
+    def spellings(cls) -> dict[str, list[str]]:
+        """For each field, the keys that set it. The first is the usual one, and wins."""
+        aliases = {name: field.validation_alias or name for name, field in cls.model_fields.items()}
+        return {
+            name: list(map(str, alias.choices if isinstance(alias, AliasChoices) else [alias]))
+            for name, alias in aliases.items()
+        }
 
 
 class Options(Settings):
@@ -49,10 +71,22 @@ class Options(Settings):
     handler: str = "handle"
     predict_timeout: Seconds = 120
     model_loading_timeout: Seconds = 240
+    parallel_loading: bool = False
+    python_executable: str = Field("python3", validation_alias="pythonExecutable")
 
     rolling_batch: str | None = None
-    max_rolling_batch_size: int = Field(32, ge=1, le=MAX_POSITIONS)
-    output_formatter: Literal["json", "jsonlines", "sse"] | None = None
+    max_rolling_batch_size: int = Field(
+        32, ge=1, le=MAX_POSITIONS, validation_alias=AliasChoices("max_rolling_batch_size", "max_num_seqs")
+    )
+    async_mode: bool = False
+    output_formatter: FormatName | None = None
+    tgi_compat: bool = False
+    bedrock_compat: bool = False
+    chat_template: str | None = None
+    stop_sequence: Json[list[str]] | None = None
+    task: str | None = None
+    enable_streaming: Annotated[Literal["false", "true", "huggingface"], BeforeValidator(_lower)] = "false"
+    enable_stateful_sessions: bool = True
 
     runner: Literal["auto", "kernels", "transformers"] = "auto"
     threads: int | None = Field(None, ge=1, le=1024)

@@ -39,8 +39,8 @@ class Checkpoint:
         if not (folder / "config.json").is_file():
             raise LoadError(f"{folder} has no config.json; set option.model_id to a Hub id or a model folder")
         self.folder = folder
-        self.config = self._read_json("config.json")
-        self.generation_config = self._read_json("generation_config.json")
+        self.config = self.read_json("config.json")
+        self.generation_config = self.read_json("generation_config.json")
 
     def eos_ids(self, vocab_size: int) -> list[int]:
         listed = self.generation_config.get("eos_token_id")
@@ -55,10 +55,11 @@ class Checkpoint:
         if (self.folder / "model.safetensors").is_file():
             files = {"model.safetensors"}
         else:
-            files = set(self._read_json("model.safetensors.index.json").get("weight_map", {}).values())
+            files = set(self.read_json("model.safetensors.index.json").get("weight_map", {}).values())
         return {name: tensor for file in sorted(files) for name, tensor in _list_tensors(self.folder / file).items()}
 
-    def _read_json(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
         path = self.folder / name
         try:
             return dict(json.loads(path.read_bytes())) if path.is_file() else {}

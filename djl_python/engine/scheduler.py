@@ -16,6 +16,8 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()  # these hold no blocks
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
+        self.tokens_admitted = 0
+        self.tokens_reused = 0  # of those, found in the cache
         self._step_tokens = step_tokens
         self._max_sequences = max_sequences
         self._splits_prompts = splits_prompts
@@ -82,6 +84,8 @@ class Scheduler:
         if blocks is None:
             return False
         sequence.blocks, sequence.computed = blocks, len(cached) * self.pool.block_tokens
+        self.tokens_admitted += len(sequence.tokens)
+        self.tokens_reused += sequence.computed
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True

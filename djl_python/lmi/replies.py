@@ -2,48 +2,49 @@
 
 from typing import Protocol
 
-from djl_python.output_formatter import FORMATS
-from djl_python.request_io import TextGenerationOutput, TextInput, Token
+from djl_python.request import Request
+from djl_python.request_io import Token
+from djl_python.rolling_batch.rolling_batch import Item, take_formatted
 from protocol.generation import GenerationRequest, TokenEvent, encode_events
 
 
 class Replier(Protocol):
     request: GenerationRequest
-    content_type: str | None
 
-    def render(self, events: list[TokenEvent]) -> dict[str, object]:
-        """The fields of a reply item for these events."""
+    def render(self, events: list[TokenEvent]) -> Item:
+        """The fields of a reply item that carry these events, or an error."""
 
 
 class TypedReplier:
-    content_type: str | None = None
-
     def __init__(self, request: GenerationRequest) -> None:
         self.request = request
 
-    def render(self, events: list[TokenEvent]) -> dict[str, object]:
-        return {"events": encode_events(events)}
+    def render(self, events: list[TokenEvent]) -> Item:
+        return {"data": "", "events": encode_events(events)}
 
 
 class FormattedReplier:
-    def __init__(self, request: GenerationRequest, text_input: TextInput) -> None:
+    def __init__(self, request: GenerationRequest, formatted: Request) -> None:
         self.request = request
-        self.content_type: str | None
-        self._formatter, self.content_type = FORMATS[str(text_input.output_formatter)]
-        self._output = TextGenerationOutput(text_input.request_id, text_input)
+        self._formatted = formatted
+        self._output = formatted.request_output
+        self._output.prompt_token_count = len(request.prompt_ids)
         self._unfinished = request.sequences
 
-    def render(self, events: list[TokenEvent]) -> dict[str, object]:
+    def render(self, events: list[TokenEvent]) -> Item:
         # The formatter runs once for each token, so the body cannot depend on how tokens fell into steps.
         data = ""
         for event in events:
             token = Token(event.id, event.text, event.logprob, event.special)
             if event.in_prompt:
                 self._output.prompt_tokens_details.append(token)
-            else:
-                self._record(event, token)
-                data += self._formatter(self._output)
-        return {"data": data}
+                continue
+            self._record(event, token)
+            item = take_formatted(self._formatted)
+            if "error" in item:
+                return item
+            data += item["data"]
+        return {"data": data, "content_type": self._formatted.get_content_type() if data else None}
 
     def _record(self, event: TokenEvent, token: Token) -> None:
         output = self._output

@@ -1,12 +1,12 @@
-"""LMI's request schema, and the typed request that it stands for."""
+"""LMI's generation parameters, and the typed request that they stand for."""
 
 import functools
 import logging
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
-from djl_python.request_io import TextInput
+from djl_python.request import Request
 from protocol import generation
 from protocol.errors import InvalidRequest, shorten
 from protocol.generation import GenerationRequest, ModelLimits, Sampling
@@ -14,12 +14,6 @@ from protocol.schema import Schema
 from protocol.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
-
-
-class Body(Schema):
-    inputs: str
-    parameters: dict[str, Any] = Field(default_factory=dict)
-    stream: bool = False
 
 
 class Parameters(Schema):
@@ -50,7 +44,9 @@ class Parameters(Schema):
     best_of: generation.SequenceCount = 1
     num_beams: PositiveInt = 1
     stream: bool = False
-    output_formatter: Literal["json", "jsonlines", "sse"] | None = None
+    output_formatter: Any = None  # `Request` has checked it
+    add_special_tokens: bool = True
+    logprobs: bool = False  # read by the chat formats
 
     def sampling(self) -> Sampling:
         """`do_sample: false` forces greedy. Otherwise `do_sample: true` or a temperature turns sampling on."""
@@ -62,21 +58,26 @@ class Parameters(Schema):
 _KNOWN = {*Parameters.model_fields, "stop", "ignore_eos"}
 
 
-def to_generation_request(text_input: TextInput, tokenizer: Tokenizer, limits: ModelLimits) -> GenerationRequest:
+def to_generation_request(request: Request, tokenizer: Tokenizer, limits: ModelLimits) -> GenerationRequest:
     """Check the input, and write its parameters back in their checked form, for formatters to read."""
-    parameters = Parameters.parse(text_input.parameters)
-    text_input.parameters |= parameters.model_dump(exclude_unset=True)
+    text_input = request.request_input
+    parameters = Parameters.parse(text_input.parameters | request.parameters)
+    text_input.parameters |= parameters.model_dump(include=set(text_input.parameters), exclude_unset=True)
     if unknown := sorted(map(str, text_input.parameters.keys() - _KNOWN)):
         _warn_once(shorten(repr(unknown)))
     if parameters.num_beams > 1:
         raise InvalidRequest("num_beams", "beam search is not supported; sample with best_of instead")
-    if max(parameters.n, parameters.best_of) > 1 and text_input.output_formatter in ("jsonlines", "sse"):
+    if max(parameters.n, parameters.best_of) > 1 and request.is_streamed:
         raise InvalidRequest("n" if parameters.n > 1 else "best_of", "must be 1 in a streamed reply")
     limits.check_ids("stop_token_ids", parameters.stop_token_ids)
     limits.check_ids("logit_bias", parameters.logit_bias)
 
-    limits.check_text("inputs", text_input.input_text)
-    prompt_ids = tokenizer.encode(text_input.input_text)[-(parameters.truncate or 0) :]
+    if request.adapter:
+        raise InvalidRequest("adapters", f"there is no adapter {shorten(repr(request.adapter))}")
+    if not isinstance(request.input_text, str):
+        raise InvalidRequest("inputs", "Input should be a valid string")
+    limits.check_text("inputs", request.input_text)
+    prompt_ids = tokenizer.encode(request.input_text, parameters.add_special_tokens)[-(parameters.truncate or 0) :]
     return GenerationRequest(
         prompt_ids=prompt_ids,
         max_new_tokens=min(parameters.max_new_tokens, limits.room_after("inputs", prompt_ids)),

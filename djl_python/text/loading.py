@@ -6,23 +6,27 @@ from pydantic import ValidationError
 
 from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.loading import load_engine
-from djl_python.hub import locate_model
 from djl_python.progress import report_progress
 from djl_python.text.generator import Generator
 from protocol.errors import LoadError
-from protocol.generation import ModelInfo, Sampling
+from protocol.generation import Sampling
+from protocol.model_info import ModelInfo
 from protocol.settings import Options
+from protocol.text.chat import ChatTemplate
 from protocol.text.tokenizer import Tokenizer
 
 _DEFAULTED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
-def load_generator(model_dir: Path, options: Options) -> tuple[Generator, ModelInfo]:
-    checkpoint = Checkpoint(locate_model(model_dir, options))
+def load_generator(folder: Path, options: Options) -> tuple[Generator, ModelInfo]:
+    checkpoint = Checkpoint(folder)
+    described = {
+        "sampling_defaults": _sampling_defaults(checkpoint),
+        "chat_template": _chat_template(checkpoint, options),
+    }
     tokenizer = _load_tokenizer(checkpoint.folder, options.trust_remote_code)
     engine = load_engine(checkpoint, options, report_progress)
-    info = ModelInfo(**engine.limits.model_dump(), sampling_defaults=_sampling_defaults(checkpoint))
-    return Generator(engine, tokenizer), info
+    return Generator(engine, tokenizer), ModelInfo.model_validate(engine.limits.model_dump() | described)
 
 
 def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
@@ -35,9 +39,26 @@ def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
         converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         if converted.vocab_size <= len(converted.all_special_ids):
             raise ValueError("there is no tokenizer.json and no other vocabulary file")
-        return Tokenizer(converted.backend_tokenizer.to_str().encode())
+        return Tokenizer.wrap(converted.backend_tokenizer)
     except Exception as error:  # `tokenizers` raises nothing more specific
         raise LoadError(f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
+
+
+def _chat_template(checkpoint: Checkpoint, options: Options) -> ChatTemplate:
+    stored = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
+    tokens = {name: token.get("content") if isinstance(token, dict) else token for name, token in stored.items()}
+    source, file = stored.get("chat_template"), checkpoint.folder / "chat_template.jinja"
+    if isinstance(source, list):
+        source = next((each["template"] for each in source if each["name"] == "default"), None)
+    if options.chat_template and "{" in options.chat_template:
+        source = options.chat_template
+    elif options.chat_template or file.is_file():
+        try:
+            source = Path(options.chat_template or file).read_text("utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise LoadError(f"Cannot read the chat template (option.chat_template): {error}") from None
+    named = {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
+    return ChatTemplate(source=source, special_tokens=named)
 
 
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:

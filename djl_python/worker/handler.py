@@ -1,54 +1,102 @@
-"""Find and import the handler module."""
+"""Find and import the handler module, and the formatters in `model.py`."""
 
 import importlib
 import importlib.util
+import inspect
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from djl_python.inputs import Input
+from djl_python.worker.import_path import add_model_folder
+from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, RETIRED_HANDLERS
 from protocol.errors import LoadError
+from protocol.messages import HAS_FORMATTERS, IS_CONCURRENT
 from protocol.settings import Options
 
 logger = logging.getLogger(__name__)
 
-BUILT_IN = "djl_python.huggingface"
+MODEL_PY = "model.py"
+_HOOKS = "input_formatter", "output_formatter"
 
 
 @dataclass(frozen=True)
 class Handler:
-    function: Callable[[Input], Any]
-    capabilities: list[str]
-    properties: dict[str, Any]  # added to every call
+    module: ModuleType
+    function_name: str
+    model_dir: Path
+    formatters: Mapping[str, Callable[..., Any]]
 
     def __call__(self, inputs: Input) -> Any:
-        inputs.properties |= self.properties
-        inputs.function_name = self.properties["handler"]
-        return self.function(inputs)
+        # An option that names an output format beats the decorated function, and only the warm-up call has options.
+        hooks = {
+            key: hook for key, hook in self.formatters.items() if not (inputs.is_empty() and inputs.properties.get(key))
+        }
+        inputs.function_name = inputs.properties.setdefault("handler", self.function_name).strip()
+        inputs.properties |= hooks | {"model_dir": str(self.model_dir), "device_id": "-1"}
+        return getattr(self.module, inputs.function_name)(inputs)
+
+    @property
+    def is_async(self) -> bool:
+        function = getattr(self.module, self.function_name)
+        return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+
+    @property
+    def capabilities(self) -> list[str]:
+        """Read after the warm-up call, which may have changed what the module declares."""
+        found = [IS_CONCURRENT] * self.is_async + [HAS_FORMATTERS] * bool(self.formatters)
+        return sorted([*getattr(self.module, "ROLLSERVE_CAPABILITIES", ()), *found])
+
+
+def choose_entry_point(options: Options, model_py_names: Collection[str]) -> str:
+    """`model_py_names` are the names that `model.py` defines, if there is one."""
+    has_handler = options.handler in model_py_names
+    if options.entry_point in RETIRED_HANDLERS or (options.entry_point == ASYNC_HANDLER and not has_handler):
+        return BUILT_IN_HANDLER
+    if options.entry_point in (None, MODEL_PY):
+        return MODEL_PY if has_handler or (options.entry_point and not model_py_names) else BUILT_IN_HANDLER
+    return options.entry_point
 
 
 def load_handler(model_dir: Path, options: Options) -> Handler:
-    sys.path.insert(0, str(model_dir))
-    entry_point = options.entry_point or ("model.py" if (model_dir / "model.py").is_file() else BUILT_IN)
-    module = (
-        _import_file(model_dir / entry_point) if entry_point.endswith(".py") else importlib.import_module(entry_point)
-    )
-    if not hasattr(module, options.handler):
-        raise LoadError(f"{entry_point} has no function {options.handler!r}")
-    logger.info("Handler: %s:%s", entry_point, options.handler)
-    return Handler(
-        getattr(module, options.handler),
-        sorted(getattr(module, "ROLLSERVE_CAPABILITIES", ())),
-        {"handler": options.handler, "model_dir": str(model_dir), "device_id": "-1"},
-    )
+    add_model_folder(model_dir)
+    model_py = _import_file(model_dir / MODEL_PY) if (model_dir / MODEL_PY).is_file() else None
+    entry_point = choose_entry_point(options, vars(model_py) if model_py else ())
+    if model_py and model_dir / entry_point == model_dir / MODEL_PY:
+        module = model_py
+    else:
+        module = _import_file(model_dir / entry_point) if entry_point.endswith(".py") else _import_module(entry_point)
+    if not callable(getattr(module, options.handler, None)):
+        where = f"{MODEL_PY} and the built-in handler have" if entry_point == BUILT_IN_HANDLER else f"{entry_point} has"
+        raise LoadError(f"{where} no function {options.handler!r} (option.handler)")
+
+    functions = [
+        value for each in (module, model_py) if each for value in vars(each).values() if inspect.isroutine(value)
+    ]
+    formatters = {hook: each for each in functions for hook in _HOOKS if getattr(each, f"is_{hook}", False)}
+    hooks = "".join(f", {hook} {function.__name__}" for hook, function in formatters.items())
+    logger.info("Handler: %s:%s%s", entry_point, options.handler, hooks)
+    return Handler(module, options.handler, model_dir, formatters)
+
+
+def _import_module(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # something that the module itself imports
+        raise LoadError(f"option.entryPoint: there is no module {name}") from None
 
 
 def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(path.stem, path)
+    # A file named like a module that is in use must not take its place.
+    taken = getattr(sys.modules.get(path.stem), "__file__", None)
+    is_taken = path.stem in sys.modules and path.name != MODEL_PY and taken != str(path)
+    spec = importlib.util.spec_from_file_location(f"handler_{path.stem}" if is_taken else path.stem, path)
     if not (path.is_file() and spec and spec.loader):
         raise LoadError(f"option.entryPoint: there is no file {path}")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -27,8 +27,17 @@ class Link:
         with self._lock:
             return messages.decode(self._socket.recv())
 
-    def is_abandoned(self, call_id: int) -> bool:
+    def receive_waiting(self) -> list[Message]:
+        """The messages that have arrived, with no wait."""
+        arrived = []
         with self._lock:
             while self._socket.poll(0):
-                self._read_ahead.append(messages.decode(self._socket.recv()))
+                arrived.append(messages.decode(self._socket.recv()))
+        return arrived
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def is_abandoned(self, call_id: int) -> bool:
+        self._read_ahead += self.receive_waiting()
         return Abandon(id=call_id) in self._read_ahead

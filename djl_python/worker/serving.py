@@ -1,40 +1,36 @@
-"""The worker's main loop: one call at a time, each answered until a reply is marked last."""
+"""The worker's main loop: load the handler, then answer each call until a reply is marked last."""
 
+import asyncio
 import contextlib
-import logging
-import traceback
+import inspect
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any
 
-from djl_python.inputs import Input
+from djl_python.errors import status_of, users_traceback
 from djl_python.outputs import Output, to_bytes
-from djl_python.pair_list import PairList
 from djl_python.progress import set_progress_listener
+from djl_python.worker.async_serving import first_output, serve_concurrently
+from djl_python.worker.conversion import finalize, to_failure, to_input, to_reply
 from djl_python.worker.handler import Handler, load_handler
 from djl_python.worker.link import Link
 from protocol.errors import LoadError, ProtocolError
-from protocol.messages import Call, Content, Hello, Load, Progress, Ready, Reply
+from protocol.messages import Call, Hello, Load, Progress, Ready, Reply
 from protocol.settings import Options
-
-logger = logging.getLogger(__name__)
-
-_OUT_OF_MEMORY_TYPES = "MemoryError", "OutOfMemoryError"
-_OUT_OF_MEMORY_TEXTS = "CUDA error: out of memory", "No available memory for the cache blocks"
 
 
 def serve(link: Link) -> None:
     link.send(Hello())
-    handler = None
-    while True:
-        match link.receive():
-            case Load() as load:
-                with _reporting_progress(link, load.id):
-                    handler, answer = _load(load)
-                link.send(answer)
-            case Call() as call:
-                if not handler:
-                    raise ProtocolError("a call came before the handler was loaded")
+    if not isinstance(load := link.receive(), Load):
+        raise ProtocolError(f"expected a load, got a {load.type}")
+    # An async handler's warm-up may create objects that are bound to its event loop, so one loop serves throughout.
+    with asyncio.Runner() as runner:
+        with _reporting_progress(link, load.id):
+            handler, answer = _load(load, runner)
+        link.send(answer)
+        if handler and handler.is_async:
+            runner.run(serve_concurrently(link, handler))
+        while True:
+            if isinstance(call := link.receive(), Call) and handler:
                 with _reporting_progress(link, call.id):
                     _answer(link, handler, call)
 
@@ -48,33 +44,35 @@ def _reporting_progress(link: Link, call_id: int) -> Iterator[None]:
         set_progress_listener(lambda text: None)
 
 
-def _load(load: Load) -> tuple[Handler | None, Ready | Reply]:
+def _load(load: Load, runner: asyncio.Runner) -> tuple[Handler | None, Ready | Reply]:
     try:
         handler = load_handler(Path(load.model_dir), Options.parse(load.properties, "option."))
-        reply = _to_reply(load.id, handler(_to_input(load.properties, [])))
+        output = handler(to_input(load.properties, []))
+        if inspect.isawaitable(output) or inspect.isasyncgen(output):
+            output = runner.run(first_output(output))
+        reply = to_reply(load.id, output)
         if reply.code >= 300:
             raise LoadError(f"The handler's warm-up call answered {reply.code}: {reply.body.decode(errors='replace')}")
     except Exception as error:
-        cause = (
-            str(error) if isinstance(error, LoadError) else f"The handler failed to load.\n{_users_traceback(error)}"
-        )
-        return None, Reply(id=load.id, code=_status_of(error), message=cause)
+        cause = str(error) if isinstance(error, LoadError) else f"The handler failed to load.\n{users_traceback(error)}"
+        return None, Reply(id=load.id, code=status_of(error), message=cause)
     ready = Ready(id=load.id, capabilities=handler.capabilities, properties=reply.properties, content=reply.content)
     return handler, ready
 
 
 def _answer(link: Link, handler: Handler, call: Call) -> None:
+    output = None
     try:
-        output = handler(_to_input(call.properties, call.content))
-        reply = _to_reply(call.id, output)
+        output = handler(to_input(call.properties, call.content))
+        reply = to_reply(call.id, output)
         if output is not None and output.stream_content is not None:
             link.send(reply.model_copy(update={"last": False, "content": []}))
             _stream(link, call.id, output)
             reply = Reply(id=call.id)
     except Exception as error:
-        logger.error("The handler failed.\n%s", _users_traceback(error))
-        reply = _to_reply(call.id, Output().error(str(error) or type(error).__name__, _status_of(error)))
+        reply = to_failure(call.id, error)
     link.send(reply)
+    finalize(output)
 
 
 def _stream(link: Link, call_id: int, output: Output) -> None:
@@ -85,37 +83,3 @@ def _stream(link: Link, call_id: int, output: Output) -> None:
             break
     if isinstance(items, Generator):
         items.close()
-
-
-def _to_input(properties: dict[str, str], content: Content) -> Input:
-    inputs = Input()
-    inputs.properties = dict(properties)
-    inputs.content = PairList([key for key, _ in content], [bytearray(value) for _, value in content])
-    return inputs
-
-
-def _to_reply(call_id: int, output: Any) -> Reply:
-    if output is None:
-        return Reply(id=call_id, code=204, message="No Content")
-    if not isinstance(output, Output):
-        raise TypeError(f"The handler must return an Output or None, not {type(output).__name__}")
-    return Reply(
-        id=call_id,
-        code=output.code,
-        message=str(output.message),
-        properties={str(key): str(value) for key, value in output.properties.items()},
-        content=[(key or "", to_bytes(value)) for key, value in output.content],
-    )
-
-
-def _status_of(error: Exception) -> int:
-    is_memory = type(error).__name__ in _OUT_OF_MEMORY_TYPES or any(text in str(error) for text in _OUT_OF_MEMORY_TEXTS)
-    return 507 if is_memory else 424
-
-
-def _users_traceback(error: Exception) -> str:
-    """The traceback without the frames that lead from this loop into the handler."""
-    report = traceback.TracebackException.from_exception(error)
-    plumbing = str(Path(__file__).parent), "<frozen importlib"
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(plumbing)]
-    return "".join(report.format()).rstrip()

@@ -1,5 +1,6 @@
 """The model's tokenizer, through the `tokenizers` library alone."""
 
+import functools
 from collections.abc import Sequence
 
 import tokenizers
@@ -17,6 +18,12 @@ class Tokenizer:
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+
+    @classmethod
+    @functools.lru_cache(maxsize=4)
+    def wrap(cls, backend: tokenizers.Tokenizer) -> "Tokenizer":
+        """A copy of the backend of a transformers tokenizer."""
+        return cls(backend.to_str().encode())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Only the batch calls release the GIL.

@@ -1,7 +1,6 @@
 """Decorators that compile kernels, and keep the machine code on disk."""
 
 import hashlib
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -10,6 +9,7 @@ import numba
 from numba.extending import intrinsic
 
 from djl_python.engine.kernels.host import LANES
+from protocol.resources import cache_root
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,8 +20,7 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrap
 def _cache_folder() -> Path:
     """Numba notices a change only in a function's own file, so the folder is named after all kernel sources."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    root = os.environ.get("ROLLSERVE_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rollserve")
-    return Path(root).expanduser() / "kernels" / f"{hashlib.sha256(sources).hexdigest()[:16]}-{LANES}"
+    return cache_root() / "kernels" / f"{hashlib.sha256(sources).hexdigest()[:16]}-{LANES}"
 
 
 _CACHE_FOLDER = _cache_folder()

@@ -6,11 +6,11 @@ import numpy as np
 
 from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.kernels import attention, decoder
-from djl_python.engine.kernels.host import HAS_VECTOR_UNIT, PANEL
+from djl_python.engine.kernels.host import PANEL
 from djl_python.engine.kernels.memory import Floats, allocate, round_up
 from djl_python.engine.kernels.projection import BLOCK_ROWS
 from djl_python.engine.kernels.team import Team
-from djl_python.engine.runners.llama_family import Unsupported, read_architecture
+from djl_python.engine.runners.llama_family import read_architecture
 from djl_python.engine.runners.packing import pack_model
 from djl_python.engine.sequence import Chunk
 
@@ -21,8 +21,6 @@ class KernelRunner:
     splits_prompts = True
 
     def __init__(self, checkpoint: Checkpoint, team: Team, step_tokens: int, report: Callable[[str], None]) -> None:
-        if not HAS_VECTOR_UNIT:
-            raise Unsupported("this CPU has neither AVX2 nor NEON")
         self._shape = shape = read_architecture(checkpoint.config)
         self._model = pack_model(checkpoint.tensors, shape, report)
         self._team = team

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from djl_python.engine.kernels.host import HAS_VECTOR_UNIT
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.runners.rotary import SCALINGS, rotary_frequencies
 
@@ -40,6 +41,8 @@ class Architecture:
 
 
 def read_architecture(stored: dict[str, Any]) -> Architecture:
+    if not HAS_VECTOR_UNIT:
+        raise Unsupported("this CPU has neither AVX2 nor NEON")
     kind = stored.get("model_type")
     if kind not in _DEFAULTS:
         raise Unsupported(f"the kernels do not cover the model type {kind!r}")

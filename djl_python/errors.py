@@ -1,0 +1,38 @@
+"""What users are told when their code raises."""
+
+import traceback
+from pathlib import Path
+
+_OUT_OF_MEMORY_TYPES = "MemoryError", "OutOfMemoryError"
+_OUT_OF_MEMORY_TEXTS = "CUDA error: out of memory", "No available memory for the cache blocks"
+
+
+def status_of(error: BaseException) -> int:
+    is_memory = type(error).__name__ in _OUT_OF_MEMORY_TYPES or any(text in str(error) for text in _OUT_OF_MEMORY_TEXTS)
+    return 507 if is_memory else 424
+
+
+def explain(error: BaseException) -> str:
+    text = str(error) or type(error).__name__
+    frames = traceback.extract_tb(error.__traceback__)
+    if text.startswith("too many values to unpack (expected 3") and frames and _calls_get_next_token(frames[-1]):
+        return (
+            "Sequence.get_next_token() returns four values, not three. "
+            f"In {Path(frames[-1].filename).name}, line {frames[-1].lineno}, write: "
+            "token, index, first, last = sequence.get_next_token()"
+        )
+    return text
+
+
+def _calls_get_next_token(frame: traceback.FrameSummary) -> bool:
+    # A formatter may have wrapped the statement over several lines.
+    lines = Path(frame.filename).read_bytes().splitlines() if Path(frame.filename).is_file() else []
+    return b"get_next_token" in b"".join(lines[(frame.lineno or 1) - 1 :][:4])
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback without the frames that lead from the worker's loop into the handler."""
+    report = traceback.TracebackException.from_exception(error)
+    plumbing = str(Path(__file__).with_name("worker")), "<frozen importlib"
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(plumbing)]
+    return "".join(report.format()).rstrip()

@@ -1,0 +1,111 @@
+"""From a call's items to requests, through the model's input formatter if it has one."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from djl_python.encode_decode import decode
+from djl_python.errors import explain
+from djl_python.inputs import Input
+from djl_python.lmi import bodies
+from djl_python.lmi.formatter_styles import takes_payload
+from djl_python.properties_manager.properties import Properties
+from djl_python.request import Request
+from djl_python.request_io import RequestInput, TextInput
+from protocol.batch import RESET
+from protocol.errors import InvalidRequest
+from protocol.schema import parse_json_object
+from protocol.text.chat import Conversation
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_REQUEST_IDS = itertools.count()
+_DEFAULTS = Properties()
+
+
+@dataclass
+class ParsedInput:
+    requests: list[Request] = field(default_factory=list)  # the new ones that could be parsed
+    errors: dict[int, str] = field(default_factory=dict)  # by position
+    batch: list[Input] = field(default_factory=list)
+
+
+def input_formatter(function: Function) -> Function:
+    """Mark a function in `model.py` as the model's input formatter."""
+    function.is_input_formatter = True  # type: ignore[attr-defined]
+    return function
+
+
+def parse_input_with_formatter(inputs: Input, **kwargs: Any) -> ParsedInput:
+    """Parse the items that `kwargs["rolling_batch"]` does not hold yet, or all of them if there is none."""
+    rolling_batch = kwargs.get("rolling_batch")
+    if rolling_batch and inputs.properties.get(RESET) == "true":
+        rolling_batch.reset()  # first, or its stale requests would hide the newcomers
+    known = len(rolling_batch.active_requests) if rolling_batch else 0
+    parsed = ParsedInput(batch=inputs.get_batches())
+    for position, item in enumerate(parsed.batch[known:], start=known):
+        try:
+            parsed.requests.append(parse_request(item, inputs.properties, kwargs))
+        except Exception as error:
+            parsed.errors[position] = describe_parse_error(error)
+    return parsed
+
+
+def describe_parse_error(error: BaseException) -> str:
+    return f"Input Parsing failed. {explain(error)}"
+
+
+def parse_request(item: Input, call_properties: dict[str, Any], kwargs: dict[str, Any]) -> Request:
+    configs = kwargs.get("configs") or _DEFAULTS
+    reader = configs.input_formatter or call_properties.get("input_formatter")
+    writer = configs.output_formatter or call_properties.get("output_formatter")
+    if reader and not takes_payload(reader, configs.async_mode):
+        parsed = reader(item, **kwargs)
+        if not isinstance(parsed, RequestInput):
+            raise TypeError(f"An input formatter must return a RequestInput, not {type(parsed).__name__}")
+    else:
+        fields = _decode_body(item, kwargs)
+        fields = reader(fields, tokenizer=kwargs.get("tokenizer")) if reader else fields
+        parsed = _read_fields(fields, configs, writer, kwargs)
+        parsed.adapters = _choose_adapter(item, fields)
+
+    parsed.request_id = next(_REQUEST_IDS)
+    parsed.client_request_id = item.get_property("requestId")
+    parsed.tgi_compat = parsed.tgi_compat or configs.tgi_compat
+    parsed.output_formatter = parsed.parameters.get("output_formatter") or parsed.output_formatter or writer
+    if isinstance(parsed, TextInput) and parsed.tokenizer is None:
+        parsed.tokenizer = kwargs.get("tokenizer")
+    if kwargs.get("rolling_batch") and parsed.parameters.get("seed") is None and item.contains_key("seed"):
+        parsed.server_parameters["seed"] = int(item.get_as_string("seed"))
+    return Request(parsed)
+
+
+def _decode_body(item: Input, kwargs: dict[str, Any]) -> Any:
+    content_type = (item.get_property("Content-Type") or "").lower()
+    # `curl -d` calls any body a form, and a rolling batch takes nothing but JSON.
+    if kwargs.get("rolling_batch") or not content_type or "json" in content_type or "urlencoded" in content_type:
+        return parse_json_object(bytes(item.get_as_bytes()))
+    return decode(item, content_type)
+
+
+def _read_fields(fields: dict[str, Any], configs: Properties, writer: object, kwargs: dict[str, Any]) -> TextInput:
+    if "messages" in fields:
+        if not kwargs.get("rolling_batch"):
+            raise InvalidRequest("messages", "a conversation needs the rolling batch")
+        render = getattr(kwargs["rolling_batch"], "render_chat", None) or partial(_render_with, kwargs.get("tokenizer"))
+        return bodies.read_chat(fields, render, writer)
+    return bodies.read_bedrock(fields) if configs.bedrock_compat else bodies.read_prompt(fields)
+
+
+def _render_with(tokenizer: Any, conversation: Conversation) -> str:
+    if tokenizer is None:
+        raise InvalidRequest("messages", "the handler has no tokenizer to render a conversation with")
+    options = conversation.chat_template_kwargs | {"add_generation_prompt": conversation.add_generation_prompt}
+    return str(tokenizer.apply_chat_template(conversation.as_dicts(), tokenize=False, **options))
+
+
+def _choose_adapter(item: Input, fields: dict[str, Any]) -> Any:
+    in_query = item.get_as_string("adapter") if item.contains_key("adapter") else None
+    return item.get_property("X-Amzn-SageMaker-Adapter-Identifier") or in_query or fields.get("adapters")

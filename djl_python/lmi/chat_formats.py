@@ -1,0 +1,70 @@
+"""LMI's reply formats for a conversation. They are OpenAI's, but with LMI's finish reasons and no `model`."""
+
+from typing import Any
+
+from djl_python.lmi.formats import as_event, dump
+from djl_python.request_io import Sequence, TextGenerationOutput, Token
+
+
+def format_chat_json(request_output: TextGenerationOutput) -> str:
+    return dump(chat_completion(request_output)) if request_output.finished else ""
+
+
+def format_chat_lines(request_output: TextGenerationOutput) -> str:
+    chunk = next_chat_chunk(request_output)
+    return dump(chunk) + "\n" if chunk else ""
+
+
+def format_chat_sse(request_output: TextGenerationOutput) -> str:
+    event = as_event(format_chat_lines(request_output))
+    is_done = event and request_output.finished and not request_output.sequences[0].has_next_token()
+    return event + ("data: [DONE]\n\n" if is_done else "")
+
+
+def chat_completion(output: TextGenerationOutput) -> dict[str, Any]:
+    choices = [
+        {
+            "index": index,
+            "message": {"role": "assistant", "content": sequence.text},
+            "logprobs": _logprobs(output, sequence, range(len(sequence.tokens))),
+            "finish_reason": sequence.finish_reason,
+        }
+        for index, sequence in sorted(output.sequences.items())
+    ]
+    prompt, generated = output.count_prompt_tokens(), sum(len(each.tokens) for each in output.sequences.values())
+    usage = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+    return _envelope(output, "chat.completion") | {"choices": choices, "usage": usage}
+
+
+def next_chat_chunk(output: TextGenerationOutput) -> dict[str, Any] | None:
+    sequence = output.sequences[output.best_sequence_index]
+    token, index, is_first, is_last = sequence.get_next_token()
+    if token is None:
+        return None
+    choice = {
+        "index": 0,
+        "delta": {"content": token.text} | ({"role": "assistant"} if is_first else {}),
+        "logprobs": _logprobs(output, sequence, range(index, index + 1)),
+        "finish_reason": sequence.finish_reason if is_last else None,
+    }
+    return _envelope(output, "chat.completion.chunk") | {"choices": [choice]}
+
+
+def _envelope(output: TextGenerationOutput, kind: str) -> dict[str, Any]:
+    name = output.input.client_request_id or output.request_id
+    return {"id": f"chatcmpl-{name}", "object": kind, "created": output.created}
+
+
+def _logprobs(output: TextGenerationOutput, sequence: Sequence, indices: range) -> dict[str, Any] | None:
+    if not output.input.parameters.get("logprobs"):
+        return None
+    tops = [sequence.top_tokens[index] if sequence.top_tokens else [] for index in indices]
+    entries = [
+        _entry(sequence.tokens[index]) | {"top_logprobs": list(map(_entry, top))}
+        for index, top in zip(indices, tops, strict=True)
+    ]
+    return {"content": entries}
+
+
+def _entry(token: Token) -> dict[str, Any]:
+    return {"token": token.text, "logprob": token.log_prob, "bytes": list(token.text.encode())}

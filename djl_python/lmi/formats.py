@@ -1,0 +1,91 @@
+"""LMI's reply formats for a prompt: JSON, JSON lines, SSE, and Bedrock's."""
+
+import json
+from typing import Any
+
+from djl_python.request_io import TextGenerationOutput
+
+# Some clients split lines at these, so they are escaped although other non-ASCII text is kept.
+_LINE_BREAKS = {ord(character): json.dumps(character).strip('"') for character in "\x85\u2028\u2029"}
+
+
+def dump(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if text.isascii() else text.translate(_LINE_BREAKS)
+
+
+def as_event(line: str) -> str:
+    return line and f"data: {line}\n"
+
+
+def format_json(request_output: TextGenerationOutput) -> str:
+    if not request_output.finished:
+        return ""
+    summary = _summary(request_output, lists_tokens=True)
+    return dump([summary] if request_output.input.tgi_compat else summary)
+
+
+def format_lines(request_output: TextGenerationOutput) -> str:
+    token, _, _, is_last = request_output.sequences[request_output.best_sequence_index].get_next_token()
+    if token is None:
+        return ""
+    line = {"token": token.as_tgi_dict() if request_output.input.tgi_compat else token.as_dict()}
+    return dump(line | (_summary(request_output, lists_tokens=False) if is_last else {})) + "\n"
+
+
+def format_sse(request_output: TextGenerationOutput) -> str:
+    return as_event(format_lines(request_output))
+
+
+def format_bedrock(request_output: TextGenerationOutput) -> str:
+    if not request_output.finished:
+        return ""
+    sequence = request_output.sequences[request_output.best_sequence_index]
+    return _bedrock_reply(request_output, sequence.text, len(sequence.tokens), "application/json")
+
+
+def format_bedrock_lines(request_output: TextGenerationOutput) -> str:
+    token, index, _, _ = request_output.sequences[request_output.best_sequence_index].get_next_token()
+    return _bedrock_reply(request_output, token.text, index + 1, "application/jsonlines") + "\n" if token else ""
+
+
+def _bedrock_reply(output: TextGenerationOutput, text: str, generated: int, content_type: str) -> str:
+    sequence, prompt = output.sequences[output.best_sequence_index], output.count_prompt_tokens()
+    reason = sequence.finish_reason if generated == len(sequence.tokens) else None
+    body = {
+        "generation": text,
+        "prompt_token_count": prompt,
+        "generation_token_count": generated,
+        "stop_reason": reason,
+    }
+    metering = {"inputTokenCount": prompt, "outputTokenCount": generated}
+    return dump({"body": body, "metering": metering, "content_type": content_type})
+
+
+def _summary(output: TextGenerationOutput, lists_tokens: bool) -> dict[str, Any]:
+    parameters = output.input.parameters
+    details = _describe(output, output.best_sequence_index, lists_tokens)
+    summary = {"generated_text": details.pop("generated_text")}
+    if not (parameters.get("details", output.input.tgi_compat) or output.other_sequences_indices):
+        return summary
+    details["inputs"] = output.input.input_text
+    if parameters.get("decoder_input_details"):
+        details["prefill"] = output.get_prompt_tokens_as_dict()
+    if output.other_sequences_indices:
+        details["best_of_sequences"] = [_describe(output, index, True) for index in output.other_sequences_indices]
+    return summary | {"details": details}
+
+
+def _describe(output: TextGenerationOutput, index: int, lists_tokens: bool) -> dict[str, Any]:
+    sequence, parameters = output.sequences[index], output.input.parameters
+    prompt = output.input.input_text if parameters.get("return_full_text") else ""
+    description = {
+        "generated_text": prompt + sequence.text,
+        "finish_reason": sequence.finish_reason,
+        "generated_tokens": len(sequence.tokens),
+    }
+    if lists_tokens:
+        description["tokens"] = output.get_tokens_as_dict(index)
+    if parameters.get("top_n_tokens"):
+        description["top_tokens"] = output.get_top_tokens_as_dict(index)
+    return description

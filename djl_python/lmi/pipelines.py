@@ -1,0 +1,140 @@
+"""Whole requests through a transformers pipeline: any task, singly or in dynamic batches."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from djl_python.encode_decode import encode
+from djl_python.errors import explain, status_of
+from djl_python.input_parser import ParsedInput
+from djl_python.inputs import Input
+from djl_python.lmi.tasks import GENERATION, SEQUENCE_TO_SEQUENCE
+from djl_python.outputs import Output
+from djl_python.properties_manager.properties import Properties
+from djl_python.request import Request
+from djl_python.streaming_utils import StreamingUtils
+from protocol.batch import reply_header_key
+from protocol.errors import LoadError
+from protocol.resources import cpu_budget
+
+logger = logging.getLogger(__name__)
+
+_ENCODED_TYPES = "text/csv", "tensor/npz", "tensor/ndlist"
+
+
+class _SequenceToSequence:
+    """transformers no longer has a pipeline for encoder-decoder models."""
+
+    task = SEQUENCE_TO_SEQUENCE
+
+    def __init__(self, folder: Path, **options: Any) -> None:
+        self.model: Any = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32, **options)
+        self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, **options)
+
+    def __call__(self, prompts: str | list[str], batch_size: int = 1, **parameters: Any) -> list[dict[str, str]]:
+        ids = self.model.generate(**self.tokenizer(prompts, return_tensors="pt", padding=True), **parameters)
+        return [{"generated_text": text} for text in self.tokenizer.batch_decode(ids, skip_special_tokens=True)]
+
+
+def load_pipeline(folder: Path, task: str, configs: Properties) -> Any:
+    if configs.threads or "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(configs.threads or cpu_budget())
+    transformers.logging.disable_progress_bar()
+    trust = {"trust_remote_code": configs.trust_remote_code}
+    try:
+        if task == SEQUENCE_TO_SEQUENCE:
+            return _SequenceToSequence(folder, **trust)
+        factory: Any = transformers.pipeline
+        pipeline = factory(task, model=str(folder), dtype=torch.float32, device="cpu", **trust)
+    except (KeyError, OSError, ValueError) as error:
+        raise LoadError(f"Cannot load {folder} for option.task={task}: {str(error).splitlines()[0]}") from None
+    if task == GENERATION:
+        pipeline.tokenizer.padding_side = "left"
+        pipeline.tokenizer.pad_token = pipeline.tokenizer.pad_token or pipeline.tokenizer.eos_token
+    return pipeline
+
+
+def answer_with_pipeline(pipeline: Any, configs: Properties, parsed: ParsedInput, is_batch: bool) -> Output:
+    positions = [position for position in range(len(parsed.batch)) if position not in parsed.errors]
+    requests = dict(zip(positions, parsed.requests, strict=True))
+    if configs.enable_streaming != "false" and requests:
+        return _stream(pipeline, parsed.requests[0])
+
+    results = _run_grouped(pipeline, configs, requests)
+    answers = [
+        Output().error(parsed.errors[position]) if position in parsed.errors else _encode(results[position], item)
+        for position, item in enumerate(parsed.batch)
+    ]
+    if not is_batch:
+        return answers[0]
+    output = Output()
+    for position, answer in enumerate(answers):
+        output.add(answer.content.value_at(0), "data", position)
+        for name, value in (answer.properties | {"status": answer.code}).items():
+            output.add_property(reply_header_key(position, name), value)
+    return output
+
+
+def _run_grouped(pipeline: Any, configs: Properties, requests: dict[int, Request]) -> dict[int, Any]:
+    """Requests with equal parameters share a pass. If it fails each runs alone, so a bad one fails only itself."""
+    groups: dict[str, list[int]] = {}
+    for position, request in requests.items():
+        can_share = isinstance(request.input_text, str) and "seed" not in request.parameters
+        groups.setdefault(repr(sorted(request.parameters.items()) if can_share else position), []).append(position)
+
+    results: dict[int, Any] = {}
+    for group in groups.values():
+        if len(group) > 1:
+            prompts = [requests[position].input_text for position in group]
+            shared = _try(pipeline, configs, prompts, requests[group[0]].parameters | {"batch_size": len(group)})
+            if isinstance(shared, list) and len(shared) == len(group):
+                results |= {at: _as_if_alone(pipeline, result) for at, result in zip(group, shared, strict=True)}
+                continue
+        results |= {at: _try(pipeline, configs, requests[at].input_text, requests[at].parameters) for at in group}
+    return results
+
+
+def _as_if_alone(pipeline: Any, result: Any) -> Any:
+    """A pipeline wraps the result for a lone prompt in a list, which it leaves out in a batch."""
+    return [result] if isinstance(result, dict) and pipeline.task != "zero-shot-classification" else result
+
+
+def _try(pipeline: Any, configs: Properties, prompts: Any, parameters: dict[str, Any]) -> Any:
+    parameters = dict(parameters)
+    try:
+        if "seed" in parameters:
+            torch.manual_seed(parameters.pop("seed"))
+        if pipeline.task != GENERATION:
+            return pipeline(prompts, **parameters)
+        if stops := parameters.pop("stop_sequences", configs.stop_sequence):
+            parameters |= {"stop_strings": stops, "tokenizer": pipeline.tokenizer}
+        # The pipeline would sample by default, where `generate` follows the model's own settings.
+        results = pipeline(prompts, **{"do_sample": False} | parameters)
+        is_flat = isinstance(prompts, list) and "batch_size" not in parameters
+        return [generation for each in results for generation in each] if is_flat else results
+    except Exception as error:
+        logger.warning("The pipeline failed: %r", error)
+        return error
+
+
+def _encode(result: Any, item: Input) -> Output:
+    accept, output = item.get_property("Accept"), Output()
+    try:
+        if isinstance(result, Exception):
+            raise result
+        encode(output, result, accept if accept in _ENCODED_TYPES else None)
+    except Exception as error:
+        return Output().error(explain(error), status_of(error))
+    return output
+
+
+def _stream(pipeline: Any, request: Request) -> Output:
+    prompts = [request.input_text] if isinstance(request.input_text, str) else request.input_text
+    steps = StreamingUtils.use_hf_default_streamer(
+        pipeline.model, pipeline.tokenizer, prompts, "cpu", **request.parameters
+    )
+    return Output().add_property("Content-Type", "application/jsonlines").add_stream_content(steps)

@@ -1,0 +1,36 @@
+"""SageMaker's stateful sessions, as the built-in handler opens, checks and closes them."""
+
+import datetime
+import json
+
+from djl_python.inputs import Input
+from djl_python.rolling_batch.rolling_batch import Item
+from djl_python.session_manager import SessionManager
+from protocol.errors import InvalidRequest
+from protocol.schema import parse_json_object
+
+_HEADER = "X-Amzn-SageMaker-Session-Id"
+_CLOSED_HEADER = "X-Amzn-SageMaker-Closed-Session-Id"
+
+
+def answer_session_request(manager: SessionManager, item: Input) -> Item | None:
+    """None if the item is an ordinary request, in a live session or in none."""
+    body, session_id = item.get_as_bytes(), item.get_property(_HEADER)
+    match parse_json_object(bytes(body)).get("requestType") if b'"requestType"' in body else None:
+        case "NEW_SESSION":
+            session = manager.create_session()
+            expires = datetime.datetime.fromtimestamp(session.expiration_ts, datetime.UTC)
+            return _answer(session.session_id, "created", {_HEADER: f"{session.session_id}; Expires={expires:%FT%TZ}"})
+        case "CLOSE":
+            manager.close_session(session_id)
+            return _answer(session_id, "closed", {_CLOSED_HEADER: session_id})
+        case None:
+            if session_id and session_id != "NEW_SESSION" and not manager.get_session(session_id):
+                raise InvalidRequest(_HEADER, "the session has expired")
+            return None
+    raise InvalidRequest("requestType", "must be NEW_SESSION or CLOSE")
+
+
+def _answer(session_id: str, event: str, headers: dict[str, str]) -> Item:
+    data = json.dumps({"result": f"Session {session_id} {event}"})
+    return {"data": data, "last": True, "content_type": "application/json", "headers": headers}

@@ -1,0 +1,40 @@
+"""Which task a model is for, and whether the built-in handler rolls it or gives it to a pipeline."""
+
+from typing import Any
+
+from protocol.errors import LoadError
+from protocol.settings import Options
+
+GENERATION, SEQUENCE_TO_SEQUENCE = "text-generation", "text2text-generation"
+
+_TASK_BY_ENDING = {
+    "ForCausalLM": GENERATION,
+    "LMHeadModel": GENERATION,
+    "ForConditionalGeneration": SEQUENCE_TO_SEQUENCE,
+    "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
+    "ForQuestionAnswering": "question-answering",
+    "ForMaskedLM": "fill-mask",
+    "ForImageClassification": "image-classification",
+    "ForObjectDetection": "object-detection",
+    "Model": "feature-extraction",
+}
+
+
+def choose_task(options: Options, config: dict[str, Any]) -> str:
+    if options.task:
+        return options.task
+    architecture = (config.get("architectures") or ["ForCausalLM"])[0]
+    task = next((task for ending, task in _TASK_BY_ENDING.items() if architecture.endswith(ending)), None)
+    if task is None:
+        raise LoadError(f"The task of a {architecture} is not known; set option.task")
+    return GENERATION if task == SEQUENCE_TO_SEQUENCE and not config.get("is_encoder_decoder") else task
+
+
+def uses_engine(options: Options, config: dict[str, Any]) -> bool:
+    """Text generation rolls, unless the file asks for DJL's plain or streaming calls."""
+    if choose_task(options, config) != GENERATION:
+        return False
+    if options.async_mode or options.is_rolling:
+        return True
+    return options.rolling_batch is None and options.enable_streaming == "false"

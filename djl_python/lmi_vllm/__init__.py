@@ -1,0 +1,1 @@
+"""The import path of DJL's async built-in handler."""

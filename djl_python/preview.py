@@ -1,0 +1,75 @@
+"""The worker's part of `rollserve check`: the handler and runner that a load would choose, with nothing loaded.
+
+It reads `{"model_dir", "properties"}` as JSON on standard input, and writes `{"handler", "runner", "findings"}`.
+"""
+
+import ast
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from djl_python.engine.checkpoint import Checkpoint
+from djl_python.engine.runners.llama_family import Unsupported, read_architecture
+from djl_python.hub import locate_model
+from djl_python.lmi.tasks import choose_task, uses_engine
+from djl_python.worker.handler import MODEL_PY, choose_entry_point
+from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, Finding, review_options
+from protocol.errors import LoadError
+from protocol.settings import Options
+
+
+def preview(model_dir: Path, properties: dict[str, str]) -> dict[str, Any]:
+    options = Options.parse(properties)
+    report: dict[str, Any] = {"handler": "unknown", "runner": "unknown", "findings": []}
+    try:
+        entry_point = choose_entry_point(options, _names_in(model_dir / MODEL_PY))
+        report |= {"handler": f"{entry_point}:{options.handler}", "runner": "the handler's own"}
+        if entry_point in (BUILT_IN_HANDLER, ASYNC_HANDLER):
+            report |= {"runner": "unknown", "findings": list(review_options(properties))}
+            report["runner"] = _expected_runner(model_dir, options)
+        elif entry_point.endswith(".py") and "://" not in entry_point and not (model_dir / entry_point).is_file():
+            raise LoadError(f"option.entryPoint: there is no file {model_dir / entry_point}")
+    except (LoadError, SyntaxError) as error:
+        report["findings"].append(Finding("error", str(error)))
+    return report
+
+
+def _names_in(path: Path) -> set[str]:
+    """The names that a module binds, found without running it."""
+    if not path.is_file():
+        return set()
+    names, pending = {"__name__"}, list(ast.iter_child_nodes(ast.parse(path.read_bytes(), path)))
+    while pending:
+        match node := pending.pop():
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                names.add(node.name)
+            case ast.alias():
+                names.add(node.asname or node.name)
+            case ast.Name(ctx=ast.Store()):
+                names.add(node.id)
+            case _:
+                pending += ast.iter_child_nodes(node)
+    return names
+
+
+def _expected_runner(model_dir: Path, options: Options) -> str:
+    if (options.model_id or "").startswith("s3://"):
+        return "known once the model is downloaded"
+    config = Checkpoint(locate_model(model_dir, options, with_weights=False)).config
+    if not uses_engine(options, config):
+        return f"transformers pipeline for {choose_task(options, config)}"
+    if options.runner == "transformers":
+        return "transformers, own cache"
+    try:
+        read_architecture(config)
+    except Unsupported as reason:
+        if options.runner == "kernels":
+            raise LoadError(f"option.runner is kernels, but {reason}") from None
+        return f"transformers, own cache, since {reason}"
+    return "CPU kernels"
+
+
+if __name__ == "__main__":
+    question = json.load(sys.stdin)
+    json.dump(preview(Path(question["model_dir"]), question["properties"]), sys.stdout)

@@ -1,0 +1,1 @@
+"""Backends that generate a step at a time."""

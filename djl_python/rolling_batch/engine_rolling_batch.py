@@ -1,0 +1,110 @@
+"""Our engine as a rolling backend."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from djl_python.hub import locate_model
+from djl_python.inputs import Input
+from djl_python.lmi.positions import Parsed, Positions
+from djl_python.lmi.replies import FormattedReplier, Replier, TypedReplier
+from djl_python.lmi.schema import to_generation_request
+from djl_python.outputs import Output
+from djl_python.properties_manager.properties import Properties
+from djl_python.request import Request
+from djl_python.rolling_batch.rolling_batch import Item, RollingBatch
+from djl_python.text.loading import load_generator
+from djl_python.utils import add_items
+from protocol import batch
+from protocol.generation import GenerationRequest
+from protocol.text.chat import Conversation
+
+
+class EngineRollingBatch(RollingBatch):
+    """`step` answers the frontend directly. `inference` serves handlers that parse requests themselves."""
+
+    def __init__(self, model_id_or_path: str, properties: dict[str, Any], **kwargs: Any) -> None:
+        super().__init__(Properties.parse(properties | {"model_id": str(model_id_or_path)}, "option."))
+        self.folder = locate_model(Path(self.configs.model_dir or "."), self.configs)
+        self.generator, self.info = load_generator(self.folder, self.configs)
+        self.positions = Positions(self.generator)
+        self._parsers = ThreadPoolExecutor(2, "parse")
+        self._reported = 0, 0
+
+    def step(self, inputs: Input, parse: Callable[[Input], Request | Item]) -> Output:
+        if inputs.properties.get(batch.RESET) == "true":
+            self.reset()
+        known, typed = len(self.positions), batch.split_positions(inputs.properties.get(batch.TYPED))
+        items = inputs.get_batches()[known:] if inputs.get_batch_size() > known else []
+        # A typed request needs no tokenising, so it skips the parsing threads and keeps its place in line.
+        newcomers = [
+            _parse_now(_read_typed, item) if position in typed else self.parse_later(parse, item)
+            for position, item in enumerate(items, start=known)
+        ]
+        replies = self.positions.advance(newcomers, batch.split_positions(inputs.properties.get(batch.CANCELLED)))
+        return self._with_statistics(add_items(Output(), replies))
+
+    def inference(self, new_requests: list[Request]) -> list[Item]:
+        self.add_new_requests(new_requests)
+        items = self.positions.advance(self.preprocess_requests(new_requests))
+        self.active_requests = [
+            each for each, item in zip(self.active_requests, items, strict=True) if not item["last"]
+        ]
+        return items
+
+    def preprocess_requests(self, requests: list[Request]) -> list[Parsed]:
+        return [self._parsers.submit(self._prepare, request) for request in requests]
+
+    def parse_later(self, parse: Callable[[Input], Request | Item], item: Input) -> Parsed:
+        return self._parsers.submit(lambda: self._prepare(parse(item)))
+
+    def reset(self) -> None:
+        super().reset()
+        self.positions.reset()
+
+    def render_chat(self, conversation: Conversation) -> str:
+        return self.info.chat_template.render(conversation)
+
+    def get_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.configs.trust_remote_code)
+
+    def get_huggingface_model_config(self) -> Any:
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(self.folder, trust_remote_code=self.configs.trust_remote_code)
+
+    get_model_config = get_huggingface_model_config
+
+    def _prepare(self, request: Request | Item) -> Replier | Item:
+        if not isinstance(request, Request):
+            return request
+        if self.configs.stop_sequence and not {"stop", "stop_sequences"} & request.parameters.keys():
+            request.parameters["stop_sequences"] = self.configs.stop_sequence
+        return FormattedReplier(to_generation_request(request, self.generator.tokenizer, self.info), request)
+
+    def _with_statistics(self, output: Output) -> Output:
+        scheduler = self.generator.engine.scheduler
+        pool, totals = scheduler.pool, (scheduler.tokens_admitted, scheduler.tokens_reused)
+        output.properties[batch.KV_USED] = pool.in_use * pool.block_tokens
+        output.properties[batch.KV_CAPACITY] = pool.capacity * pool.block_tokens
+        if totals != self._reported:
+            output.properties[batch.PREFIX_QUERIED] = totals[0] - self._reported[0]
+            output.properties[batch.PREFIX_FOUND] = totals[1] - self._reported[1]
+            self._reported = totals
+        return output
+
+
+def _read_typed(item: Input) -> Replier:
+    return TypedReplier(GenerationRequest.decode(item.get_as_bytes()))
+
+
+def _parse_now(parse: Callable[[Input], Replier], item: Input) -> Parsed:
+    parsed: Parsed = Future()
+    try:
+        parsed.set_result(parse(item))
+    except ValueError as error:
+        parsed.set_exception(error)
+    return parsed

@@ -1,0 +1,31 @@
+"""Build the reply to a rolling step."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from djl_python.input_parser import ParsedInput
+from djl_python.inputs import Input
+from djl_python.outputs import Output
+from djl_python.rolling_batch.rolling_batch import RollingBatch, failed_item
+from protocol.batch import reply_header_key
+
+
+def rolling_batch_inference(
+    parsed_input: ParsedInput, inputs: Input, outputs: Output, rolling_batch: RollingBatch
+) -> Output:
+    """Step the backend, and put the errors of requests that never reached it back at their positions."""
+    items = list(rolling_batch.inference(parsed_input.requests))
+    for position, error in sorted(parsed_input.errors.items()):
+        items.insert(position, failed_item(error))
+    return add_items(outputs, items)
+
+
+def add_items(outputs: Output, items: Iterable[dict[str, Any]]) -> Output:
+    for position, item in enumerate(items):
+        headers = item.pop("headers", {})
+        if content_type := item.pop("content_type", None):
+            headers["Content-Type"] = content_type
+        for name, value in headers.items():
+            outputs.add_property(reply_header_key(position, name), value)
+        outputs.add(Output.binary_encode(item), "data", position)
+    return outputs

@@ -1,0 +1,109 @@
+"""What becomes of DJL Serving's options for the engines that ours replaces.
+
+These findings hold for the built-in handler. A handler of the user's may well honour the same options itself.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
+
+BUILT_IN_HANDLER = "djl_python.huggingface"
+ASYNC_HANDLER = "djl_python.lmi_vllm.vllm_async_service"
+RETIRED_HANDLERS = {
+    f"djl_python.{name}"
+    for name in (
+        "tensorrt_llm",
+        "lmi_trtllm.trtllm_async_service",
+        "deepspeed",
+        "fastertransformer",
+        "transformers_neuronx",
+    )
+}
+
+_OFF = {"", "none", "false"}
+
+# These change results or memory. By option: the values that ask for nothing, and why others cannot be honoured.
+_NO_QUANTIZING = _OFF, "weights are served as the checkpoint stores them"
+_NO_PARSING = _OFF, "tool calls and reasoning are not parsed"
+_REFUSED: dict[str, tuple[set[str], str]] = {
+    "quantize": _NO_QUANTIZING,
+    "quantization": _NO_QUANTIZING,
+    "load_in_4bit": _NO_QUANTIZING,
+    "load_in_8bit": _NO_QUANTIZING,
+    "dtype": (
+        {"", "auto", "fp16", "bf16", "fp32", "float16", "bfloat16", "float32", "half", "float"},
+        _NO_QUANTIZING[1],
+    ),
+    "kv_cache_dtype": ({"", "auto"}, "keys and values are kept in float32"),
+    "enable_lora": (_OFF, "LoRA adapters are not supported"),
+    "pipeline_parallel_degree": ({"", "1"}, "a model is not split into stages"),
+    "enable_auto_tool_choice": _NO_PARSING,
+    "tool_call_parser": _NO_PARSING,
+    "enable_reasoning": _NO_PARSING,
+    "reasoning_parser": _NO_PARSING,
+    "rope_scaling": (_OFF, "put it in the model's config.json"),
+    "rope_theta": (_OFF, "put it in the model's config.json"),
+    "hf_overrides": (_OFF, "put them in the model's config.json"),
+    "tokenizer": (_OFF, "the tokenizer is read from the model's folder"),
+    "override_generation_config": (_OFF, "put it in the model's generation_config.json"),
+}
+
+# These only tune another engine.
+_HINTS = {
+    "block_size",
+    "cpu_offload_gb",
+    "device_map",
+    "disable_custom_all_reduce",
+    "disable_flash_attn",
+    "disable_sliding_window",
+    "enable_chunked_prefill",
+    "enforce_eager",
+    "gpu_memory_utilization",
+    "load_format",
+    "low_cpu_mem_usage",
+    "max_cpu_loras",
+    "max_lora_rank",
+    "max_loras",
+    "max_seq_len_to_capture",
+    "num_speculative_tokens",
+    "paged_attention",
+    "speculative_config",
+    "speculative_draft_model",
+    "speculative_model",
+    "swap_space",
+}
+
+FOREIGN_OPTIONS = {*_REFUSED, *_HINTS, "tensor_parallel_degree", "mpi_mode"}
+
+
+class Finding(NamedTuple):
+    level: Literal["error", "warning", "info"]
+    text: str
+
+
+def review_options(properties: Mapping[str, object]) -> Iterator[Finding]:
+    """`properties` are as a handler gets them, without `option.`."""
+    values = {key: str(value).strip() for key, value in properties.items()}
+    for key, (harmless, reason) in _REFUSED.items():
+        if values.get(key, "").lower() not in harmless:
+            yield Finding("error", f"option.{key}={values[key]!r} cannot be honoured: {reason}")
+
+    hints = sorted(_HINTS & values.keys())
+    if values.get("tensor_parallel_degree", "1") not in ("", "0", "1", "max"):
+        hints.append("tensor_parallel_degree")
+    if hints:
+        yield Finding("warning", f"No effect on this engine: {', '.join(f'option.{key}' for key in hints)}")
+
+    engines = [
+        f"{name}={values[key]}"
+        for name, key, is_named in (
+            ("engine", "engine", values.get("engine", "Python") not in ("", "Python")),
+            ("option.rolling_batch", "rolling_batch", values.get("rolling_batch", "") not in ("", "auto", "disable")),
+            ("option.entryPoint", "entryPoint", values.get("entryPoint") in {*RETIRED_HANDLERS, ASYNC_HANDLER}),
+            ("option.async_mode", "async_mode", values.get("async_mode", "").lower() == "true"),
+        )
+        if is_named
+    ]
+    if engines:
+        yield Finding("info", f"Rollserve's own engine stands in for {', '.join(engines)}")
+    if values.get("dtype", "auto") not in ("", "auto"):
+        yield Finding("info", "Whatever option.dtype says, weights keep their precision and arithmetic is float32")
