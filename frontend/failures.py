@@ -14,7 +14,7 @@ class Failure(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"retry-after": "1"} if self.status == 503 else {}
+        return {"retry-after": "1"} if isinstance(self, Unavailable) else {}
 
 
 class BadRequest(Failure):
@@ -24,6 +24,14 @@ class BadRequest(Failure):
 
 class TooLarge(BadRequest):
     status = 413
+
+
+class Forbidden(BadRequest):
+    status = 403
+
+
+class Conflict(BadRequest):
+    status = 409
 
 
 class RouteNotFound(Failure):
@@ -50,6 +58,10 @@ class Overloaded(Unavailable):
     djl_type = "WlmCapacityException"
 
 
+class WaitedTooLong(Overloaded):
+    pass
+
+
 class WorkerLost(Unavailable):
     """The worker died, hung or spoke nonsense, and must be replaced."""
 
@@ -64,3 +76,7 @@ class BatchFailed(Failure):
     """The handler failed the whole call."""
 
     status = 424
+
+    def __init__(self, message: str, status: int | None = None, title: str = "Batch inference failed") -> None:
+        super().__init__(message, status)
+        self.title = title

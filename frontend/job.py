@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Callable
 
 from frontend.failures import Failure, Unavailable
@@ -23,6 +24,12 @@ class Job:
         self.seed = secrets.randbits(31)
         self.changed = changed or asyncio.Event()
         self.on_end: Callable[[], None] | None = None  # set by whoever holds the job
+        self.observer: Callable[[Job], None] | None = None  # called at the end, for metrics
+
+        self.created_at = time.monotonic()
+        self.started_at: float | None = None
+        self.first_token_at: float | None = None
+        self.tokens = 0
 
         self.status = 200
         self.headers: dict[str, str] = {}
@@ -42,6 +49,11 @@ class Job:
         self._unread_bytes += len(chunk)
         self.changed.set()
 
+    def count_tokens(self, count: int) -> None:
+        if count > 0:
+            self.first_token_at = self.first_token_at or time.monotonic()
+            self.tokens += count
+
     def take(self) -> list[bytes]:
         chunks, self._unread, self._unread_bytes = self._unread, [], 0
         return chunks
@@ -53,3 +65,5 @@ class Job:
             self.changed.set()
             if self.on_end:
                 self.on_end()
+            if self.observer:
+                self.observer(self)

@@ -88,7 +88,7 @@ class OpenCall:
     def __exit__(self, *_: object) -> None:
         self._link.close_call(self.id)
 
-    async def next_message(self, timeout: float, on_progress: Callable[[str], None] | None = None) -> Message:
+    async def next_message(self, timeout: float | None, on_progress: Callable[[str], None] | None = None) -> Message:
         """Raises TimeoutError after `timeout` seconds with no sign of life."""
         while True:
             async with asyncio.timeout(timeout):
@@ -100,7 +100,7 @@ class OpenCall:
             if on_progress and message.text:
                 on_progress(message.text)
 
-    async def next_reply(self, timeout: float) -> Reply:
+    async def next_reply(self, timeout: float | None) -> Reply:
         try:
             message = await self.next_message(timeout)
         except TimeoutError:

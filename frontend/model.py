@@ -1,29 +1,32 @@
-"""A served model: its queue, and the supervised worker that empties it."""
+"""A served model, from its registration to its removal."""
 
 import asyncio
 import logging
+import shutil
+import tempfile
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Literal, NamedTuple
 
-from frontend.config import ModelConfig
-from frontend.failures import Overloaded, Unavailable, WorkerLost
+from frontend.batching.rolling_batch import RollingBatch
+from frontend.config.model import ModelConfig, ModelSettings, ModelSource
+from frontend.config.server import ServerConfig
+from frontend.failures import Failure, Overloaded, Unavailable
 from frontend.job import Job
-from frontend.job_queue import JobQueue
-from frontend.plain_calls import PlainCalls
-from frontend.rolling_batch import RollingBatch
+from frontend.loading.launch import in_thread, prepare, resolve
+from frontend.metrics import Metrics, ModelMetrics
+from frontend.pool import WorkerPool
 from frontend.tokenizer_pool import TokenizerPool
-from frontend.worker import Worker, run_worker
 from protocol.errors import LoadError
-from protocol.generation import ModelInfo
-from protocol.messages import TAKES_TYPED_REQUESTS, Ready
+from protocol.messages import HAS_FORMATTERS, TAKES_TYPED_REQUESTS, Ready
+from protocol.model_info import ModelInfo
 from protocol.resources import cpu_budget
 from protocol.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_RESTART_DELAYS = 0, 0.5, 1, 2, 4, 8, 16, 30
-_STABLE_SECONDS = 60  # a worker that lived this long restarts without delay
+State = Literal["PENDING", "READY", "FAILED"]
 
 
 class TextModel(NamedTuple):
@@ -31,91 +34,152 @@ class TextModel(NamedTuple):
 
     info: ModelInfo
     tokenizers: TokenizerPool
+    has_formatters: bool
+
+
+class Services(NamedTuple):
+    """What the server lends to each model."""
+
+    config: ServerConfig
+    metrics: Metrics
+    on_progress: Callable[[str], None]
+    on_failed: Callable[[], None]  # the model has crashed more often than `retry_threshold` allows
 
 
 class ServedModel:
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
+    def __init__(self, source: ModelSource, services: Services) -> None:
+        self.source = source
+        self.name = source.name
         self.created = int(time.time())
+        self.state: State = "PENDING"
+        self.failure = ""
+        self.config: ModelConfig | None = None
+        self.pool: WorkerPool | None = None
         self.text: TextModel | None = None  # None if the handler takes only raw bodies
-        self.is_healthy = False
-        self._queue = JobQueue(config.options.predict_timeout)
-        self._batch: RollingBatch | PlainCalls = PlainCalls()
-        self._supervisor: asyncio.Task[None] | None = None
+        self._services = services
+        self._crashes = 0
+        self._scratch: Path | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self._loading: asyncio.Task[None] | None = None
 
-    async def start(self, on_progress: Callable[[str], None]) -> None:
-        """Return once the model can serve, or raise LoadError."""
-        started = asyncio.get_running_loop().create_future()
-        self._supervisor = asyncio.create_task(self._supervise(started, on_progress))
-        await next(asyncio.as_completed([started, self._supervisor]))
+    @property
+    def health(self) -> str:
+        if self.state != "READY" or not self.pool:
+            return self.state
+        return "Healthy" if self.pool.workers_up >= self.pool.min_workers else "Unhealthy"
 
-    async def stop(self) -> None:
-        supervisor, self._supervisor = self._supervisor, None
-        shutdown = Unavailable("The server is shutting down")
-        self._queue.fail_all(shutdown)
-        self._batch.fail(shutdown)
-        if supervisor:
-            supervisor.cancel()
-            await asyncio.gather(supervisor, return_exceptions=True)
+    @property
+    def can_serve(self) -> bool:
+        return bool(self.state == "READY" and self.pool and (self.pool.workers_up or not self.pool.min_workers))
+
+    @property
+    def aliases(self) -> list[str]:
+        """The names that clients may use, the one for OpenAI replies first."""
+        options = self.config and self.config.options
+        return [
+            name for name in (options and options.served_model_name, options and options.model_id, self.name) if name
+        ]
+
+    def start(self) -> asyncio.Task[None]:
+        """The task raises LoadError if the model cannot serve."""
+        self._loading = asyncio.create_task(self._load_or_fail())
+        return self._loading
+
+    async def stop(self, failure: Failure, drains: bool = False) -> None:
+        self.state = "FAILED" if self.failure else "PENDING"
+        if self._loading and self._loading.cancel():
+            await asyncio.wait([self._loading])
+        if self.pool and drains:
+            self.pool.intake.queue.fail_all(failure)
+            await self.pool.drain()
+        await self._release(failure)
+
+    def ready_pool(self) -> WorkerPool:
+        if self.state != "READY" or not self.pool or not self.pool.max_workers:
+            raise Unavailable(f"Model is not ready: {self.name}")
+        return self.pool
 
     def check_room(self, count: int = 1) -> None:
-        if not self._supervisor:
-            raise Unavailable(f"Model is not ready: {self.config.name}")
+        pool = self.ready_pool()
         # A job that a free slot awaits is in the queue only until the next step, so it does not count.
-        if len(self._queue) + count > self.config.settings.job_queue_size + self._batch.free_slots:
-            raise Overloaded(f"Worker queue capacity exceeded for model: {self.config.name}")
+        if len(pool.intake.queue) + count > pool.settings.job_queue_size + pool.free_slots:
+            raise Overloaded(f"Worker queue capacity exceeded for model: {self.name}")
 
     def submit(self, *jobs: Job) -> None:
         """Queue all the jobs, or none."""
         self.check_room(len(jobs))
+        pool = self.ready_pool()
         for job in jobs:
-            self._queue.put(job)
+            job.observer = pool.intake.metrics.observe_job
+            pool.intake.queue.put(job)
+        pool.grow_if_needed()
 
-    async def _supervise(self, started: asyncio.Future[None], on_progress: Callable[[str], None]) -> None:
-        failures = 0
-        while True:
-            try:
-                async with run_worker(self.config, on_progress) as worker:
-                    if not started.done():
-                        self._learn(worker.ready)
-                        started.set_result(None)
-                    began = time.monotonic()
-                    await self._serve(worker)
-                    failures = 0 if time.monotonic() - began > _STABLE_SECONDS else failures
-            except LoadError as error:
-                if not started.done():
-                    raise
-                logger.error("The new worker of %s failed: %s", self.config.name, error)
-            await asyncio.sleep(_RESTART_DELAYS[min(failures, len(_RESTART_DELAYS) - 1)])
-            failures += 1
-
-    async def _serve(self, worker: Worker) -> None:
-        """Return when the worker is lost, with its requests failed."""
-        logger.info("Worker %d serves %s", worker.pid, self.config.name)
-        stepping = asyncio.create_task(self._batch.run(self._queue, worker, self.config.options.predict_timeout))
-        self.is_healthy = True
+    async def _load_or_fail(self) -> None:
         try:
-            ends: list[asyncio.Future[Any]] = [stepping, worker.lost]
-            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-            cause = stepping.exception() if stepping.done() else worker.lost.result()
-            is_known = isinstance(cause, WorkerLost)
-            logger.error(
-                "Restarting the worker of %s: %s", self.config.name, cause, exc_info=None if is_known else cause
-            )
-            self._batch.fail(WorkerLost(str(cause)))
-        finally:
-            self.is_healthy = False
-            stepping.cancel()
+            await self._load()
+        except (LoadError, OSError) as error:
+            self.state, self.failure = "FAILED", str(error)
+            settings = self.config.settings if self.config else ModelSettings()
+            ModelMetrics(self._services.metrics, self.name, settings).count("ModelLoadingError")
+            await self._release(Unavailable(self.failure))
+            raise error if isinstance(error, LoadError) else LoadError(self.failure) from None
 
-    def _learn(self, ready: Ready) -> None:
-        options = self.config.options
-        if not (options.is_rolling or ready.properties.get("rolling_batch") == "true"):
+    async def _load(self) -> None:
+        server, report, began = self._services.config, self._services.on_progress, time.monotonic()
+        if downloads := server.settings.download_dir:
+            server.path(downloads).mkdir(parents=True, exist_ok=True)
+        scratch = self._scratch = Path(tempfile.mkdtemp(prefix="rollserve-", dir=downloads and server.path(downloads)))
+        self.config = await in_thread(lambda tell: resolve(self.source, server, scratch, tell), report)
+        for level, text in self.config.findings:
+            logger.log(logging.getLevelNamesMapping()[level.upper()], "%s", text)
+        launch = await prepare(self.config, server, scratch, report)
+
+        metrics, prepared = ModelMetrics(self._services.metrics, self.name, self.config.settings), time.monotonic()
+        self.pool = WorkerPool(self.name, launch, metrics, report, self._note_crash)
+        await self.pool.start()
+        self.text = _read_text_model(self.pool.ready)
+        self.state = "READY"
+        metrics.set("DownloadModel", (prepared - began) * 1e6)
+        metrics.set("LoadModel", (time.monotonic() - prepared) * 1e6)
+        metrics.set("RegisterWorkflow", (time.monotonic() - began) * 1e6)
+        _watch(self.pool, metrics)
+
+    async def _release(self, failure: Failure) -> None:
+        if self.pool:
+            await self.pool.stop(failure)
+        if self._scratch:
+            await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
+
+    def _note_crash(self, cause: str) -> None:
+        if not self.pool or self.failure:
             return
-        self._batch = RollingBatch(options.max_rolling_batch_size)
-        if TAKES_TYPED_REQUESTS in ready.capabilities:
-            content = dict(ready.content)
-            try:
-                info, tokenizer = ModelInfo.model_validate_json(content["model_info"]), Tokenizer(content["tokenizer"])
-            except (KeyError, ValueError) as error:
-                raise LoadError(f"A handler of typed requests must return model_info and tokenizer: {error}") from None
-            self.text = TextModel(info, TokenizerPool(tokenizer, cpu_budget()))
+        self._crashes += 1
+        self.pool.intake.metrics.count("WorkerRestarts")
+        threshold = self.pool.settings.retry_threshold
+        if threshold is None or self._crashes <= threshold or self._services.config.settings.health_check_override:
+            return
+        self.state, self.failure = "FAILED", f"Crash {self._crashes} is past retry_threshold={threshold}: {cause}"
+        logger.error("%s has failed. %s", self.name, self.failure)
+        self._stopping = asyncio.create_task(self._release(Unavailable(f"Model is not ready: {self.name}")))
+        self._services.on_failed()
+
+
+def _read_text_model(ready: Ready | None) -> TextModel | None:
+    if not ready or TAKES_TYPED_REQUESTS not in ready.capabilities:
+        return None
+    content = dict(ready.content)
+    try:
+        info, tokenizer = ModelInfo.model_validate_json(content["model_info"]), Tokenizer(content["tokenizer"])
+    except (KeyError, ValueError) as error:
+        raise LoadError(f"A handler of typed requests must return model_info and tokenizer: {error}") from None
+    return TextModel(info, TokenizerPool(tokenizer, cpu_budget()), HAS_FORMATTERS in ready.capabilities)
+
+
+def _watch(pool: WorkerPool, metrics: ModelMetrics) -> None:
+    def kv_usage() -> float:
+        usages = [each.batcher.kv_usage for each in pool.replicas if isinstance(each.batcher, RollingBatch)]
+        return sum(usages) / max(1, len(usages))
+
+    metrics.watch("QueueDepth", pool.intake.queue.__len__)
+    metrics.watch("RunningRequests", lambda: sum(replica.load for replica in pool.replicas))
+    metrics.watch("KVCacheUsage", kv_usage)

@@ -1,109 +1,103 @@
 """The life of the server: bind, load, serve, stop."""
 
 import asyncio
-import contextlib
 import json
 import logging
-import os
 import shlex
 import signal
-import socket
-from collections.abc import Iterator
 from urllib.parse import quote
 
-import uvicorn
 import uvloop
 
 from frontend.app import create_app
-from frontend.config import ModelConfig
+from frontend.config.model import ModelSource
+from frontend.config.server import ServerConfig
 from frontend.console import Console
-from frontend.model import ServedModel
+from frontend.error_rates import ErrorRates
+from frontend.failures import Conflict
+from frontend.listener import Listener
+from frontend.metrics import Metrics
+from frontend.model import Services
 from frontend.registry import Registry
+from frontend.site import Site
 from protocol.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
-_BACKLOG = 2048
-_SECONDS_TO_FLUSH = 2  # for last words to reach clients at shutdown
+_EXIT_ON_FAILED_MODEL = 137  # DJL's, under SERVING_FAIL_FAST
 
 
-def run_server(configs: list[ModelConfig], host: str, port: int, console: Console) -> None:
-    """Serve until SIGINT or SIGTERM. Raises LoadError if the server cannot start."""
-    # The library's own threads would ignore the CPU budget. Workers inherit this.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    with _explaining_address_errors(host, port):
-        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((host, port))  # now, so that a busy port is reported before a long load
-    with listener, contextlib.suppress(asyncio.CancelledError):
-        uvloop.run(_serve(configs, listener, console))
+def run_server(config: ServerConfig, sources: list[ModelSource], console: Console) -> int:
+    """Serve until SIGINT or SIGTERM, and return the exit status. Raises LoadError if the server cannot start."""
+    return uvloop.run(_Server(config, console).run(sources))
 
 
-async def _serve(configs: list[ModelConfig], listener: socket.socket, console: Console) -> None:
-    registry = Registry()
-    for config in configs:
-        registry.add(ServedModel(config))
-    http = _HttpServer(registry)
-    running = asyncio.create_task(_load_and_listen(registry, http, listener, console))
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(stop_signal, running.cancel)
-    try:
-        await running
-    finally:
-        # Stopping the models ends every open response with an error, which the HTTP server then flushes.
-        await asyncio.gather(*(model.stop() for model in registry))
-        if http.started:
-            await http.shutdown()
-            logger.info("Stopped")
+class _Server:
+    def __init__(self, config: ServerConfig, console: Console) -> None:
+        self._config = config
+        self._console = console
+        self._registry = Registry(Services(config, Metrics(), console.show_progress, self._on_model_failed))
+        self._listeners: dict[str, Listener] = {}
+        self._stop = asyncio.Event()
+        self._exit_status = 0
 
+    async def run(self, sources: list[ModelSource]) -> int:
+        for stop_signal in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(stop_signal, self._stop.set)
+        starting = asyncio.create_task(self._start(sources))
+        starting.add_done_callback(self._stop_unless_started)
+        await self._stop.wait()
 
-async def _load_and_listen(registry: Registry, http: "_HttpServer", listener: socket.socket, console: Console) -> None:
-    for model in registry:
-        await model.start(console.show_progress)
-    with _explaining_address_errors(*listener.getsockname()[:2]):
-        listener.listen(_BACKLOG)
-    await http.startup([listener])
-    console.show_ready(_example_command(registry, listener))
-    await http.main_loop()
+        has_ended = not starting.cancel()
+        # Stopping the models ends every open response with an error, which the listeners then flush.
+        await self._registry.stop()
+        await asyncio.gather(*(listener.close() for listener in self._listeners.values()))
+        if has_ended:
+            starting.result()
+        logger.info("Stopped")
+        return self._exit_status
 
+    async def _start(self, sources: list[ModelSource]) -> None:
+        settings = self._config.settings
+        inference, management = settings.inference_address, settings.management_address or settings.inference_address
+        for address in dict.fromkeys([inference, management]):
+            self._listeners[address] = Listener(address, self._config)
+        try:
+            models = [self._registry.add(source) for source in sources]
+        except Conflict as conflict:
+            raise LoadError(f"{conflict.message}; two models need two names") from None
 
-class _HttpServer(uvicorn.Server):
-    """uvicorn without its own signal handling and logging."""
+        if not settings.wait_model_loading:
+            await self._open(inference, management)
+        for model in models:
+            await model.start()
+        if settings.wait_model_loading:
+            await self._open(inference, management)
+        self._registry.services.metrics.observe_startup()
+        if management != inference:
+            logger.info("Manage models with: %s", shlex.join(self._listeners[management].curl("/models")))
+        self._console.show_ready(shlex.join(self._example_command(self._listeners[inference])))
 
-    def __init__(self, registry: Registry) -> None:
-        config = uvicorn.Config(
-            create_app(registry),
-            http="httptools",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            backlog=_BACKLOG,
-            timeout_graceful_shutdown=_SECONDS_TO_FLUSH,
-        )
-        config.load()
-        super().__init__(config)
-        self.lifespan = config.lifespan_class(config)
+    async def _open(self, inference: str, management: str) -> None:
+        error_rates = ErrorRates(self._config.settings)
+        for address, listener in self._listeners.items():
+            site = Site(self._registry, error_rates, address == inference, address == management, listener.is_local)
+            await listener.open(create_app(site))
 
+    def _stop_unless_started(self, starting: asyncio.Task[None]) -> None:
+        if not starting.cancelled() and starting.exception():
+            self._stop.set()
 
-@contextlib.contextmanager
-def _explaining_address_errors(host: str, port: int) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise LoadError(f"Cannot listen on {host} port {port}: {error.strerror}. Change --host or --port.") from None
+    def _on_model_failed(self) -> None:
+        if self._config.settings.fail_fast:
+            self._exit_status = _EXIT_ON_FAILED_MODEL
+            self._stop.set()
 
-
-def _example_command(registry: Registry, listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    first, *others = registry
-    if not first.text:
-        return shlex.join(["curl", f"{origin}/ping"])  # only the handler knows what body it takes
-    url = f"{origin}/invocations" + (f"?model_name={quote(first.config.name)}" if others else "")
-    body = json.dumps({"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}})
-    return shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", body])
+    def _example_command(self, listener: Listener) -> list[str]:
+        models = list(self._registry)
+        first = next((model for model in models if model.text and not model.text.has_formatters), None)
+        if not first:
+            return listener.curl("/ping")  # only the handler knows what body it takes
+        path = f"/predictions/{quote(first.name)}" if len(models) > 1 else "/invocations"
+        body = json.dumps({"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}})
+        return [*listener.curl(path), "-H", "Content-Type: application/json", "-d", body]

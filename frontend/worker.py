@@ -8,13 +8,16 @@ import signal
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable
-from pathlib import Path
 
-from frontend.config import ModelConfig
 from frontend.failures import WorkerLost
 from frontend.link import Link, OpenCall
+from frontend.loading.launch import Launch
 from protocol.errors import LoadError
 from protocol.messages import VERSION, Call, Content, Hello, Load, Ready, Reply
+from protocol.resources import CPU_BUDGET_VARIABLE
+
+_MAX_LINE = 2**16
+_SECONDS_TO_END = 5
 
 
 class Worker:
@@ -41,28 +44,43 @@ class Worker:
 
 
 @contextlib.asynccontextmanager
-async def run_worker(config: ModelConfig, on_progress: Callable[[str], None]) -> AsyncIterator[Worker]:
-    """Start a worker and load its handler, or raise LoadError. The process ends with the block."""
+async def run_worker(
+    launch: Launch, threads: int | None, on_progress: Callable[[str], None], on_log_line: Callable[[str], None]
+) -> AsyncIterator[Worker]:
+    """Start a worker and load its handler, or raise LoadError. The process ends with the block.
+
+    `threads` is the worker's share of the CPU budget, if it has to share.
+    """
+    defaults = {"TOKENIZERS_PARALLELISM": "false"}
+    if threads:
+        defaults |= {"OMP_NUM_THREADS": str(threads), CPU_BUDGET_VARIABLE: str(threads)}
     # Only our user can enter a temporary folder, and so reach the socket.
     with tempfile.TemporaryDirectory(prefix="rollserve-") as private, contextlib.ExitStack() as cleanup:
-        model_dir = config.folder or Path(tempfile.mkdtemp(dir=private))
         link = Link(endpoint := f"ipc://{private}/worker")
         cleanup.callback(link.close, WorkerLost("The worker was stopped"))
-        # -P keeps the model folder off the import path until our own packages are loaded. In a session of its
-        # own, the worker does not see the terminal's Ctrl-C: the frontend decides when it ends.
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-u", "-m", "djl_python.worker", endpoint),
-            stdin=asyncio.subprocess.PIPE,
-            cwd=model_dir,
-            start_new_session=True,
-        )
-        watcher = asyncio.create_task(_watch(process, link))
         try:
-            yield Worker(process.pid, link, await _load(link, config, model_dir, on_progress))
+            # -P keeps the model folder off the import path until our own packages are loaded. In a session of its
+            # own, the worker does not see the terminal's Ctrl-C: the frontend decides when it ends.
+            process = await asyncio.create_subprocess_exec(
+                *(launch.python, "-P", "-u", "-m", "djl_python.worker", endpoint),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.STDOUT,
+                cwd=launch.config.folder,
+                env=defaults | launch.environment,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise LoadError(f"Cannot start a worker in {launch.config.folder}: {error}") from None
+        watcher = asyncio.create_task(_watch(process, link))
+        relay = asyncio.create_task(_relay_log(process, on_log_line))
+        try:
+            yield Worker(process.pid, link, await _load(link, launch, on_progress))
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with whatever the handler started
-            await watcher
+            await asyncio.wait([watcher, relay], timeout=_SECONDS_TO_END)
+            relay.cancel()
 
 
 async def _watch(process: asyncio.subprocess.Process, link: Link) -> None:
@@ -71,20 +89,34 @@ async def _watch(process: asyncio.subprocess.Process, link: Link) -> None:
     link.close(WorkerLost(f"The worker {cause}"))
 
 
-async def _load(link: Link, config: ModelConfig, model_dir: Path, on_progress: Callable[[str], None]) -> Ready:
-    timeout = config.options.model_loading_timeout
+async def _relay_log(process: asyncio.subprocess.Process, on_line: Callable[[str], None]) -> None:
+    """Copy the worker's output to ours as it comes, and pass on each whole line."""
+    unfinished = b""
+    while process.stdout and (chunk := await process.stdout.read(_MAX_LINE)):
+        with contextlib.suppress(OSError):  # a closed log must not block the worker
+            sys.stderr.buffer.write(chunk)
+            sys.stderr.buffer.flush()
+        *lines, unfinished = (unfinished[-_MAX_LINE:] + chunk).split(b"\n")
+        for line in lines:
+            on_line(line.decode(errors="replace"))
+
+
+async def _load(link: Link, launch: Launch, on_progress: Callable[[str], None]) -> Ready:
+    timeout = launch.config.options.model_loading_timeout
     try:
         with link.greeting as greeting, link.open_call() as call:
             if (hello := await greeting.next_message(timeout)) != Hello():
                 raise LoadError(f"The worker greeted with {hello}, but this server speaks protocol version {VERSION}")
-            link.send(Load(id=call.id, model_dir=str(model_dir), properties=config.handler_properties))
+            link.send(Load(id=call.id, model_dir=str(launch.config.folder), properties=launch.properties))
             answer = await call.next_message(timeout, on_progress)
     except TimeoutError:
         raise LoadError(f"The load made no progress for {timeout:g} s (option.model_loading_timeout)") from None
     except WorkerLost as lost:
         raise LoadError(f"{lost.message} while it loaded the model") from None
+    if isinstance(answer, Reply):
+        raise LoadError(answer.message, 507 if answer.code == 507 else None)
     if not isinstance(answer, Ready):
-        raise LoadError(answer.message if isinstance(answer, Reply) else f"The worker sent a stray {answer.type}")
+        raise LoadError(f"The worker sent a stray {answer.type}")
     return answer
 
 

@@ -1,36 +1,94 @@
-"""Serve a handler that takes one whole request in each call."""
+"""Serve a handler that takes whole requests: one at a time, in dynamic batches, or many at once if it is async."""
 
-from frontend.failures import Failure, ItemFailed
+import asyncio
+import contextlib
+
+from frontend.batching.batcher import Batcher, Intake
+from frontend.failures import BadRequest, BatchFailed, Failure, ItemFailed, WorkerLost
 from frontend.job import Job
-from frontend.job_queue import JobQueue
 from frontend.worker import Worker, error_text
+from protocol import batch
+from protocol.messages import ASYNC_FAILURE, Content, Reply
+
+MAX_CONCURRENT_CALLS = 1000
 
 
-class PlainCalls:
-    def __init__(self) -> None:
-        self._job: Job | None = None
+class PlainCalls(Batcher):
+    """One call at a time. With a capacity above 1, a call waits up to `delay` seconds to fill."""
+
+    def __init__(self, capacity: int, delay: float) -> None:
+        super().__init__(capacity)
+        self._delay = delay
+        self._jobs: list[Job] = []
 
     @property
-    def free_slots(self) -> int:
-        return 0 if self._job else 1
+    def load(self) -> int:
+        return self.capacity if self._jobs else 0  # nothing can join a call in flight
 
-    async def run(self, queue: JobQueue, worker: Worker, timeout: float) -> None:
+    async def run(self, worker: Worker, intake: Intake) -> None:
+        queue = intake.queue
         while True:
-            await queue.wait()
-            (self._job,) = queue.take(1)
-            await _relay(self._job, worker, timeout)
-            self._job = None
+            await queue.until(lambda: queue and self in intake.takers)
+            if len(queue) < self.capacity:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self._delay - queue.longest_wait):
+                        await queue.until(lambda: not 0 < len(queue) < self.capacity)
+            self._jobs = queue.take(self.capacity if self in intake.takers else 0)
+            if self._jobs and self.capacity > 1:
+                intake.metrics.observe_dynamic_batch(len(self._jobs))
+            if len(self._jobs) == 1:
+                await _relay(self._jobs[0], worker, intake.timeout)
+            elif self._jobs:
+                _distribute(await worker.call(*_join(self._jobs), intake.timeout), self._jobs)
+            self._jobs = []
+            queue.notify()
 
     def fail(self, failure: Failure) -> None:
-        if self._job:
-            self._job.end(failure)
-        self._job = None
+        while self._jobs:
+            self._jobs.pop().end(failure)
 
 
-async def _relay(job: Job, worker: Worker, timeout: float) -> None:
+class ConcurrentCalls(Batcher):
+    """A call for each job, with no timeout: an async handler that waits does not hold the others up."""
+
+    def __init__(self) -> None:
+        super().__init__(MAX_CONCURRENT_CALLS)
+        self._calls: dict[Job, asyncio.Task[None]] = {}
+
+    @property
+    def load(self) -> int:
+        return len(self._calls)
+
+    async def run(self, worker: Worker, intake: Intake) -> None:
+        async def serve(job: Job) -> None:
+            with contextlib.suppress(WorkerLost):  # `fail` follows
+                await _relay(job, worker, None)
+                del self._calls[job]
+                intake.queue.notify()
+
+        while True:
+            await intake.queue.until(lambda: intake.share_of(self))
+            for job in intake.queue.take(intake.share_of(self)):
+                self._calls[job] = asyncio.create_task(serve(job))
+
+    def fail(self, failure: Failure) -> None:
+        if isinstance(failure, WorkerLost):
+            failure = BatchFailed(failure.message, 500, "Inference Engine Failure")
+        while self._calls:
+            job, call = self._calls.popitem()
+            job.end(failure)
+            call.cancel()
+
+
+async def _relay(job: Job, worker: Worker, timeout: float | None) -> None:
+    if job.has_ended:
+        return
     with worker.start_call(job.properties, job.content) as call:
+        job.on_end = call.abandon
         reply = await call.next_reply(timeout)
-        job.status, job.headers, job.on_end = reply.code, reply.properties, call.abandon
+        job.status, job.headers = reply.code, reply.properties
+        if reply.message == ASYNC_FAILURE:
+            job.end(BatchFailed(error_text(reply), reply.code, ASYNC_FAILURE))
         job.write(reply.body)
         while not reply.last:
             reply = await call.next_reply(timeout)
@@ -38,4 +96,34 @@ async def _relay(job: Job, worker: Worker, timeout: float) -> None:
                 job.end(ItemFailed(error_text(reply), reply.code))
             job.write(reply.body)
         job.on_end = None
+        job.end()
+
+
+def _join(jobs: list[Job]) -> tuple[dict[str, str], Content]:
+    properties, content = {batch.BATCH_SIZE: str(len(jobs))}, []
+    for index, job in enumerate(jobs):
+        properties |= {batch.item_key(index, name): value for name, value in job.properties.items()}
+        content += [(batch.item_key(index, name), value) for name, value in job.content]
+    return properties, content
+
+
+def _distribute(reply: Reply, jobs: list[Job]) -> None:
+    places = [batch.split_reply_key(key) for key, _ in reply.content]
+    bodies = {place[0]: value for place, (_, value) in zip(places, reply.content, strict=True) if place}
+    is_complete = len(reply.content) == len(jobs) and bodies.keys() == set(range(len(jobs)))
+    for job in jobs:
+        job.status = reply.code
+    for key, value in reply.properties.items():
+        index, name = batch.split_reply_key(key) or (None, key)
+        for job in jobs if index is None else jobs[index : index + 1]:
+            if name == "status" and index is not None:
+                job.status = int(value) if value.isdecimal() and 200 <= int(value) <= 599 else job.status
+            else:
+                job.headers[name] = value
+
+    for index, job in enumerate(jobs):
+        if reply.code < 300 and not is_complete:
+            expected = f"one entry for each of the batch's {len(jobs)} requests, added with batch_index"
+            job.end(BadRequest(f"The handler must answer with {expected}, but gave {len(reply.content)} entries"))
+        job.write(bodies[index] if is_complete and reply.code < 300 else reply.body)
         job.end()

@@ -7,9 +7,9 @@ reset. So a request that ends early keeps its position, with its output discarde
 import logging
 from dataclasses import dataclass
 
+from frontend.batching.batcher import Batcher, Intake
 from frontend.failures import BatchFailed, Failure, ItemFailed
 from frontend.job import Job
-from frontend.job_queue import JobQueue
 from frontend.worker import Worker, error_text
 from protocol import batch
 from protocol.errors import ProtocolError
@@ -24,24 +24,34 @@ class _Position:
     has_failed: bool = False  # the worker sent an error without `last`
 
 
-class RollingBatch:
+class RollingBatch(Batcher):
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        super().__init__(capacity)
         self._positions: list[_Position] = []
         self._needs_reset = False
+        self._statistics: dict[str, str] = {}
 
     @property
-    def free_slots(self) -> int:
-        return self._capacity - len(self._positions)
+    def load(self) -> int:
+        return len(self._positions)
 
-    async def run(self, queue: JobQueue, worker: Worker, timeout: float) -> None:
-        """Step until the worker is lost. Nothing yields between a reply and the next step, so clients come second."""
+    @property
+    def kv_usage(self) -> float:
+        used, capacity = (self._statistics.get(key, "") for key in (batch.KV_USED, batch.KV_CAPACITY))
+        return int(used) / max(1, int(capacity)) if self._positions and (used + capacity).isdecimal() else 0
+
+    async def run(self, worker: Worker, intake: Intake) -> None:
+        """Nothing yields between a reply and the next step, so the worker is busy again before clients are written."""
         can_cancel = CAN_CANCEL in worker.ready.capabilities
         while True:
-            if not self._positions:
-                await queue.wait()
-            properties, content = self.next_step(queue.take(self.free_slots), can_cancel)
-            self.apply(await worker.call(properties, content, timeout))
+            await intake.queue.until(lambda: self._positions or intake.share_of(self))
+            properties, content = self.next_step(intake.queue.take(intake.share_of(self)), can_cancel)
+            size = self.load
+            self.apply(reply := await worker.call(properties, content, intake.timeout))
+            self._statistics = reply.properties
+            intake.metrics.observe_step(size, reply.properties)
+            if self.load < size:
+                intake.queue.notify()
 
     def next_step(self, newcomers: list[Job], can_cancel: bool) -> tuple[dict[str, str], Content]:
         known = len(self._positions)
@@ -56,7 +66,9 @@ class RollingBatch:
 
         for index, job in enumerate(newcomers, start=known):
             properties |= {batch.item_key(index, name): value for name, value in job.properties.items()}
-            content += [(batch.item_key(index, name), value) for name, value in job.content if name != "seed"]
+            # Every item has a `data`, even one that came as a form with other fields.
+            entries = job.content if any(name == "data" for name, _ in job.content) else [*job.content, ("data", b"")]
+            content += [(batch.item_key(index, name), value) for name, value in entries if name != "seed"]
             content.append((batch.item_key(index, "seed"), str(job.seed).encode()))
             job.content = []  # a long generation need not keep its body
             self._positions.append(_Position(job))
@@ -71,12 +83,13 @@ class RollingBatch:
             return
 
         for key, value in reply.properties.items():
-            if (header := batch.split_reply_header_key(key)) and header[0] < len(items):
+            if (header := batch.split_reply_key(key)) and header[0] < len(items):
                 self._positions[header[0]].job.headers[header[1]] = value
         for position, item in zip(self._positions, items, strict=True):
             if item.code:
                 position.job.end(ItemFailed(item.error, item.code))
                 position.has_failed = True
+            position.job.count_tokens(item.tokens)
             position.job.write(item.events if position.job.is_typed else item.data)
             if item.last:
                 position.job.end()
@@ -87,7 +100,6 @@ class RollingBatch:
             self._positions, self._needs_reset = [], True
 
     def fail(self, failure: Failure) -> None:
-        """End the requests that the worker was sent. Those still in the queue are unharmed."""
         for position in self._positions:
             position.job.end(failure)
         self._positions, self._needs_reset = [], True

@@ -1,46 +1,87 @@
 """DJL Serving's inference routes. The body goes to the handler untouched, and its reply comes back the same way."""
 
+import asyncio
 import json
 from typing import Any
 
-from fastapi import APIRouter
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
+from starlette.routing import Route
 
 from frontend.exchange import JobResponse, read_body
-from frontend.failures import BatchFailed, Failure, ItemFailed
+from frontend.failures import BadRequest, BatchFailed, Failure, ItemFailed
+from frontend.forms import is_form, read_form
 from frontend.job import Job
 from frontend.model import ServedModel
-from frontend.registry import Registry
+from frontend.site import site_of
 from protocol import batch
-
-router = APIRouter()
+from protocol.messages import Content
 
 # Headers become the call's properties, so a client must not be able to send these.
-_RESERVED_PROPERTIES = {batch.BATCH_SIZE, batch.RESET, batch.TYPED, batch.CANCELLED, "handler"}
+_RESERVED_PROPERTIES = {
+    batch.BATCH_SIZE,
+    batch.RESET,
+    batch.TYPED,
+    batch.CANCELLED,
+    "input_formatter",
+    "output_formatter",
+}
+_MODEL_FIELDS = "model_name", "model_version"
 
 
-@router.get("/ping")
-async def ping(request: Request) -> Response:
-    """200 when every model can serve."""
-    registry: Registry = request.app.state.registry
-    statuses = {model.config.name: {"status": "Healthy" if model.is_healthy else "Unhealthy"} for model in registry}
-    return JSONResponse(statuses, 200 if all(model.is_healthy for model in registry) else 503)
-
-
-@router.post("/invocations")
 async def invocations(request: Request) -> Response:
-    registry: Registry = request.app.state.registry
-    model = registry.find(request.query_params.get("model_name") or request.headers.get("model_name"))
-    model.check_room()
-    return invoke(request, model, await read_body(request, model.config.settings.max_request_size))
+    content = await read_content(request)
+    return invoke(request, find_named_model(request, content), content)
 
 
-def invoke(request: Request, model: ServedModel, body: bytes) -> Response:
-    properties = {name: value for name, value in request.headers.items() if name not in _RESERVED_PROPERTIES}
-    properties["requestId"] = request.state.request_id
-    content = [(name, value.encode()) for name, value in request.query_params.multi_items() if name != "data"]
-    model.submit(job := Job(properties, [*content, ("data", body)]))
+async def predictions(request: Request) -> Response:
+    model = site_of(request).registry.find(request.path_params["name"], request.path_params.get("version"))
+    model.check_room()  # before the body is read
+    return invoke(request, model, await read_content(request))
+
+
+_METHODS = ["POST", "GET", "PUT", "PATCH", "DELETE"]
+ROUTES = [
+    Route("/invocations", invocations, methods=_METHODS),
+    Route("/predictions/{name}", predictions, methods=_METHODS),
+    Route("/predictions/{name}/{version}", predictions, methods=_METHODS),
+    Route("/models/{name}/invoke", predictions, methods=["POST", "GET"]),
+]
+
+
+async def read_content(request: Request) -> Content:
+    """The query's fields, then the form's or else the body as `data`."""
+    body = await read_body(request, site_of(request).settings.max_request_size)
+    content_type = request.headers.get("content-type", "")
+    content = [("data", body)]
+    if is_form(content_type, body):
+        content = await asyncio.to_thread(read_form, content_type, body)
+    if not request.scope["query_string"]:
+        return content
+    query = [(name, value.encode()) for name, value in request.query_params.multi_items()]
+    # Handlers read the first `data`. It is the body's, unless there is no body.
+    return [(name, value) for name, value in query if name != "data" or not body] + content
+
+
+def read_model_fields(request: Request, content: Content) -> list[str | None]:
+    fields = {name: value.decode(errors="replace") for name, value in reversed(content) if name in _MODEL_FIELDS}
+    return [fields.get(name) or request.headers.get(name) for name in _MODEL_FIELDS]
+
+
+def find_named_model(request: Request, content: Content) -> ServedModel:
+    return site_of(request).registry.find(*read_model_fields(request, content))
+
+
+def invoke(request: Request, model: ServedModel, content: Content) -> Response:
+    properties = dict(request.headers.items())
+    for attribute in properties.get("x-amzn-sagemaker-custom-attributes", "").split(";"):
+        name, equals, value = attribute.partition("=")
+        if equals:
+            properties[name.strip()] = value.strip()
+    if "handler" in properties and not site_of(request).settings.allow_request_handler_override:
+        raise BadRequest("The header 'handler' is refused unless ALLOW_REQUEST_HANDLER_OVERRIDE is true")
+    properties = {name: value for name, value in properties.items() if name.lower() not in _RESERVED_PROPERTIES}
+    model.submit(job := Job(properties | {"requestId": request.state.request_id}, content))
     return _HandlerResponse([job])
 
 
@@ -49,7 +90,7 @@ def error_body(failure: Failure) -> dict[str, Any]:
         return {"code": failure.status, "error": failure.message}
     if isinstance(failure, BatchFailed):
         empty = {"properties": {}, "content": {"keys": [], "values": []}, "cancelled": False}
-        return {"code": failure.status, "message": "Batch inference failed", "error": failure.message} | empty
+        return {"code": failure.status, "message": failure.title, "error": failure.message} | empty
     return {"code": failure.status, "type": failure.djl_type, "message": failure.message}
 
 

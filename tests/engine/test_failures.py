@@ -45,13 +45,13 @@ def test_nan_logits_fail_their_request_alone(service):
     poisoned, bystander = run(service, "A cat sat", "A dog sat")
     assert (poisoned.code, "NaN" in poisoned.error) == (424, True)
     assert [bystander] == run(service, "A dog sat")
-    assert service.generator.engine.scheduler.pool.in_use == 0
+    assert service.rolling_batch.generator.engine.scheduler.pool.in_use == 0
 
 
 def test_a_reset_after_a_failed_step_serves_the_newcomers_in_it(service, monkeypatch):
     expected = run(service, "A dog sat")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(service.generator.engine.runner, "forward", lambda *_: 1 / 0)
+        patch.setattr(service.rolling_batch.generator.engine.runner, "forward", lambda *_: 1 / 0)
         run(service, "One", "Two")
     assert run(service, "A dog sat", reset_rollingbatch="true") == expected
-    assert service.generator.engine.scheduler.pool.in_use == 0
+    assert service.rolling_batch.generator.engine.scheduler.pool.in_use == 0

@@ -69,7 +69,7 @@ def test_the_worker_ends_with_a_killed_frontend():
 
 def test_a_busy_port(smol):
     line = only_error(Server(command=(ROLLSERVE, "serve", "--port", str(smol.port))))
-    assert f"port {smol.port}: Address already in use" in line
+    assert f":{smol.port}: Address already in use" in line
 
 
 @pytest.mark.parametrize("model", ["nobody/no-such-model", "not a valid id", "./no-such-folder"])

@@ -30,15 +30,16 @@ def test_maps_round_trip(pairs):
 @pytest.mark.parametrize(
     ("raw", "item"),
     [
-        (encode_map({"data": "a", "last": "tRuE", "content_type": "x"}), Item(b"a", True)),
+        (encode_map({"data": "a", "last": "tRuE", "content_type": "x"}), Item(b"a", True, tokens=1)),
         (encode_map({"data": "", "last": False}), Item()),
         (encode_map({"data": "a", "last": True, "code": 400, "error": "no"}), Item(b"", True, 400, "no")),
-        (encode_map({"data": "a", "code": 200}), Item(b"a")),
-        (legacy("a", False), Item(b"a")),
+        (encode_map({"data": "a", "code": 200}), Item(b"a", tokens=1)),
+        (encode_map({"data": "", "tokens": 3}), Item(tokens=3)),
+        (legacy("a", False), Item(b"a", tokens=1)),
         (legacy('{"code": 424, "error": "no"}'), Item(b"", True, 424, "no")),
-        (legacy('{"code": 404}'), Item(b'{"code": 404}', True)),
-        (legacy('{"code": 404, "error": "x"}', False), Item(b'{"code": 404, "error": "x"}')),
-        (legacy('{"code": 404, "error": "x", "a": 1}'), Item(b'{"code": 404, "error": "x", "a": 1}', True)),
+        (legacy('{"code": 404}'), Item(b'{"code": 404}', True, tokens=1)),
+        (legacy('{"code": 404, "error": "x"}', False), Item(b'{"code": 404, "error": "x"}', tokens=1)),
+        (legacy('{"code": 404, "error": "x", "a": 1}'), Item(b'{"code": 404, "error": "x", "a": 1}', True, tokens=1)),
     ],
 )
 def test_reply_items(raw, item):

@@ -3,9 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from frontend.batching.rolling_batch import RollingBatch
 from frontend.failures import BatchFailed
 from frontend.job import Job
-from frontend.rolling_batch import RollingBatch
 from protocol.batch import encode_map, split_positions
 from protocol.messages import Reply
 

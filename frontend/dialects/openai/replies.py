@@ -1,16 +1,17 @@
-"""Render token events as a text completion. A whole reply is a stream's pieces, joined."""
+"""Render token events as a completion or a chat completion. A whole reply is a stream's pieces, joined."""
 
 import time
 import uuid
+from abc import abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from frontend.dialects.openai import wire
-from frontend.dialects.openai.schema import Completion, StreamOptions
+from frontend.dialects.openai.schema import Generation, StreamOptions
 from frontend.exchange import JobResponse
 from frontend.failures import Failure
 from frontend.job import Job
-from protocol.generation import TokenEvent, decode_events
+from protocol.generation import GenerationRequest, TokenEvent, decode_events
 
 
 @dataclass
@@ -19,28 +20,142 @@ class _Choice:
     echo: str  # the prompt's text, until it is sent
     events: list[TokenEvent] = field(default_factory=list)  # not yet sent
     offset: int = 0
+    has_begun: bool = False
     finish_reason: str | None = None
 
-    def take(self, with_logprobs: bool) -> dict[str, Any]:
-        text = self.echo + "".join(event.text for event in self.events if not event.in_prompt)
-        logprobs = self._logprobs() if with_logprobs else None
-        self.echo, self.events = "", []
-        return {"index": self.index, "text": text, "logprobs": logprobs, "finish_reason": self.finish_reason}
 
-    def _logprobs(self) -> dict[str, Any]:
-        offsets = []
-        for event in self.events:
-            offsets.append(self.offset)
-            self.offset += len(event.piece)
+class _GenerationResponse(JobResponse):
+    id_prefix: ClassVar[str]
+    kind: ClassVar[str]
+    streamed_kind: ClassVar[str]
+
+    def __init__(
+        self, jobs: list[Job], requests: list[GenerationRequest], body: Generation, model: str, echoes: list[str]
+    ) -> None:
+        super().__init__(jobs)
+        self.asked = body
+        self._options = body.stream_options or StreamOptions()
+        self._choices = [_Choice(index, echoes[index // body.n]) for index in range(len(jobs) * body.n)]
+        self._begun = 0
+        self._prompt_tokens = sum(len(request.prompt_ids) for request in requests)
+        self._completion_tokens = 0
+        self._envelope = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.streamed_kind if body.stream else self.kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    @abstractmethod
+    def render_text(self, choice: _Choice, text: str) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def render_logprobs(self, choice: _Choice) -> dict[str, Any]: ...
+
+    def head(self) -> tuple[int, dict[str, str]]:
+        if self.asked.stream:
+            return 200, {"content-type": "text/event-stream", "x-accel-buffering": "no"}
+        return 200, {"content-type": "application/json"}
+
+    def render_chunk(self, job_index: int, chunk: bytes) -> bytes:
+        choices = self._choices[job_index * self.asked.n : (job_index + 1) * self.asked.n]
+        rendered = b""
+        for event in decode_events(chunk):
+            if event.in_prompt:
+                for choice in choices:
+                    choice.events.append(event)
+            else:
+                self._add(choices[event.sequence], event)
+                rendered += self._stream(choices[event.sequence]) if self.asked.stream else b""
+        return rendered
+
+    def render_end(self) -> bytes:
+        if not self.asked.stream:
+            return wire.dump(self._envelope | {"choices": list(map(self._take, self._choices)), "usage": self._usage()})
+        usage = self._envelope | {"choices": [], "usage": self._usage()}
+        return (wire.event(usage) if self._options.include_usage else b"") + wire.DONE
+
+    def render_late_failure(self, failure: Failure) -> bytes:
+        return wire.event(wire.error_body(failure)) + wire.DONE
+
+    def _add(self, choice: _Choice, event: TokenEvent) -> None:
+        if self.asked.max_tokens == 0:
+            choice.finish_reason = "length"
+        else:
+            choice.events.append(event)
+            choice.finish_reason = event.finish_reason and ("length" if event.finish_reason == "length" else "stop")
+            self._completion_tokens += 1
+
+    def _stream(self, choice: _Choice) -> bytes:
+        """Choices must first appear in index order, or OpenAI's client cannot accumulate them."""
+        rendered = self._event(choice) if choice.has_begun else b""
+        while self._begun < len(self._choices) and self._has_token(waiting := self._choices[self._begun]):
+            rendered += self._event(waiting)
+            self._begun += 1
+        return rendered
+
+    @staticmethod
+    def _has_token(choice: _Choice) -> bool:
+        return bool(choice.finish_reason or (choice.events and not choice.events[-1].in_prompt))
+
+    def _event(self, choice: _Choice) -> bytes:
+        chunk = self._envelope | {"choices": [self._take(choice)]}
+        if self._options.include_usage:
+            chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
+        return wire.event(chunk)
+
+    def _take(self, choice: _Choice) -> dict[str, Any]:
+        text = self.render_text(
+            choice, choice.echo + "".join(each.text for each in choice.events if not each.in_prompt)
+        )
+        logprobs = None if self.asked.alternatives is None else self.render_logprobs(choice)
+        choice.echo, choice.events, choice.has_begun = "", [], True
+        return {"index": choice.index, **text, "logprobs": logprobs, "finish_reason": choice.finish_reason}
+
+    def _usage(self) -> dict[str, int]:
         return {
-            "tokens": [event.piece for event in self.events],
-            "token_logprobs": [event.logprob for event in self.events],
-            "top_logprobs": [_top_logprobs(event) for event in self.events],
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+        }
+
+
+class CompletionResponse(_GenerationResponse):
+    id_prefix, kind, streamed_kind = "cmpl", "text_completion", "text_completion"
+
+    def render_text(self, choice: _Choice, text: str) -> dict[str, Any]:
+        return {"text": text}
+
+    def render_logprobs(self, choice: _Choice) -> dict[str, Any]:
+        offsets = []
+        for event in choice.events:
+            offsets.append(choice.offset)
+            choice.offset += len(event.piece)
+        return {
+            "tokens": [event.piece for event in choice.events],
+            "token_logprobs": [event.logprob for event in choice.events],
+            "top_logprobs": [_top_by_text(event) for event in choice.events],
             "text_offset": offsets,
         }
 
 
-def _top_logprobs(event: TokenEvent) -> dict[str, float] | None:
+class ChatResponse(_GenerationResponse):
+    id_prefix, kind, streamed_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def render_text(self, choice: _Choice, text: str) -> dict[str, Any]:
+        role = {} if choice.has_begun else {"role": "assistant"}
+        return {"delta" if self.asked.stream else "message": role | {"content": text}}
+
+    def render_logprobs(self, choice: _Choice) -> dict[str, Any]:
+        entries = [
+            _entry(event.piece, event.logprob)
+            | {"top_logprobs": [_entry(piece, value) for _, piece, value in event.top]}
+            for event in choice.events
+        ]
+        return {"content": entries}
+
+
+def _top_by_text(event: TokenEvent) -> dict[str, float] | None:
     if event.logprob is None:
         return None
     top: dict[str, float] = {}
@@ -50,64 +165,5 @@ def _top_logprobs(event: TokenEvent) -> dict[str, float] | None:
     return top
 
 
-class CompletionResponse(JobResponse):
-    def __init__(self, jobs: list[Job], body: Completion, model: str, echoes: list[str], prompt_tokens: int) -> None:
-        super().__init__(jobs)
-        self._body = body
-        self._options = body.stream_options or StreamOptions()
-        self._choices = [_Choice(index, echoes[index // body.n]) for index in range(len(jobs) * body.n)]
-        self._prompt_tokens = prompt_tokens
-        self._completion_tokens = 0
-        self._envelope = {
-            "id": f"cmpl-{uuid.uuid4().hex}",
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
-
-    def head(self) -> tuple[int, dict[str, str]]:
-        if self._body.stream:
-            return 200, {"content-type": "text/event-stream", "x-accel-buffering": "no"}
-        return 200, {"content-type": "application/json"}
-
-    def render_chunk(self, job_index: int, chunk: bytes) -> bytes:
-        choices = self._choices[job_index * self._body.n : (job_index + 1) * self._body.n]
-        rendered = b""
-        for event in decode_events(chunk):
-            if event.in_prompt:
-                for choice in choices:
-                    choice.events.append(event)
-            else:
-                rendered += self._add(choices[event.sequence], event)
-        return rendered
-
-    def render_end(self) -> bytes:
-        if not self._body.stream:
-            choices = [choice.take(self._body.logprobs is not None) for choice in self._choices]
-            return wire.dump(self._envelope | {"choices": choices, "usage": self._usage()})
-        usage = self._envelope | {"choices": [], "usage": self._usage()}
-        return (wire.event(usage) if self._options.include_usage else b"") + wire.DONE
-
-    def render_late_failure(self, failure: Failure) -> bytes:
-        return wire.event(wire.error_body(failure)) + wire.DONE
-
-    def _add(self, choice: _Choice, event: TokenEvent) -> bytes:
-        if not self._body.max_tokens:
-            choice.finish_reason = "length"
-        else:
-            choice.events.append(event)
-            choice.finish_reason = event.finish_reason and ("length" if event.finish_reason == "length" else "stop")
-            self._completion_tokens += 1
-        if not self._body.stream:
-            return b""
-        chunk = self._envelope | {"choices": [choice.take(self._body.logprobs is not None)]}
-        if self._options.include_usage:
-            chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
-        return wire.event(chunk)
-
-    def _usage(self) -> dict[str, int]:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-        }
+def _entry(piece: str, logprob: float | None) -> dict[str, Any]:
+    return {"token": piece, "logprob": logprob, "bytes": list(piece.encode())}

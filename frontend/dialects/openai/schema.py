@@ -1,13 +1,14 @@
 """Requests in OpenAI's shape, and the typed request that each stands for."""
 
 import secrets
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, field_validator
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, field_validator
 
 from protocol import generation
 from protocol.errors import InvalidRequest
-from protocol.generation import GenerationRequest, ModelInfo, Sampling
+from protocol.generation import GenerationRequest, Sampling
+from protocol.model_info import ModelInfo
 from protocol.schema import Schema
 
 MAX_PROMPTS = 256
@@ -26,9 +27,10 @@ class StreamOptions(Schema):
     continuous_usage_stats: bool = False
 
 
-class Completion(Schema):
-    prompt: list[Any]  # of strings, or of id lists
-    max_tokens: NonNegativeInt = 16
+class Generation(Schema):
+    """The fields that completions and chats share."""
+
+    max_tokens: int | None = None  # None is the rest of the context
     min_tokens: NonNegativeInt = 0
     n: generation.SequenceCount = 1
     best_of: generation.SequenceCount | None = None
@@ -47,12 +49,72 @@ class Completion(Schema):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    add_special_tokens: bool = True
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] = 0
     echo: bool = False
-    logprobs: generation.TopLogprobs | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many to list for each token; None if logprobs are not wanted at all."""
+        raise NotImplementedError
+
+    @classmethod
+    def read(cls, fields: dict[str, Any], model: ModelInfo) -> Self:
+        for name, neutral in _NOT_SUPPORTED.items():
+            if fields.get(name) not in (None, neutral):
+                raise InvalidRequest(name, "is not supported")
+        body = cls.parse(model.sampling_defaults | {key: value for key, value in fields.items() if value is not None})
+        for is_wrong, field, problem in body._rules():
+            if is_wrong:
+                raise InvalidRequest(field, problem)
+        model.check_ids("logit_bias", body.logit_bias)
+        model.check_ids("stop_token_ids", body.stop_token_ids)
+        return body
+
+    def _rules(self) -> list[tuple[object, str, str]]:
+        return [
+            (self.stream_options and not self.stream, "stream_options", "needs stream to be true"),
+            (
+                self.max_tokens is not None and self.min_tokens > self.max_tokens,
+                "min_tokens",
+                "must be at most max_tokens",
+            ),
+            (self.best_of not in (None, self.n), "best_of", "is supported only when it equals n"),
+        ]
+
+    def to_generation_request(self, prompt_field: str, prompt_ids: list[int], model: ModelInfo) -> GenerationRequest:
+        least = max(1, self.max_tokens or 0)  # an echo alone still takes a step, whose token is not shown
+        kept = max(1, model.max_model_len - least) if self.truncate_prompt_tokens < 0 else self.truncate_prompt_tokens
+        prompt_ids = prompt_ids[-kept:]
+        room = model.room_after(prompt_field, prompt_ids)
+        model.check_room("max_tokens", prompt_ids, least)
+        sampling = self.model_dump(include=set(Sampling.model_fields))
+        return GenerationRequest(
+            prompt_ids=prompt_ids,
+            max_new_tokens=room if self.max_tokens is None else least,
+            min_new_tokens=min(self.min_tokens, room),
+            sequences=self.n,
+            sampling=Sampling(**sampling | {"seed": secrets.randbits(63) if self.seed is None else self.seed}),
+            stop_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            stop_strings=self.stop,
+            keep_stop_string=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            top_logprobs=self.alternatives or 0,
+            score_prompt=self.echo and self.alternatives is not None,
+        )
+
+
+class Completion(Generation):
+    prompt: list[Any]  # of strings, or of id lists
+    max_tokens: NonNegativeInt = 16
+    logprobs: generation.TopLogprobs | None = None
+    add_special_tokens: bool = True
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -65,44 +127,28 @@ class Completion(Schema):
             raise ValueError("must be a string, a list of token ids, or a list of either")
         return prompts
 
-    @classmethod
-    def read(cls, fields: dict[str, Any], model: ModelInfo) -> "Completion":
-        for name, neutral in _NOT_SUPPORTED.items():
-            if fields.get(name) not in (None, neutral):
-                raise InvalidRequest(name, "is not supported")
-        body = cls.parse(model.sampling_defaults | {key: value for key, value in fields.items() if value is not None})
-        for is_wrong, field, problem in (
-            (body.stream_options and not body.stream, "stream_options", "needs stream to be true"),
-            (body.max_tokens == 0 and not body.echo, "max_tokens", "must be at least 1 without echo"),
-            (body.min_tokens > body.max_tokens, "min_tokens", f"must be at most max_tokens, {body.max_tokens}"),
-            (body.best_of not in (None, body.n), "best_of", "is supported only when it equals n"),
-        ):
-            if is_wrong:
-                raise InvalidRequest(field, problem)
-        model.check_ids("logit_bias", body.logit_bias)
-        model.check_ids("stop_token_ids", body.stop_token_ids)
-        return body
+    def _rules(self) -> list[tuple[object, str, str]]:
+        return [
+            (self.max_tokens == 0 and not self.echo, "max_tokens", "must be at least 1 without echo"),
+            *super()._rules(),
+        ]
 
-    def to_generation_request(self, prompt_ids: list[int], model: ModelInfo) -> GenerationRequest:
-        new_tokens = max(1, self.max_tokens)  # an echo alone still takes a step, whose token is not shown
-        kept = (
-            max(1, model.max_model_len - new_tokens) if self.truncate_prompt_tokens < 0 else self.truncate_prompt_tokens
-        )
-        prompt_ids = prompt_ids[-kept:]
-        model.room_after("prompt", prompt_ids)
-        model.check_room("max_tokens", prompt_ids, new_tokens)
-        sampling = self.model_dump(include=set(Sampling.model_fields))
-        return GenerationRequest(
-            prompt_ids=prompt_ids,
-            max_new_tokens=new_tokens,
-            min_new_tokens=self.min_tokens,
-            sequences=self.n,
-            sampling=Sampling(**sampling | {"seed": secrets.randbits(63) if self.seed is None else self.seed}),
-            stop_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-            stop_strings=self.stop,
-            keep_stop_string=self.include_stop_str_in_output,
-            skip_special_tokens=self.skip_special_tokens,
-            top_logprobs=self.logprobs or 0,
-            score_prompt=self.echo and self.logprobs is not None,
-        )
+
+class Chat(Generation):
+    """The messages are read apart, as a `Conversation`."""
+
+    max_tokens: PositiveInt | None = Field(None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
+    logprobs: bool = False
+    top_logprobs: generation.TopLogprobs = 0
+    add_special_tokens: bool = False  # the template writes its own
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    def _rules(self) -> list[tuple[object, str, str]]:
+        return [
+            (self.top_logprobs and not self.logprobs, "top_logprobs", "needs logprobs to be true"),
+            (self.echo, "echo", "is not supported in a chat"),
+            *super()._rules(),
+        ]

@@ -1,0 +1,124 @@
+"""A model's keys, gathered from every source in order of strength."""
+
+import difflib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AliasChoices, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from frontend.config import variables
+from frontend.config.entries import layer, parse_entries
+from frontend.config.server import ServerConfig, ServerSettings
+from frontend.loading.artifacts import hub_id
+from protocol.compatibility import FOREIGN_OPTIONS, Finding
+from protocol.errors import LoadError
+from protocol.properties import OPTION, Entries, Entry, options_from_environment, read_properties, with_prefix
+from protocol.settings import Options, Seconds, Settings
+
+MAX_WORKERS = 256
+MODEL_ID = "option.model_id"
+
+_PYTHON_ENGINES = "Python", "MPI", "DeepSpeed", "FasterTransformer"
+_SERVER_DEFAULTS = "job_queue_size", "batch_size", "max_batch_delay", "max_idle_time", "reserved_memory_mb"
+
+WorkerCount = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
+
+
+class ModelSettings(Settings):
+    """Keys with no prefix."""
+
+    engine: str = "Python"
+    job_queue_size: NonNegativeInt = 1000
+    batch_size: int = Field(1, ge=1, le=999, validation_alias=AliasChoices("batch_size", "max_dynamic_batch_size"))
+    max_batch_delay: NonNegativeFloat = 100  # milliseconds
+    min_workers: WorkerCount = Field(1, validation_alias=AliasChoices("cpu.minWorkers", "minWorkers"))
+    max_workers: WorkerCount | None = Field(None, validation_alias=AliasChoices("cpu.maxWorkers", "maxWorkers"))
+    max_idle_time: Seconds = 60
+    retry_threshold: NonNegativeInt | None = None
+    required_memory_mb: NonNegativeInt = 0
+    reserved_memory_mb: NonNegativeInt = 500
+    metric_dimension: str | None = None
+    log_request_metric: bool = False
+    metrics_aggregation: PositiveInt = 1000
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """What is known of a model before its folder is read."""
+
+    url: str
+    name: str
+    version: str | None = None
+    overrides: Entries = field(default_factory=dict)  # from the command line or the registration
+    fallbacks: Entries = field(default_factory=dict)
+    is_startup: bool = True
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    folder: Path
+    entries: Entries
+    settings: ModelSettings
+    options: Options
+    findings: list[Finding]
+
+
+def read_model_config(source: ModelSource, folder: Path, server: ServerConfig) -> ModelConfig:
+    environment = server.environment
+    file = read_properties(folder / "serving.properties")
+    if "option.s3url" in file:
+        file.setdefault(MODEL_ID, file["option.s3url"])
+    entries = layer(
+        [ModelSettings, Options],
+        {key: server.entries[key] for key in _SERVER_DEFAULTS if key in server.entries},
+        variables.model_fallbacks(environment) | source.fallbacks,
+        with_prefix(environment, "ARGS_") | options_from_environment(environment),
+        {key: entry for key, entry in file.items() if entry.value.strip() or key != MODEL_ID},
+        variables.model_overrides(environment),
+        {MODEL_ID: Entry(named, "the model's name")} if (named := hub_id(source.url)) else {},
+        {key: entry for key, entry in source.overrides.items() if key not in ServerSettings.model_fields},
+    )
+    settings = parse_entries(ModelSettings, {key: entries[key] for key in entries if not key.startswith(OPTION)})
+    entries |= _implied(entries, settings, folder)
+    if settings.engine not in _PYTHON_ENGINES:
+        raise LoadError(f"engine={settings.engine!r} runs in DJL's JVM, and only Python handlers are served here")
+    findings = [*_near_misses(entries), *_explain_model_id(entries, source)]
+    return ModelConfig(folder, entries, settings, parse_entries(Options, entries), findings)
+
+
+def _implied(entries: Entries, settings: ModelSettings, folder: Path) -> Entries:
+    implied = {}
+    if settings.batch_size > 1 and (MODEL_ID in entries or (folder / "config.json").is_file()):
+        implied["option.rolling_batch"] = Entry("disable", "batch_size above 1")
+    degree = entries.get("option.tensor_parallel_degree")
+    if degree and degree.value.strip() == "max":
+        implied["option.tensor_parallel_degree"] = Entry("1", f"max, in {degree.source}")
+    return implied
+
+
+def _explain_model_id(entries: Entries, source: ModelSource) -> Iterator[Finding]:
+    if MODEL_ID in source.fallbacks and not hub_id(source.url):
+        winner = entries[MODEL_ID]
+        loser = "" if winner is source.fallbacks[MODEL_ID] else ", which beats HF_MODEL_ID"
+        yield Finding("info", f"{MODEL_ID} is {winner.value.strip()!r}, from {winner.source}{loser}")
+
+
+def _near_misses(entries: Entries) -> Iterator[Finding]:
+    options = [key for keys in Options.spellings().values() for key in keys]
+    known = {OPTION + key for key in (*options, *FOREIGN_OPTIONS, "s3url", "batch_size", "env", "enable_venv")}
+    known |= {key for keys in ModelSettings.spellings().values() for key in keys}
+    by_stem = {_stem(key): key for key in sorted(known, key=lambda key: not key.startswith(OPTION))}
+    for key, entry in entries.items():
+        if key in known or key in options or key.startswith("gpu."):
+            continue
+        if key in ServerSettings.model_fields:
+            yield Finding("warning", f"{key} (from {entry.source}) is a server key; it belongs in config.properties")
+        elif close := difflib.get_close_matches(_stem(key), by_stem, 1, 0.88):
+            text = f"{key!r} (from {entry.source}) only reaches the handler; did you mean {by_stem[close[0]]}?"
+            yield Finding("warning", text)
+
+
+def _stem(key: str) -> str:
+    return key.lower().removeprefix("options.").removeprefix(OPTION).replace("_", "").replace("-", "")

@@ -1,0 +1,90 @@
+"""The server's own keys, which DJL keeps in `config.properties`."""
+
+import datetime
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from frontend.config import variables
+from frontend.config.entries import parse_entries
+from protocol.errors import LoadError
+from protocol.properties import Entries, read_properties, with_prefix
+from protocol.settings import Settings
+
+DEFAULT_ADDRESS = "http://127.0.0.1:8080"
+
+
+class Rate(NamedTuple):
+    events: PositiveInt
+    window: datetime.timedelta = datetime.timedelta(minutes=1)
+
+
+Address = Annotated[str, Field(pattern=r"^(https?://[^/\s]+/?|unix:.+)$")]
+ErrorRate = Annotated[Rate, BeforeValidator(lambda text: text.split("/"))] | None
+HeaderValue = Annotated[str, Field(pattern=r"^[ -~]+$")] | None
+Status = Annotated[int, Field(ge=200, le=599)]
+
+
+class ServerSettings(Settings):
+    inference_address: Address = DEFAULT_ADDRESS
+    management_address: Address | None = None
+    private_key_file: str | None = None
+    certificate_file: str | None = None
+    keystore: str | None = None
+    keystore_pass: str | None = None
+
+    model_store: str | None = None
+    load_models: str = "ALL"
+    wait_model_loading: bool = True
+    download_dir: str | None = None
+    multi_model: bool = False
+    allowed_model_dirs: str = "/opt/ml/models"
+
+    max_request_size: PositiveInt = 64 * 2**20
+    request_id_header_key: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] = "x-request-id"
+    allow_request_handler_override: bool = False
+    cors_allowed_origin: HeaderValue = None
+    cors_allowed_methods: HeaderValue = None
+    cors_allowed_headers: HeaderValue = None
+    bad_request_http_code: Status = 400
+    throttle_error_http_code: Status = 503
+    wlm_error_http_code: Status = 503
+    server_error_http_code: Status = 500
+
+    allow_multi_status: bool = False
+    fail_fast: bool = False
+    health_check_override: bool = False
+    error_rate_wlm: ErrorRate = None
+    error_rate_server: ErrorRate = None
+    error_rate_any: ErrorRate = None
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    settings: ServerSettings
+    entries: Entries
+    home: Path  # anchors relative paths
+    environment: Mapping[str, str]
+
+    def path(self, value: Any) -> Path:
+        return self.home / Path(value).expanduser()
+
+
+def read_server_config(
+    environment: Mapping[str, str],
+    file: Path | None = None,
+    flags: Entries | None = None,
+    overrides: Entries | None = None,
+) -> ServerConfig:
+    """`flags` are `djl-serving`'s, which the environment beats. Nothing beats `overrides`."""
+    home = Path(environment.get("MODEL_SERVER_HOME") or ".").resolve()
+    if file and not file.is_file():
+        raise LoadError(f"There is no configuration file {file}")
+    file = file or next(filter(Path.is_file, [home / "conf/config.properties", home / "config.properties"]), None)
+    entries = read_properties(file) if file else {}
+    entries |= (flags or {}) | with_prefix(environment, "SERVING_") | variables.server_overrides(environment)
+    entries |= {key: entry for key, entry in (overrides or {}).items() if key in ServerSettings.model_fields}
+    return ServerConfig(parse_entries(ServerSettings, entries), entries, home, environment)

@@ -1,0 +1,80 @@
+"""Which models a server starts with."""
+
+import dataclasses
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from frontend.config import variables
+from frontend.config.model import ModelSource
+from frontend.config.server import ServerConfig
+from frontend.loading.artifacts import HUB_SCHEME, hub_id, is_archive, local_path, strip_archive_suffix
+from protocol.errors import LoadError
+from protocol.properties import Entries, Entry
+
+# [name[:version[:engine[:devices]]]=]url, with optional brackets around the part before the equals sign
+_SPEC = re.compile(r"(?:\[?(?P<label>[^=/\[\]]+)\]?=)?(?P<url>.+)")
+
+
+def default_name(url: str) -> str:
+    path = local_path(url)
+    name = hub_id(url) or strip_archive_suffix(path.resolve().name if path else Path(urlsplit(url).path).name)
+    return re.sub(r"\W", "_", name) or "model"
+
+
+def sources_from_arguments(models: list[str], overrides: Entries, server: ServerConfig) -> list[ModelSource]:
+    """For `rollserve`: what is neither a path nor a URL is a Hub id."""
+    if not models and (server.settings.model_store or server.settings.load_models != "ALL"):
+        return [
+            dataclasses.replace(source, overrides=source.overrides | overrides) for source in sources_from_keys(server)
+        ]
+    urls = [
+        model if "://" in model or model.startswith((".", "/", "~")) or Path(model).exists() else HUB_SCHEME + model
+        for model in models or ["."]
+    ]
+    fallbacks = variables.hub_fallbacks(server.environment) if len(urls) == 1 and not hub_id(urls[0]) else {}
+    return [ModelSource(url, default_name(url), None, overrides, fallbacks) for url in urls]
+
+
+def sources_from_keys(server: ServerConfig) -> list[ModelSource]:
+    """For `djl-serving`: `load_models`, else the model store, and `HF_MODEL_ID`."""
+    listed = server.settings.load_models
+    if listed.upper() == "NONE":
+        return []
+    if listed.upper() == "ALL":
+        sources = [ModelSource(str(path), default_name(str(path))) for path in _list_store(server)]
+    else:
+        sources = [_parse_spec(spec, server) for spec in listed.replace(",", " ").split()]
+
+    if not (fallbacks := variables.hub_fallbacks(server.environment)):
+        return sources
+    if len(sources) == 1:
+        return [dataclasses.replace(sources[0], fallbacks=fallbacks)]
+    model_id = server.environment["HF_MODEL_ID"].strip()
+    if model_id.startswith(("/", "s3://")):
+        del fallbacks["option.model_id"]  # it is a model folder, which may have its own
+    url = model_id if model_id.startswith(("/", "s3://")) else HUB_SCHEME + model_id
+    is_listed = any(local_path(url) == Path(source.url) for source in sources)
+    return sources if is_listed else [*sources, ModelSource(url, default_name(url), fallbacks=fallbacks)]
+
+
+def _list_store(server: ServerConfig) -> list[Path]:
+    if not server.settings.model_store:
+        return []
+    store = server.path(server.settings.model_store)
+    if not store.is_dir():
+        if server.environment.get("HF_MODEL_ID") or server.settings.multi_model:
+            return []
+        raise LoadError(f"model_store: there is no folder {store}")
+    entries = sorted(path for path in store.iterdir() if not path.name.startswith((".", "__")))
+    return entries if all(path.is_dir() or is_archive(path.name) for path in entries) else [store]
+
+
+def _parse_spec(spec: str, server: ServerConfig) -> ModelSource:
+    label, url = match.groups("") if (match := _SPEC.fullmatch(spec)) else ("", spec)
+    name, version, engine, *_ = *label.split(":"), "", ""
+    if "://" not in url and not url.startswith("file:"):
+        url = str(server.path(url))
+    return ModelSource(
+        url, name or default_name(url), version or None, {"engine": Entry(engine, spec)} if engine else {}
+    )

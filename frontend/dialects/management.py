@@ -1,0 +1,183 @@
+"""DJL's management routes: list, register, describe, scale and unregister models."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from frontend.config.model import ModelSource, WorkerCount
+from frontend.config.startup import default_name
+from frontend.dialects.management_access import check_access, check_model_url
+from frontend.exchange import read_body
+from frontend.failures import BadRequest, Failure, ModelNotFound, Unavailable
+from frontend.model import ServedModel
+from frontend.site import site_of
+from protocol.errors import InvalidRequest, LoadError
+from protocol.properties import Entry
+from protocol.schema import Schema, parse_json_object
+
+logger = logging.getLogger(__name__)
+
+_PAGE_SIZE = 100
+_MAX_BODY = 2**16
+_KEYS = {"min_worker": "minWorkers", "max_worker": "maxWorkers"}
+
+Label = Annotated[str, Field(max_length=256, pattern=r"^[\w.-]+$")]
+
+
+class _Page(Schema):
+    limit: PositiveInt = _PAGE_SIZE
+    next_page_token: NonNegativeInt = 0
+
+
+class _Scaling(Schema):
+    min_worker: WorkerCount | None = None
+    max_worker: WorkerCount | None = None
+
+
+class _Registration(_Scaling):
+    url: Annotated[str, Field(max_length=4096, pattern=r"^[^\x00-\x1f]+$")]
+    model_name: Label | None = None
+    model_version: Label | None = None
+    synchronous: bool = True
+    engine: str | None = None
+    batch_size: Annotated[int, Field(ge=1, le=999)] | None = None
+    max_batch_delay: NonNegativeInt | None = None
+    max_idle_time: PositiveInt | None = None
+    job_queue_size: NonNegativeInt | None = None
+
+
+async def list_models(request: Request, fields: dict[str, Any]) -> Response:
+    page, models = _Page.parse(fields), list(site_of(request).registry)
+    end = page.next_page_token + min(page.limit, _PAGE_SIZE)
+    listed = [
+        _present(modelName=model.name, version=model.source.version, modelUrl=model.source.url, status=model.state)
+        for model in models[page.next_page_token : end]
+    ]
+    return JSONResponse(_present(nextPageToken=str(end) if end < len(models) else None, models=listed))
+
+
+async def register(request: Request, fields: dict[str, Any]) -> Response:
+    body, registry = _Registration.parse(fields), site_of(request).registry
+    check_model_url(request, body.url)
+    keys = body.model_dump(exclude={"url", "model_name", "model_version", "synchronous"}, exclude_none=True)
+    overrides = {_KEYS.get(key, key): Entry(str(value), "the registration") for key, value in keys.items()}
+    name = body.model_name or default_name(body.url)
+    model = registry.add(ModelSource(body.url, name, body.model_version, overrides, is_startup=False))
+    loading = model.start()
+    loading.add_done_callback(_log_failure)
+    if not body.synchronous:
+        return _status(f'Model "{name}" registration scheduled.', 202)
+    await asyncio.wait([loading])
+    if loading.cancelled():
+        raise Unavailable(f"Model {name} was removed while it loaded")
+    if error := loading.exception():
+        await registry.remove(model)
+        raise error
+    return _status(f'Model "{name}" registered.')
+
+
+async def describe(request: Request, fields: dict[str, Any]) -> Response:
+    workflows = [
+        _present(workflowName=model.name, version=model.source.version, models=[_describe(model)])
+        for model in _addressed(request)
+    ]
+    return JSONResponse(workflows)
+
+
+async def scale(request: Request, fields: dict[str, Any]) -> Response:
+    body, models = _Scaling.parse(fields), _addressed(request)
+    if body.max_worker is not None and (body.max_worker or 0) < max(1, body.min_worker or 0):
+        raise InvalidRequest("max_worker", "must be at least 1, and at least min_worker")
+    for pool in [model.ready_pool() for model in models]:
+        maximum = body.max_worker or max(pool.max_workers, body.min_worker or 0)
+        minimum = min(pool.min_workers, maximum) if body.min_worker is None else body.min_worker
+        await pool.scale(minimum, maximum)
+    return _status(
+        f'Model "{models[0].name}" worker scaled. New Worker configuration min workers:{minimum} max workers:{maximum}'
+    )
+
+
+async def unregister(request: Request, fields: dict[str, Any]) -> Response:
+    models = _addressed(request)
+    await asyncio.gather(*map(site_of(request).registry.remove, models))
+    return _status(f'Model or workflow "{models[0].name}" unregistered')
+
+
+async def refuse_adapters(request: Request, fields: dict[str, Any]) -> Response:
+    raise BadRequest("LoRA adapters are not supported")
+
+
+def _route(path: str, method: str, handle: Callable[[Request, dict[str, Any]], Awaitable[Response]]) -> Route:
+    async def endpoint(request: Request) -> Response:
+        check_access(request)
+        body = await read_body(request, _MAX_BODY)
+        try:
+            return await handle(request, dict(request.query_params) | (parse_json_object(body) if body.strip() else {}))
+        except InvalidRequest as error:
+            raise BadRequest(str(error)) from None
+        except LoadError as error:
+            raise (ModelNotFound if error.status == 404 else Failure)(str(error), error.status) from None
+
+    return Route(path, endpoint, methods=method.split())
+
+
+ROUTES = [
+    _route("/models", "GET", list_models),
+    _route("/models", "POST", register),
+    _route("/adapters{rest:path}", "GET POST DELETE", refuse_adapters),
+    _route("/models/{name}/adapters{rest:path}", "GET POST DELETE", refuse_adapters),
+    *(
+        _route(path, method, handle)
+        for path in ("/models/{name}", "/models/{name}/{version}")
+        for method, handle in (("GET", describe), ("PUT", scale), ("DELETE", unregister))
+    ),
+]
+
+
+def _addressed(request: Request) -> list[ServedModel]:
+    return site_of(request).registry.versions(request.path_params["name"], request.path_params.get("version"))
+
+
+def _describe(model: ServedModel) -> dict[str, Any]:
+    description = {"modelName": model.name, "modelUrl": model.source.url, "status": model.health}
+    if not (pool := model.pool):
+        return _present(**description, loadedAtStartup=model.source.is_startup, error=model.failure or None)
+    workers = [
+        {
+            "id": replica.id,
+            "startTime": replica.start_time.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            "status": "UNLOADING" if replica.is_retiring else "READY" if replica.is_up else "LOADING",
+        }
+        for replica in pool.replicas
+    ]
+    group = {"minWorkers": pool.min_workers, "maxWorkers": pool.max_workers, "workers": workers}
+    return _present(
+        **description,
+        batchSize=pool.settings.batch_size,
+        maxBatchDelayMillis=round(pool.settings.max_batch_delay),
+        maxIdleSeconds=round(pool.settings.max_idle_time),
+        queueSize=pool.settings.job_queue_size,
+        requestInQueue=len(pool.intake.queue),
+        loadedAtStartup=model.source.is_startup,
+        workerGroups=[{"device": {"deviceType": "cpu", "deviceId": -1}, **group}],
+        error=model.failure or None,
+    )
+
+
+def _present(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _status(text: str, code: int = 200) -> Response:
+    return JSONResponse({"status": text}, code)
+
+
+def _log_failure(loading: asyncio.Task[None]) -> None:
+    if not loading.cancelled() and loading.exception():
+        logger.error("A registered model failed to load: %s", loading.exception())

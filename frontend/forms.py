@@ -1,0 +1,50 @@
+"""A request's body as the content entries of a call."""
+
+import io
+from typing import Any
+from urllib.parse import parse_qsl
+
+import python_multipart
+
+from frontend.failures import BadRequest
+from protocol.messages import Content
+
+MAX_FIELDS = 1000
+
+
+def is_form(content_type: str, body: bytes) -> bool:
+    media_type = content_type.partition(";")[0].strip().lower()
+    if media_type == "application/x-www-form-urlencoded":
+        # `curl -d` gives this type to any body, and JSON is no form.
+        return b"=" in body and not body[:64].lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[", b'"'))
+    return media_type == "multipart/form-data"
+
+
+def read_form(content_type: str, body: bytes) -> Content:
+    try:
+        if content_type.lower().startswith("multipart/"):
+            return _read_multipart(content_type, body)
+        # Latin-1 maps bytes to characters one to one, so binary values pass unchanged.
+        pairs = parse_qsl(body.decode("latin-1"), True, encoding="latin-1", max_num_fields=MAX_FIELDS)
+        return [(name.encode("latin-1").decode(), value.encode("latin-1")) for name, value in pairs]
+    except ValueError as error:
+        raise BadRequest(f"The form cannot be read: {error}") from None
+
+
+def _read_multipart(content_type: str, body: bytes) -> Content:
+    content: Content = []
+
+    def add(name: bytes | None, value: bytes | None) -> None:
+        if len(content) == MAX_FIELDS:
+            raise ValueError(f"it has more than {MAX_FIELDS} fields")
+        content.append(((name or b"").decode(), value or b""))
+
+    def add_file(file: Any) -> None:
+        file.file_object.seek(0)
+        add(file.field_name, file.file_object.read())
+
+    headers = {"Content-Type": content_type.encode("latin-1")}
+    python_multipart.parse_form(headers, io.BytesIO(body), lambda field: add(field.field_name, field.value), add_file)
+    if not content:
+        raise ValueError("it has no complete field")
+    return content

@@ -1,0 +1,103 @@
+"""From a model's URL to a folder on this machine."""
+
+import re
+import shutil
+import tarfile
+import tempfile
+import urllib.request
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from frontend.loading.s3 import download_from_s3
+from protocol.errors import LoadError
+
+HUB_SCHEME = "hf://"
+
+_HUB_URL = re.compile(r"(?:hf://|djl://ai\.djl\.huggingface\.\w+/)(.+)", re.DOTALL)
+_ARCHIVE_SUFFIX = re.compile(r"\.(zip|tar|tar\.gz|tgz)$", re.IGNORECASE)
+_DOWNLOAD_TIMEOUT = 60
+
+Report = Callable[[str], None]
+
+
+class NoSuchModel(LoadError):
+    status = 404
+
+
+def hub_id(url: str) -> str | None:
+    return match[1] if (match := _HUB_URL.fullmatch(url)) else None
+
+
+def local_path(url: str) -> Path | None:
+    if url.startswith("file:"):
+        return Path(urllib.request.url2pathname(urlsplit(url).path))
+    return None if "://" in url else Path(url).expanduser()
+
+
+def is_archive(name: str) -> bool:
+    return bool(_ARCHIVE_SUFFIX.search(name))
+
+
+def strip_archive_suffix(name: str) -> str:
+    return _ARCHIVE_SUFFIX.sub("", name)
+
+
+def fetch_folder(url: str, scratch: Path, report: Report) -> Path:
+    """Whatever has to be downloaded or unpacked goes under `scratch`. A Hub id gets an empty folder."""
+    if hub_id(url):
+        return _new_folder(scratch)
+    path = local_path(url) or fetch(url, scratch, report)
+    if path.is_file() and is_archive(path.name):
+        report(f"Unpacking {path.name}")
+        unpack(path, path := _new_folder(scratch))
+    elif not path.is_dir():
+        raise NoSuchModel(f"There is no folder or archive {url}")
+    contents = [entry for entry in path.iterdir() if not entry.name.startswith((".", "__"))]
+    return (contents[0] if len(contents) == 1 and contents[0].is_dir() else path).resolve()
+
+
+def fetch(url: str, scratch: Path, report: Report) -> Path:
+    """Download a file, or everything under an S3 prefix."""
+    parts, folder = urlsplit(url), _new_folder(scratch)
+    if parts.scheme == "s3":
+        return download_from_s3(parts.netloc, parts.path.lstrip("/"), folder, report)
+    if parts.scheme not in ("http", "https"):
+        raise NoSuchModel(f"Cannot load {url}: a model's URL is a path, or file, http, https, s3 or hf")
+    target = folder / (Path(parts.path).name or "download")
+    try:
+        with urllib.request.urlopen(url, timeout=_DOWNLOAD_TIMEOUT) as response, target.open("wb") as file:
+            while chunk := response.read(2**20):
+                file.write(chunk)
+                report(f"Downloading {target.name}: {file.tell() / 1e6:.0f} MB")
+    except (OSError, ValueError) as error:
+        raise NoSuchModel(f"Cannot download {parts.hostname}{parts.path}: {error}") from None
+    return target
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    try:
+        if zipfile.is_zipfile(archive) and archive.suffix.lower() == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                _check_members([(each.filename, each.file_size) for each in zipped.infolist()], folder)
+                zipped.extractall(folder)  # which writes links as plain files
+        else:
+            with tarfile.open(archive) as tar:
+                _check_members([(each.name, each.size) for each in tar], folder)
+                tar.extractall(folder, filter="data")  # which refuses devices, and links that lead outside
+    except (OSError, ValueError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
+        raise LoadError(f"Cannot unpack {archive}: {str(error).splitlines()[0]}") from None
+
+
+def _check_members(members: list[tuple[str, int]], folder: Path) -> None:
+    for name, _ in members:
+        if not (folder / name).resolve().is_relative_to(folder.resolve()):
+            raise ValueError(f"{name!r} would land outside the model's folder")
+    if (size := sum(size for _, size in members)) > shutil.disk_usage(folder).free:
+        raise ValueError(f"its {size} bytes do not fit on the disk")
+
+
+def _new_folder(scratch: Path) -> Path:
+    return Path(tempfile.mkdtemp(dir=scratch))

@@ -1,0 +1,81 @@
+"""Everything that starting a worker for a model takes, prepared once."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from frontend.config.model import ModelConfig, ModelSource, read_model_config
+from frontend.config.server import ServerConfig
+from frontend.loading.artifacts import Report, fetch, fetch_folder, hub_id
+from frontend.loading.requirements import prepare_interpreter
+from protocol.errors import LoadError
+from protocol.properties import Entry, without_prefix
+from protocol.resources import memory_budget
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Launch:
+    config: ModelConfig
+    python: str
+    properties: dict[str, str]  # of the warm-up call, with downloads replaced by their local paths
+    environment: dict[str, str]
+
+
+def resolve(source: ModelSource, server: ServerConfig, scratch: Path, report: Report) -> ModelConfig:
+    return read_model_config(source, fetch_folder(source.url, scratch, report), server)
+
+
+async def prepare(config: ModelConfig, server: ServerConfig, scratch: Path, report: Report) -> Launch:
+    _check_memory(config)
+    options, properties = config.options, without_prefix(config.entries)
+    model_id, entry_point = options.model_id or "", options.entry_point or ""
+    if hub_name := hub_id(model_id):
+        properties["model_id"] = hub_name
+    elif "://" in model_id or model_id.startswith("file:"):
+        properties["model_id"] = str(await in_thread(lambda tell: fetch_folder(model_id, scratch, tell), report))
+    if "://" in entry_point:
+        properties["entryPoint"] = str(await in_thread(lambda tell: fetch(entry_point, scratch, tell), report))
+    offline = server.environment.get("DJL_OFFLINE", "").lower() == "true"
+    python = await prepare_interpreter(config, offline, report)
+    return Launch(config, python, properties, {**server.environment, **read_env_option(config)})
+
+
+async def in_thread(work: Callable[[Report], Result], report: Report) -> Result:
+    """Run blocking work that reports its progress. Once the caller is cancelled, the next report stops it."""
+    is_cancelled = threading.Event()
+
+    def report_or_stop(text: str) -> None:
+        if is_cancelled.is_set():
+            raise LoadError("The load was cancelled")
+        report(text)
+
+    try:
+        return await asyncio.to_thread(work, report_or_stop)
+    finally:
+        is_cancelled.set()
+
+
+def read_env_option(config: ModelConfig) -> dict[str, str]:
+    value, source = config.entries.get("option.env", Entry("", ""))
+    pairs = [pair.partition("=") for pair in value.split(",") if pair.strip()]
+    if not all(name.strip() and equals for name, equals, _ in pairs):
+        raise LoadError(f"option.env: must be like A=1,B=2, got {value!r} (from {source})")
+    return {name.strip(): setting.strip() for name, _, setting in pairs}
+
+
+def _check_memory(config: ModelConfig) -> None:
+    settings = config.settings
+    if {"required_memory_mb", "reserved_memory_mb"} & settings.model_fields_set:
+        free = min(psutil.virtual_memory().available, memory_budget()) >> 20
+        if free - settings.required_memory_mb < settings.reserved_memory_mb:
+            needs = (
+                f"required_memory_mb={settings.required_memory_mb} and reserved_memory_mb={settings.reserved_memory_mb}"
+            )
+            raise LoadError(f"{free} MB of memory are free, too little for {needs}", 507)

@@ -1,0 +1,183 @@
+"""Prometheus metrics, under DJL's names and in its units: times are microseconds unless a name says otherwise."""
+
+import logging
+import math
+import re
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from frontend.config.model import ModelSettings
+from frontend.failures import WaitedTooLong
+from frontend.job import Job
+from protocol import batch
+
+logger = logging.getLogger(__name__)
+
+MAX_HANDLER_SERIES = 1000
+
+_MICROSECONDS = [factor * 10**power for power in range(2, 9) for factor in (1, 2.5, 5)]
+_COUNTS = [2**power for power in range(15)]
+# By name: what it measures, its unit in DJL's log lines, and its buckets.
+_PER_REQUEST = {
+    "RollingBatchSize": ("Requests in a step", "Count", _COUNTS),
+    "TokenLatency": ("A request's time for each token", "Microseconds", _MICROSECONDS),
+    "TokenThroughput": ("A request's tokens per second", "Count/Second", _COUNTS),
+    "OutputTokens": ("Tokens that a request generated", "Count/Item", _COUNTS),
+}
+_HANDLER_METRIC = re.compile(
+    r"\[METRICS\]\s*([\w.-]+?)(?:\.([A-Za-z/]+))?:(-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?)(?:\|#([^|]*))?"
+)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        self._started = time.monotonic()
+        self._host = socket.gethostname()
+        self._handler_gauges: dict[str, tuple[Gauge, list[str]]] = {}
+        self._handler_series: set[tuple[str, ...]] = set()
+
+        self.counters = {
+            name: Counter(name, text, [label], registry=registry)
+            for name, label, text in (
+                ("DJLServingStart", "Host", "Starts of the server"),
+                ("Response_2XX", "Host", "Responses with a 2xx status"),
+                ("Response_4XX", "Host", "Responses with a 4xx status"),
+                ("Response_5XX", "Host", "Responses with a 5xx status"),
+                ("WlmError", "Host", "Requests refused for overload, or for want of a worker"),
+                ("ServerError", "Host", "Requests that the server or a handler failed"),
+                ("RollingBatchTimeout", "Model", "Requests that waited too long for a place"),
+                ("ModelLoadingError", "Model", "Failed loads"),
+                ("WorkerRestarts", "Model", "Workers that died or hung"),
+                ("PrefixCacheQueriedTokens", "Model", "Tokens looked up in the prefix cache"),
+                ("PrefixCacheHitTokens", "Model", "Tokens found in the prefix cache"),
+            )
+        }
+        self.gauges = {
+            name: Gauge(name, text, ["Host" if name == "StartupLatency" else "Model"], registry=registry)
+            for name, text in (
+                ("StartupLatency", "Time until the start-up models could serve"),
+                ("DownloadModel", "Time to fetch the model's files and install its requirements"),
+                ("LoadModel", "Time for the first workers to load"),
+                ("RegisterWorkflow", "Time for both"),
+                ("DynamicBatchSize", "Requests in the latest dynamic batch"),
+                ("QueueDepth", "Requests that wait for a place"),
+                ("RunningRequests", "Requests that workers hold"),
+                ("KVCacheUsage", "Share of the KV cache that running requests hold"),
+                *((f"{name}_p{rank}", text) for name, (text, _, _) in _PER_REQUEST.items() for rank in (50, 90)),
+            )
+        }
+        self.histograms = {
+            name: Histogram(name, text, ["Model"], buckets=buckets, registry=registry)
+            for name, text, buckets in (
+                ("QueueTime", "Time in the queue", _MICROSECONDS),
+                ("RequestLatency", "Time from admission to the end", _MICROSECONDS),
+                ("TimeToFirstToken", "Time from admission to the first token", _MICROSECONDS),
+                *((name, text, buckets) for name, (text, _, buckets) in _PER_REQUEST.items()),
+            )
+        }
+        self._by_host = {
+            name: counter.labels(self._host)
+            for name, counter in self.counters.items()
+            if name.startswith(("DJL", "Response", "Wlm", "Server"))
+        }
+        self.count("DJLServingStart")
+
+    def count(self, name: str) -> None:
+        if counter := self._by_host.get(name):
+            counter.inc()
+
+    def observe_startup(self) -> None:
+        self.gauges["StartupLatency"].labels(self._host).set((time.monotonic() - self._started) * 1e6)
+
+    def observe_log_line(self, line: str) -> None:
+        """Keep the latest value of each `[METRICS]Name.Unit:value|#Dimension:value` that a handler logs."""
+        if not (match := _HANDLER_METRIC.search(line)):
+            return
+        name = _metric_name(match[1])
+        pairs = (dimension.partition(":") for dimension in (match[4] or "").split(",") if dimension.strip())
+        labels = dict(sorted((_metric_name(key.strip()), value.strip()) for key, _, value in pairs))
+        series = name, *labels.values()
+        if series not in self._handler_series and len(self._handler_series) >= MAX_HANDLER_SERIES:
+            return
+        self._handler_series.add(series)
+        try:
+            if name not in self._handler_gauges:
+                gauge = Gauge(name, f"From a handler, in {match[2]}", list(labels), registry=self.registry)
+                self._handler_gauges[name] = gauge, list(labels)
+            gauge, _ = self._handler_gauges[name]
+            (gauge.labels(**labels) if labels else gauge).set(float(match[3]))
+        except ValueError as error:
+            logger.warning("The handler's metric %s is dropped: %s", name, error)
+
+    def render(self, names: list[str]) -> bytes:
+        """A name selects a whole metric, or one kind of its samples."""
+        wanted = [name + suffix for name in names for suffix in ("", "_total", "_bucket", "_sum", "_count")]
+        return generate_latest(self.registry.restricted_registry(wanted) if names else self.registry)
+
+
+def _metric_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_]|^(?=\d)|^$", "_", text)
+
+
+class ModelMetrics:
+    def __init__(self, metrics: Metrics, name: str, settings: ModelSettings) -> None:
+        self.server = metrics
+        self._label = settings.metric_dimension or name
+        self._window = settings.metrics_aggregation if settings.log_request_metric else None
+        self._samples: defaultdict[str, list[float]] = defaultdict(list)
+        self._histograms = {name: histogram.labels(self._label) for name, histogram in metrics.histograms.items()}
+        for counter in ("RollingBatchTimeout", "WorkerRestarts"):
+            self.count(counter, 0)
+
+    def count(self, name: str, amount: float = 1) -> None:
+        self.server.counters[name].labels(self._label).inc(amount)
+
+    def set(self, name: str, value: float) -> None:
+        self.server.gauges[name].labels(self._label).set(value)
+
+    def watch(self, name: str, read: Callable[[], float]) -> None:
+        self.server.gauges[name].labels(self._label).set_function(read)
+
+    def observe_dynamic_batch(self, size: int) -> None:
+        self.set("DynamicBatchSize", size)
+
+    def observe_step(self, size: int, reply_properties: dict[str, str]) -> None:
+        self._observe("RollingBatchSize", size)
+        for name, key in (
+            ("PrefixCacheQueriedTokens", batch.PREFIX_QUERIED),
+            ("PrefixCacheHitTokens", batch.PREFIX_FOUND),
+        ):
+            if reply_properties.get(key, "").isdecimal():
+                self.count(name, int(reply_properties[key]))
+
+    def observe_job(self, job: Job) -> None:
+        now = time.monotonic()
+        if isinstance(job.failure, WaitedTooLong):
+            self.count("RollingBatchTimeout")
+        if job.started_at is None:
+            return
+        self._observe("QueueTime", (job.started_at - job.created_at) * 1e6)
+        self._observe("RequestLatency", (now - job.created_at) * 1e6)
+        if job.first_token_at is not None:
+            self._observe("TimeToFirstToken", (job.first_token_at - job.created_at) * 1e6)
+            self._observe("TokenLatency", (now - job.started_at) * 1e6 / job.tokens)
+            self._observe("TokenThroughput", job.tokens / max(now - job.started_at, 1e-6))
+            self._observe("OutputTokens", job.tokens)
+
+    def _observe(self, name: str, value: float) -> None:
+        self._histograms[name].observe(value)
+        if self._window and name in _PER_REQUEST:
+            self._samples[name].append(value)
+            if len(self._samples[name]) >= self._window:
+                self._publish_percentiles(name, sorted(self._samples.pop(name)))
+
+    def _publish_percentiles(self, name: str, ordered: list[float]) -> None:
+        for rank in (50, 90):
+            value = ordered[math.ceil(len(ordered) * rank / 100) - 1]
+            self.set(f"{name}_p{rank}", value)
+            logger.info("%s_p%d.%s:%.10g|#Model:%s", name, rank, _PER_REQUEST[name][1], value, repr(self._label)[1:-1])

@@ -1,0 +1,168 @@
+"""A model's workers: between `minWorkers` and `maxWorkers` of them, all taking from one queue."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from frontend.batching.batcher import Batcher, Intake
+from frontend.batching.job_queue import JobQueue
+from frontend.batching.plain_calls import ConcurrentCalls, PlainCalls
+from frontend.batching.rolling_batch import RollingBatch
+from frontend.failures import Failure, Unavailable
+from frontend.loading.launch import Launch
+from frontend.metrics import ModelMetrics
+from frontend.replica import Replica
+from frontend.worker import Worker, run_worker
+from protocol.errors import LoadError
+from protocol.messages import IS_CONCURRENT, Ready
+from protocol.resources import cpu_budget
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_AFTER_FAILED_GROWTH = 30
+
+
+class WorkerPool:
+    def __init__(
+        self,
+        name: str,
+        launch: Launch,
+        metrics: ModelMetrics,
+        on_progress: Callable[[str], None],
+        on_crash: Callable[[str], None],
+    ) -> None:
+        settings, timeout = launch.config.settings, launch.config.options.predict_timeout
+        self.name = name
+        self.settings = settings
+        self.intake = Intake(JobQueue(timeout), timeout, metrics)
+        self.replicas: list[Replica] = []
+        self.ready: Ready | None = None  # the first worker's handshake
+        self.min_workers = settings.min_workers
+        self.max_workers = max(settings.max_workers or 1, settings.min_workers)
+        self._on_crash = on_crash
+        self._launch = launch
+        self._on_progress = on_progress
+        self._chores: set[asyncio.Task[None]] = set()
+        self._grow_after = 0.0
+        self._needed_at = 0.0  # when every worker was last busy
+
+    @property
+    def free_slots(self) -> int:
+        return sum(each.batcher.free_slots for each in self.replicas if each.batcher and not each.is_retiring)
+
+    @property
+    def workers_up(self) -> int:
+        return sum(replica.is_up for replica in self._staying)
+
+    @property
+    def _staying(self) -> list[Replica]:
+        return [replica for replica in self.replicas if not replica.is_retiring]
+
+    async def start(self) -> None:
+        await self._add()  # alone at first, so that a model is downloaded and compiled once
+        threads = self._launch.environment.get("OMP_NUM_THREADS", "")
+        is_plain = isinstance(self.replicas[0].batcher, PlainCalls)
+        if is_plain and threads.isdecimal() and self.settings.max_workers is None:
+            self.max_workers = max(self.max_workers, cpu_budget() // max(1, int(threads)))
+        await self.scale(self.min_workers, self.max_workers)
+        self._start_chore(self._shrink_when_idle())
+
+    async def scale(self, min_workers: int, max_workers: int) -> None:
+        self.min_workers, self.max_workers = min_workers, max_workers
+        for replica in sorted(self._staying, key=lambda replica: -replica.load)[max_workers:]:
+            self._retire(replica)
+        if self._launch.config.options.parallel_loading:
+            await asyncio.gather(*(self._add() for _ in range(min_workers - len(self._staying))))
+        while len(self._staying) < self.min_workers:
+            await self._add()
+
+    def grow_if_needed(self) -> None:
+        """Start one more worker if jobs wait beyond the free slots. Call it when jobs arrive."""
+        waiting, staying = len(self.intake.queue), self._staying
+        if waiting + sum(replica.load > 0 for replica in staying) >= len(staying):
+            self._needed_at = time.monotonic()
+        is_settled = all(replica.batcher for replica in staying) and time.monotonic() > self._grow_after
+        if waiting > self.free_slots and len(staying) < self.max_workers and is_settled:
+            self.replicas.append(replica := Replica(self))
+            self._start_chore(self._await_growth(replica))
+
+    async def drain(self) -> None:
+        """Let running requests finish, for up to `option.predict_timeout`."""
+        for replica in self.replicas:
+            replica.retire()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.intake.timeout):
+                await self.intake.queue.until(lambda: not any(replica.load for replica in self.replicas))
+
+    async def stop(self, failure: Failure) -> None:
+        self.min_workers = self.max_workers = 0
+        self.intake.queue.fail_all(failure)
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.gather(*(replica.stop(failure) for replica in self.replicas))
+        self.replicas = []
+
+    def run_worker(self) -> AbstractAsyncContextManager[Worker]:
+        threads = max(1, cpu_budget() // self.max_workers) if self.max_workers > 1 else None
+        return run_worker(self._launch, threads, self._on_progress, self.intake.metrics.server.observe_log_line)
+
+    def make_batcher(self, ready: Ready) -> Batcher:
+        self.ready = self.ready or ready
+        settings, options = self.settings, self._launch.config.options
+        if IS_CONCURRENT in ready.capabilities:
+            return ConcurrentCalls()
+        if ready.properties.get("rolling_batch", str(options.is_rolling)).lower() == "true":
+            return RollingBatch(options.max_rolling_batch_size)
+        return PlainCalls(settings.batch_size, settings.max_batch_delay / 1000)
+
+    def note_crash(self, cause: str) -> None:
+        self._on_crash(cause)
+
+    async def _add(self) -> None:
+        self.replicas.append(replica := Replica(self))
+        await self._await_load(replica)
+
+    async def _await_load(self, replica: Replica) -> None:
+        try:
+            await replica.loaded()
+        except LoadError:
+            self._forget(replica)
+            raise
+
+    async def _await_growth(self, replica: Replica) -> None:
+        try:
+            await self._await_load(replica)
+        except LoadError as error:
+            logger.error("Another worker for %s failed to start: %s", self.name, error)
+            self._grow_after = time.monotonic() + _SECONDS_AFTER_FAILED_GROWTH
+        self.grow_if_needed()
+
+    async def _shrink_when_idle(self) -> None:
+        idle_time = self.settings.max_idle_time
+        while True:
+            await asyncio.sleep(idle_time / 2)
+            idle = [replica for replica in self._staying if replica.is_up and not replica.load]
+            if self.intake.queue or not idle:
+                self._needed_at = time.monotonic()
+            elif time.monotonic() - self._needed_at > idle_time and len(self._staying) > self.min_workers:
+                self._retire(idle[-1])
+
+    def _retire(self, replica: Replica) -> None:
+        async def stop_when_drained() -> None:
+            await self.intake.queue.until(lambda: not replica.load)
+            await replica.stop(Unavailable("The worker was stopped"))
+            self._forget(replica)
+
+        replica.retire()
+        self._start_chore(stop_when_drained())
+
+    def _forget(self, replica: Replica) -> None:
+        self.replicas = [other for other in self.replicas if other is not replica]
+
+    def _start_chore(self, chore: Coroutine[Any, Any, None]) -> None:
+        self._chores.add(task := asyncio.create_task(chore))
+        task.add_done_callback(self._chores.discard)

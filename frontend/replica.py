@@ -1,0 +1,110 @@
+"""One place for a worker of a model. When its worker is lost, it starts another."""
+
+import asyncio
+import datetime
+import itertools
+import logging
+import time
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
+
+from frontend.batching.batcher import Batcher, Intake
+from frontend.failures import Failure, WorkerLost
+from frontend.worker import Worker
+from protocol.errors import LoadError
+from protocol.messages import Ready
+
+logger = logging.getLogger(__name__)
+
+_RESTART_DELAYS = 0, 0.5, 1, 2, 4, 8, 16, 30
+_STABLE_SECONDS = 60  # a worker that lived this long is replaced without delay
+_IDS = itertools.count(1)
+
+
+class Owner(Protocol):
+    name: str
+    intake: Intake
+
+    def run_worker(self) -> AbstractAsyncContextManager[Worker]: ...
+
+    def make_batcher(self, ready: Ready) -> Batcher: ...
+
+    def note_crash(self, cause: str) -> None: ...
+
+
+class Replica:
+    def __init__(self, owner: Owner) -> None:
+        self.id = next(_IDS)
+        self.start_time = datetime.datetime.now(datetime.UTC)
+        self.batcher: Batcher | None = None  # it outlives a worker, and tells the next one to reset
+        self.is_up = False
+        self.is_retiring = False
+        self._owner = owner
+        self._loaded = asyncio.get_running_loop().create_future()
+        self._task = asyncio.create_task(self._supervise())
+
+    @property
+    def load(self) -> int:
+        return self.batcher.load if self.batcher else 0
+
+    async def loaded(self) -> None:
+        """Return when the first worker can serve, or raise LoadError."""
+        await asyncio.wait([self._loaded, self._task], return_when=asyncio.FIRST_COMPLETED)
+        if not self._loaded.done():
+            raise (None if self._task.cancelled() else self._task.exception()) or LoadError("The load was cancelled")
+
+    def retire(self) -> None:
+        """Take no more jobs."""
+        self.is_retiring = True
+        self._leave_intake()
+
+    async def stop(self, failure: Failure) -> None:
+        if self.batcher:
+            self.batcher.fail(failure)
+        if not self._task.cancelling():
+            self._task.cancel()
+        await asyncio.wait([self._task])
+
+    async def _supervise(self) -> None:
+        failures = 0
+        while True:
+            try:
+                async with self._owner.run_worker() as worker:
+                    self.batcher = self.batcher or self._owner.make_batcher(worker.ready)
+                    began = time.monotonic()
+                    cause = await self._serve(worker, self.batcher)
+                    failures = 0 if time.monotonic() - began > _STABLE_SECONDS else failures
+            except LoadError as error:
+                if not self._loaded.done():
+                    raise
+                logger.error("The new worker of %s failed: %s", self._owner.name, cause := str(error))
+            self._owner.note_crash(cause)
+            await asyncio.sleep(_RESTART_DELAYS[min(failures, len(_RESTART_DELAYS) - 1)])
+            failures += 1
+
+    async def _serve(self, worker: Worker, batcher: Batcher) -> str:
+        """Return the cause when the worker is lost, with its requests failed."""
+        logger.info("Worker %d serves %s", worker.pid, self._owner.name)
+        intake = self._owner.intake
+        intake.takers += [] if self.is_retiring else [batcher]
+        running = asyncio.create_task(batcher.run(worker, intake))
+        self.is_up = True
+        if not self._loaded.done():
+            self._loaded.set_result(None)
+        try:
+            ends: list[asyncio.Future[Any]] = [running, worker.lost]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            cause = running.exception() if running.done() else worker.lost.result()
+            trace = None if isinstance(cause, WorkerLost) else cause
+            logger.error("Worker %d of %s is lost: %s", worker.pid, self._owner.name, cause, exc_info=trace)
+            batcher.fail(WorkerLost(str(cause)))
+            return str(cause)
+        finally:
+            self.is_up = False
+            running.cancel()
+            self._leave_intake()
+
+    def _leave_intake(self) -> None:
+        intake = self._owner.intake
+        intake.takers = [taker for taker in intake.takers if taker is not self.batcher]
+        intake.queue.notify()
