@@ -17,7 +17,7 @@ from pathlib import Path
 import uvloop
 
 HERE = Path(__file__).parent
-ROUNDS = 5
+ROUNDS = 9
 STREAMS, LINES = 256, 500
 ECHOES = 2000
 

@@ -14,6 +14,7 @@ from frontend.config.server import ServerSettings
 from frontend.dialects import djl, health, management
 from frontend.dialects.openai import routes as openai_routes
 from frontend.dialects.openai import wire as openai_wire
+from frontend.exchange import SERVER_SEND
 from frontend.failures import BadRequest, Failure, MethodNotAllowed, Overloaded, RouteNotFound, Unavailable
 from frontend.site import Site, site_of
 from protocol import RELEASE
@@ -77,6 +78,7 @@ def _with_common_duties(app: ASGIApp, site: Site) -> ASGIApp:
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         request_id = next((value for name, value in scope["headers"] if name == id_header), b"")
         request_id = request_id or str(uuid.uuid4()).encode()
+        scope[SERVER_SEND] = send
         scope["state"] = {"request_id": request_id.decode("latin-1")}
 
         async def send_completed(message: Message) -> None:

@@ -11,6 +11,9 @@ from starlette.types import Receive, Scope, Send
 from frontend.failures import Failure, TooLarge
 from frontend.job import Job
 
+# The scope's key for the server's own `send`. Middleware cares only for a response's head, so the chunks skip it.
+SERVER_SEND = "rollserve.send"
+
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 _FRAMING_HEADERS = {"content-length", "transfer-encoding", "connection"}
@@ -54,30 +57,42 @@ class JobResponse(Response, ABC):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch_client(receive))
         try:
-            await self._relay(send)
+            await self._relay(send, scope.get(SERVER_SEND, send))
         finally:
             watcher.cancel()
             self._end_jobs()
 
-    async def _relay(self, send: Send) -> None:
+    async def _relay(self, send_head: Send, send_body: Send) -> None:
         changed, has_started, is_done = self.jobs[0].changed, False, False
         while not is_done:
             await changed.wait()
-            changed.clear()
-            body = b"".join([self.render_chunk(i, chunk) for i, job in enumerate(self.jobs) for chunk in job.take()])
-            if failure := next((job.failure for job in self.jobs if job.failure), None):
-                self._end_jobs()
-                if not (has_started or body):
-                    raise failure.with_traceback(None)  # one failure may serve a whole batch
-                body += self.render_late_failure(failure)
-            if is_done := all(job.has_ended for job in self.jobs):
-                body += b"" if failure else self.render_end()
-            elif not body:
-                continue
-            if not has_started:
-                await send(self._start_message(len(body) if is_done else None))
+            pieces, is_done = self._render_news(has_started)
+            if not has_started and (pieces or is_done):
+                await send_head(self._start_message(sum(map(len, pieces)) if is_done and len(pieces) < 2 else None))
                 has_started = True
-            await send({"type": "http.response.body", "body": body, "more_body": not is_done})
+            # Each piece is an HTTP chunk of its own, since some clients parse chunk by chunk.
+            last = pieces.pop() if is_done and pieces else b""
+            for piece in pieces:
+                await send_body({"type": "http.response.body", "body": piece, "more_body": True})
+            if is_done:
+                await send_body({"type": "http.response.body", "body": last})
+
+    def _render_news(self, has_started: bool) -> tuple[list[bytes], bool]:
+        """What there is to send, and whether it is the end."""
+        pieces, failure, is_done = [], None, True
+        for index, job in enumerate(self.jobs):
+            for chunk in job.take():
+                if piece := self.render_chunk(index, chunk):
+                    pieces.append(piece)
+            failure, is_done = failure or job.failure, is_done and job.has_ended
+        if failure:
+            self._end_jobs()
+            if not (has_started or pieces):
+                raise failure.with_traceback(None)  # one failure may serve a whole batch
+            return [*pieces, self.render_late_failure(failure)], True
+        if is_done and (end := self.render_end()):
+            pieces.append(end)
+        return pieces, is_done
 
     def _start_message(self, length: int | None) -> dict[str, object]:
         status, headers = self.head()

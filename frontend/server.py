@@ -1,6 +1,7 @@
 """The life of the server: bind, load, serve, stop."""
 
 import asyncio
+import gc
 import json
 import logging
 import shlex
@@ -30,6 +31,12 @@ _EXIT_ON_FAILED_MODEL = 137  # DJL's, under SERVING_FAIL_FAST
 def run_server(config: ServerConfig, sources: list[ModelSource], console: Console) -> int:
     """Serve until SIGINT or SIGTERM, and return the exit status. Raises LoadError if the server cannot start."""
     return uvloop.run(_Server(config, console).run(sources))
+
+
+def _calm_garbage_collector() -> None:
+    """A step makes several short-lived objects for each stream, which would set off a collection every step."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 class _Server:
@@ -73,6 +80,7 @@ class _Server:
             await model.start()
         if settings.wait_model_loading:
             await self._open(inference, management)
+        _calm_garbage_collector()
         self._registry.services.metrics.observe_startup()
         if management != inference:
             logger.info("Manage models with: %s", shlex.join(self._listeners[management].curl("/models")))

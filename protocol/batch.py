@@ -23,7 +23,9 @@ PREFIX_QUERIED, PREFIX_FOUND = "prefix_tokens_queried", "prefix_tokens_found"
 
 _ITEM_KEY = re.compile(r"batch_([0-9]{3})[._](.*)", re.DOTALL)
 _REPLY_KEY = re.compile(r"batch_([0-9]{1,3})[._](.*)", re.DOTALL)
-_COUNT, _LENGTH = struct.Struct(">h"), struct.Struct(">i")
+_COUNT, _LENGTH = struct.Struct(">h"), struct.Struct(">I")
+_read_length = _LENGTH.unpack_from
+_DATA_FIRST, _NOT_LAST = b"\0\2\0\0\0\4data", b"\0\0\0\4last\0\0\0\5False"
 
 
 def item_key(position: int, name: str) -> str:
@@ -71,17 +73,22 @@ def encode_map(pairs: Mapping[str, object]) -> bytes:
 
 
 def decode_map(raw: bytes) -> dict[str, bytes]:
-    (count,), offset, fields = _COUNT.unpack_from(raw), _COUNT.size, []
-    for _ in range(2 * count):
-        (length,), offset = _LENGTH.unpack_from(raw, offset), offset + _LENGTH.size
-        if not 0 <= length <= len(raw) - offset:
-            raise ValueError("a length runs past the end")
-        fields.append(raw[offset : offset + length])
-        offset += length
-    return {key.decode(): value for key, value in zip(fields[::2], fields[1::2], strict=True)}
+    pairs, end = {}, _COUNT.size
+    for _ in range(_COUNT.unpack_from(raw)[0]):
+        key_end = end + 4 + _read_length(raw, end)[0]
+        value_end = key_end + 4 + _read_length(raw, key_end)[0]
+        pairs[raw[end + 4 : key_end].decode()], end = raw[key_end + 4 : value_end], value_end
+    if end > len(raw):
+        raise ValueError("a length runs past the end")
+    return pairs
 
 
 def decode_item(raw: bytes) -> Item:
+    # Nearly every item of a handler written for DJL is just these two pairs, and one is decoded for each token.
+    if raw.startswith(_DATA_FIRST) and raw.endswith(_NOT_LAST):
+        data = raw[len(_DATA_FIRST) + 4 : -len(_NOT_LAST)]
+        if raw.startswith(len(data).to_bytes(4), len(_DATA_FIRST)):
+            return Item(data, False, None, "", b"", 1 if data else 0)
     try:
         fields = _decode_legacy(raw) if raw.startswith(b"{") else decode_map(raw)
         code = int(fields.get("code") or 200)

@@ -17,6 +17,8 @@ from protocol.messages import CAN_CANCEL, Content, Reply
 
 logger = logging.getLogger(__name__)
 
+_KNOWN_ITEMS = [(batch.item_key(position, "data"), b"") for position in range(batch.MAX_POSITIONS)]
+
 
 @dataclass
 class _Position:
@@ -55,7 +57,7 @@ class RollingBatch(Batcher):
 
     def next_step(self, newcomers: list[Job], can_cancel: bool) -> tuple[dict[str, str], Content]:
         known = len(self._positions)
-        content = [(batch.item_key(index, "data"), b"") for index in range(known)]
+        content = _KNOWN_ITEMS[:known]
         properties = {batch.BATCH_SIZE: str(known + len(newcomers))}
         if self._needs_reset:
             properties[batch.RESET], self._needs_reset = "true", False

@@ -27,6 +27,13 @@ def test_maps_round_trip(pairs):
     assert decode_map(encode_map(pairs)) == pairs
 
 
+@given(st.binary(max_size=20) | st.just(b"\0\0\0\4last\0\0\0\5False"))
+def test_the_short_cut_for_common_items_agrees_with_the_general_decoder(data):
+    assert decode_item(encode_map({"data": data, "last": False})) == decode_item(
+        encode_map({"last": False, "data": data})
+    )
+
+
 @pytest.mark.parametrize(
     ("raw", "item"),
     [
