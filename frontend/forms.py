@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 import python_multipart
+from python_multipart.multipart import parse_options_header
 
 from frontend.failures import BadRequest
 from protocol.messages import Content
@@ -43,8 +44,9 @@ def _read_multipart(content_type: str, body: bytes) -> Content:
         file.file_object.seek(0)
         add(file.field_name, file.file_object.read())
 
+    # The parser would drop an unfinished last field without a word.
+    if b"--%s--" % parse_options_header(content_type)[1].get(b"boundary", b"") not in body:
+        raise ValueError("it ends before its closing boundary")
     headers = {"Content-Type": content_type.encode("latin-1")}
     python_multipart.parse_form(headers, io.BytesIO(body), lambda field: add(field.field_name, field.value), add_file)
-    if not content:
-        raise ValueError("it has no complete field")
-    return content
+    return content or [("data", b"")]  # a call with no content would pass for the warm-up

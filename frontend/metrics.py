@@ -7,6 +7,7 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -32,6 +33,8 @@ _HANDLER_METRIC = re.compile(
     r"\[METRICS\]\s*([\w.-]+?)(?:\.([A-Za-z/]+))?:(-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?)(?:\|#([^|]*))?"
 )
 
+_Watchers = dict["ModelMetrics", dict[str, Callable[[], float]]]
+
 
 class Metrics:
     def __init__(self) -> None:
@@ -40,6 +43,7 @@ class Metrics:
         self._host = socket.gethostname()
         self._handler_gauges: dict[str, tuple[Gauge, list[str]]] = {}
         self._handler_series: set[tuple[str, ...]] = set()
+        self.watchers: defaultdict[str, _Watchers] = defaultdict(dict)
 
         self.counters = {
             name: Counter(name, text, [label], registry=registry)
@@ -124,6 +128,10 @@ def _metric_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]|^(?=\d)|^$", "_", text)
 
 
+def _combined(combine: Callable[[list[float]], float], watchers: _Watchers, name: str) -> float:
+    return combine([readers[name]() for readers in watchers.values()])
+
+
 class ModelMetrics:
     def __init__(self, metrics: Metrics, name: str, settings: ModelSettings) -> None:
         self.server = metrics
@@ -140,8 +148,26 @@ class ModelMetrics:
     def set(self, name: str, value: float) -> None:
         self.server.gauges[name].labels(self._label).set(value)
 
-    def watch(self, name: str, read: Callable[[], float]) -> None:
-        self.server.gauges[name].labels(self._label).set_function(read)
+    def watch(self, readers: dict[str, Callable[[], float]]) -> None:
+        """Have gauges read at each scrape. Models with one label, such as a model's versions, are combined."""
+        watchers = self.server.watchers[self._label]
+        watchers[self] = readers
+        for name in readers:
+            combine = max if name == "KVCacheUsage" else sum
+            self.server.gauges[name].labels(self._label).set_function(partial(_combined, combine, watchers, name))
+
+    def close(self) -> None:
+        """Drop the label's series with its last model, or a server that cycles through models would hoard them."""
+        watchers = self.server.watchers[self._label]
+        if watchers.pop(self, None) is not None and not watchers:
+            for metric in (
+                *self.server.counters.values(),
+                *self.server.gauges.values(),
+                *self.server.histograms.values(),
+            ):
+                metric.remove(self._label)
+        if not watchers:
+            del self.server.watchers[self._label]
 
     def observe_dynamic_batch(self, size: int) -> None:
         self.set("DynamicBatchSize", size)

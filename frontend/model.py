@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from frontend.batching.rolling_batch import RollingBatch
-from frontend.config.model import ModelConfig, ModelSettings, ModelSource
+from frontend.config.model import ModelConfig, ModelSource
 from frontend.config.server import ServerConfig
 from frontend.failures import Failure, Overloaded, Unavailable
 from frontend.job import Job
@@ -93,6 +93,8 @@ class ServedModel:
             self.pool.intake.queue.fail_all(failure)
             await self.pool.drain()
         await self._release(failure)
+        if self.pool:
+            self.pool.intake.metrics.close()
 
     def ready_pool(self) -> WorkerPool:
         if self.state != "READY" or not self.pool or not self.pool.max_workers:
@@ -119,8 +121,8 @@ class ServedModel:
             await self._load()
         except (LoadError, OSError) as error:
             self.state, self.failure = "FAILED", str(error)
-            settings = self.config.settings if self.config else ModelSettings()
-            ModelMetrics(self._services.metrics, self.name, settings).count("ModelLoadingError")
+            label = (self.config and self.config.settings.metric_dimension) or self.name
+            self._services.metrics.counters["ModelLoadingError"].labels(label).inc()
             await self._release(Unavailable(self.failure))
             raise error if isinstance(error, LoadError) else LoadError(self.failure) from None
 
@@ -180,6 +182,7 @@ def _watch(pool: WorkerPool, metrics: ModelMetrics) -> None:
         usages = [each.batcher.kv_usage for each in pool.replicas if isinstance(each.batcher, RollingBatch)]
         return sum(usages) / max(1, len(usages))
 
-    metrics.watch("QueueDepth", pool.intake.queue.__len__)
-    metrics.watch("RunningRequests", lambda: sum(replica.load for replica in pool.replicas))
-    metrics.watch("KVCacheUsage", kv_usage)
+    def running() -> float:
+        return sum(replica.load for replica in pool.replicas)
+
+    metrics.watch({"QueueDepth": pool.intake.queue.__len__, "RunningRequests": running, "KVCacheUsage": kv_usage})

@@ -74,7 +74,7 @@ class Options(Settings):
     parallel_loading: bool = False
     python_executable: str = Field("python3", validation_alias="pythonExecutable")
 
-    rolling_batch: str | None = None
+    rolling_batch: Annotated[str, BeforeValidator(_lower)] | None = None
     max_rolling_batch_size: int = Field(
         32, ge=1, le=MAX_POSITIONS, validation_alias=AliasChoices("max_rolling_batch_size", "max_num_seqs")
     )

@@ -9,12 +9,14 @@ import socket
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from djl_python.hub import locate_model
 from protocol.settings import Options
@@ -23,11 +25,27 @@ ROOT = Path(__file__).parent.parent
 HANDLERS = ROOT / "tests" / "handlers"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
+EXAMPLES = ROOT / "examples"
+DJL_SERVING = str(Path(sys.executable).with_name("djl-serving"))
 ROLLSERVE = str(Path(sys.executable).with_name("rollserve"))
 
 
 def model_folder(model_id):
     return locate_model(ROOT, Options(model_id=model_id))
+
+
+def write_model(folder, code="", **properties):
+    """A model folder. Keyword arguments are options; keys with no prefix go in `keys`."""
+    keys = properties.pop("keys", {}) | {f"option.{key}": value for key, value in properties.items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "serving.properties").write_text("".join(f"{key}={value}\n" for key, value in keys.items()))
+    if code:
+        (folder / "model.py").write_text(textwrap.dedent(code))
+    return folder
+
+
+def json_lines(reply):
+    return [json.loads(line) for line in reply.text.splitlines()]
 
 
 def wait_until(condition, seconds=30):
@@ -76,7 +94,9 @@ class Server:
             raise
         self.url, port = re.search(r"Ready\..*?(https?://127\.0\.0\.1:(\d+))", self.log).groups()
         self.port = int(port)
-        self.http = httpx.Client(base_url=self.url, timeout=120, limits=httpx.Limits(max_connections=None))
+        self.http = httpx.Client(
+            base_url=self.url, timeout=120, verify=False, limits=httpx.Limits(max_connections=None)
+        )
         return self
 
     def __exit__(self, *_):
@@ -97,6 +117,13 @@ class Server:
             return self.process.wait(30)
         finally:
             self.process.kill()
+
+    def metrics(self):
+        """Each sample's value, by its name and then its label values."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return {
+            (sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples
+        }
 
     def failure(self):
         """Wait for a start that must fail, and return its output."""

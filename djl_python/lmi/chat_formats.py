@@ -17,8 +17,11 @@ def format_chat_lines(request_output: TextGenerationOutput) -> str:
 
 def format_chat_sse(request_output: TextGenerationOutput) -> str:
     event = as_event(format_chat_lines(request_output))
-    is_done = event and request_output.finished and not request_output.sequences[0].has_next_token()
-    return event + ("data: [DONE]\n\n" if is_done else "")
+    return event + ("data: [DONE]\n\n" if event and is_streamed_out(request_output) else "")
+
+
+def is_streamed_out(output: TextGenerationOutput) -> bool:
+    return output.finished and not output.sequences[output.best_sequence_index].has_next_token()
 
 
 def chat_completion(output: TextGenerationOutput) -> dict[str, Any]:

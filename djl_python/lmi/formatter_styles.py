@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from djl_python.lmi.chat_formats import chat_completion, next_chat_chunk
+from djl_python.lmi.chat_formats import chat_completion, is_streamed_out, next_chat_chunk
 from djl_python.request_io import TextGenerationOutput
 
 Formatter = Callable[[TextGenerationOutput], str]
@@ -64,8 +64,8 @@ def _call_per_token(function: Callable[..., Any], argument_count: int, output: T
 def _call_with_response(function: Callable[..., Any], output: TextGenerationOutput) -> str:
     """Async mode's: it gets an OpenAI-style response object, or each raw event of a stream."""
     if output.input.parameters.get("stream"):
-        chunk = next_chat_chunk(output)
-        events = [json.dumps(_as_openai(output, chunk)), *(["[DONE]"] if output.finished else [])] if chunk else []
+        events = [json.dumps(_as_openai(output, chunk))] if (chunk := next_chat_chunk(output)) else []
+        events += ["[DONE]"] * (bool(events) and is_streamed_out(output))
         results = [function(f"data: {event}\n\n") for event in events]
     else:
         results = [function(_as_object(_as_openai(output, chat_completion(output))))] if output.finished else []

@@ -41,6 +41,8 @@ class _SequenceToSequence:
 
 
 def load_pipeline(folder: Path, task: str, configs: Properties) -> Any:
+    if configs.enable_streaming != "false" and configs.batch_size > 1:
+        raise LoadError("option.enable_streaming cannot be combined with a batch_size above 1")
     if configs.threads or "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(configs.threads or cpu_budget())
     transformers.logging.disable_progress_bar()

@@ -74,13 +74,14 @@ def to_generation_request(request: Request, tokenizer: Tokenizer, limits: ModelL
 
     if request.adapter:
         raise InvalidRequest("adapters", f"there is no adapter {shorten(repr(request.adapter))}")
+    prompt_field = "messages" if text_input.is_chat else "inputs"
     if not isinstance(request.input_text, str):
-        raise InvalidRequest("inputs", "Input should be a valid string")
-    limits.check_text("inputs", request.input_text)
+        raise InvalidRequest(prompt_field, "Input should be a valid string")
+    limits.check_text(prompt_field, request.input_text)
     prompt_ids = tokenizer.encode(request.input_text, parameters.add_special_tokens)[-(parameters.truncate or 0) :]
     return GenerationRequest(
         prompt_ids=prompt_ids,
-        max_new_tokens=min(parameters.max_new_tokens, limits.room_after("inputs", prompt_ids)),
+        max_new_tokens=min(parameters.max_new_tokens, limits.room_after(prompt_field, prompt_ids)),
         min_new_tokens=min(parameters.min_new_tokens, limits.max_model_len),
         sequences=max(parameters.n, parameters.best_of),
         sampling=parameters.sampling(),

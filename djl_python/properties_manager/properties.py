@@ -21,7 +21,7 @@ class RollingBatchEnum(str, Enum):  # noqa: UP042 (handlers use `.value`, and ma
 
     @classmethod
     def _missing_(cls, value: object) -> "RollingBatchEnum":
-        return cls.auto
+        return next((member for member in cls if member.value == str(value).lower()), cls.auto)
 
 
 class Properties(Options):

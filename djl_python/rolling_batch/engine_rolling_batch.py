@@ -33,6 +33,8 @@ class EngineRollingBatch(RollingBatch):
         self._reported = 0, 0
 
     def step(self, inputs: Input, parse: Callable[[Input], Request | Item]) -> Output:
+        if not inputs.is_batch():
+            raise ValueError("The engine got a plain call, but serves a rolling batch; set option.rolling_batch=auto")
         if inputs.properties.get(batch.RESET) == "true":
             self.reset()
         known, typed = len(self.positions), batch.split_positions(inputs.properties.get(batch.TYPED))

@@ -88,9 +88,9 @@ class _GenerationResponse(JobResponse):
 
     def _stream(self, choice: _Choice) -> bytes:
         """Choices must first appear in index order, or OpenAI's client cannot accumulate them."""
-        rendered = self._event(choice) if choice.has_begun else b""
+        rendered = self.render_event(choice) if choice.has_begun else b""
         while self._begun < len(self._choices) and self._has_token(waiting := self._choices[self._begun]):
-            rendered += self._event(waiting)
+            rendered += self.render_event(waiting)
             self._begun += 1
         return rendered
 
@@ -98,7 +98,7 @@ class _GenerationResponse(JobResponse):
     def _has_token(choice: _Choice) -> bool:
         return bool(choice.finish_reason or (choice.events and not choice.events[-1].in_prompt))
 
-    def _event(self, choice: _Choice) -> bytes:
+    def render_event(self, choice: _Choice) -> bytes:
         chunk = self._envelope | {"choices": [self._take(choice)]}
         if self._options.include_usage:
             chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
@@ -141,6 +141,13 @@ class CompletionResponse(_GenerationResponse):
 
 class ChatResponse(_GenerationResponse):
     id_prefix, kind, streamed_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def render_event(self, choice: _Choice) -> bytes:
+        if choice.has_begun or self.asked.alternatives is None:
+            return super().render_event(choice)
+        # OpenAI's client counts the logprobs of a choice's first chunk twice, so that chunk carries only the role.
+        choice.has_begun = True
+        return super().render_event(_Choice(choice.index, "")) + super().render_event(choice)
 
     def render_text(self, choice: _Choice, text: str) -> dict[str, Any]:
         role = {} if choice.has_begun else {"role": "assistant"}

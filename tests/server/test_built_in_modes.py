@@ -1,0 +1,217 @@
+"""Model folders as DJL's users write them around the built-in handler. One server loads each in turn."""
+
+import shutil
+
+import pytest
+import transformers
+
+from tests.support import GPT2, SMOL, Server, in_parallel, json_lines, sse_events, write_model
+
+FRANCE = {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 2}}
+PARIS = {"generated_text": " Paris."}
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server(settings={"load_models": "NONE"}) as server:
+        yield server
+
+
+@pytest.fixture
+def register(server, tmp_path):
+    def register(code="", **properties):
+        folder = write_model(tmp_path / "m", code, **{"model_id": SMOL} | properties)
+        return server.http.post("/models", params={"url": str(folder)})
+
+    yield register
+    server.http.delete("/models/m")
+
+
+def test_an_lmi_file_for_another_engine(server, register):
+    options = {"rolling_batch": "lmi-dist", "tensor_parallel_degree": "max", "dtype": "fp16", "enforce_eager": "true"}
+    assert register(keys={"engine": "MPI"}, entryPoint="djl_python.deepspeed", tgi_compat="True ", **options).is_success
+    assert server.log.count("stands in for engine=MPI, option.rolling_batch=lmi-dist") == 1
+    assert "No effect on this engine: option.enforce_eager\n" in server.log
+    (whole,) = server.invoke(FRANCE).json()
+    assert (whole["generated_text"], list(whole["details"]["tokens"][0])) == (" Paris.", ["id", "text", "logprob"])
+    assert [event["token"] for event in sse_events(server.invoke(FRANCE | {"stream": True}).text)] == whole["details"][
+        "tokens"
+    ]
+
+
+def test_an_async_file_gets_the_rolling_replies(server, register):
+    entry_point = "djl_python.lmi_vllm.vllm_async_service"
+    assert register(
+        async_mode="true", rolling_batch="disable", entryPoint=entry_point, stop_sequence='["."]'
+    ).is_success
+    assert server.invoke(FRANCE).json() == {"generated_text": " Paris"}
+    assert (
+        server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}).json()["object"] == "text_completion"
+    )
+
+
+def test_bedrock_compat(server, register):
+    assert register(bedrock_compat="true").is_success
+    assert server.invoke({"prompt": FRANCE["inputs"], "max_gen_len": 2, "temperature": 0}).json() == {
+        "body": {
+            "generation": " Paris.",
+            "prompt_token_count": 5,
+            "generation_token_count": 2,
+            "stop_reason": "length",
+        },
+        "metering": {"inputTokenCount": 5, "outputTokenCount": 2},
+        "content_type": "application/json",
+    }
+
+
+def test_an_option_that_would_change_results_fails_the_load(register):
+    reply = register(quantize="awq", model_id="never/downloaded")
+    assert (reply.status_code, "option.quantize='awq' cannot be honoured" in reply.text) == (500, True)
+
+
+def test_a_template_gets_no_second_bos_and_no_way_out_of_its_sandbox(server, register, tmp_path, smol_folder):
+    folder = shutil.copytree(smol_folder, tmp_path / "copy", symlinks=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, add_bos_token=True)
+    tokenizer.chat_template += "{% if probe %}{{ messages.__class__.__mro__ }}{% endif %}"
+    tokenizer.save_pretrained(folder)
+    assert register(model_id=folder).is_success
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    ids = tokenizer.apply_chat_template(chat["messages"], add_generation_prompt=True)["input_ids"]
+    for path in ("/invocations", "/v1/chat/completions"):
+        assert server.http.post(path, json=chat).json()["usage"]["prompt_tokens"] == len(ids)
+        assert "unsafe" in server.http.post(path, json=chat | {"chat_template_kwargs": {"probe": True}}).text
+    assert (
+        server.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1}).json()["usage"]["prompt_tokens"]
+        == 2
+    )
+
+
+def test_a_wrapper_with_a_legacy_formatter_and_its_own_parse_input(server, register):
+    code = """
+        from djl_python.huggingface import HuggingFaceService
+        from djl_python.output_formatter import output_formatter
+
+        @output_formatter
+        def legacy(token, first_token, last_token, details, generated_text, id):
+            if token.text == " cat":
+                raise ValueError("no cats")
+            return f"[{token.text}]" + generated_text
+
+        class Service(HuggingFaceService):
+            def parse_input(self, inputs):
+                items = inputs.get_batches()
+                bodies = [item.get_as_json() for item in items]
+                return [body["text"] for body in bodies], [1] * len(items), [body["with"] for body in bodies], {}, items
+
+        _service = Service()
+
+        def handle(inputs):
+            if not _service.initialized:
+                _service.initialize(inputs.get_properties())
+                print("vocabulary", len(_service.tokenizer), _service.model_config.model_type)
+            return None if inputs.is_empty() else _service.inference(inputs)
+    """
+    assert register(code, rolling_batch="vllm").is_success
+    assert "vocabulary 49152 llama" in server.log
+    good, cat = (
+        {"text": FRANCE["inputs"], "with": {"max_new_tokens": 2, "logit_bias": bias}} for bias in ({}, {2644: 100})
+    )
+    replies = in_parallel(server.invoke, [good, cat, {}])
+    assert [reply.status_code for reply in replies] == [200, 424, 424]
+    assert (replies[0].text, "no cats" in replies[1].text) == ("[ Paris][.] Paris.", True)
+    assert server.http.post("/v1/completions", json=good).text == replies[0].text  # raw, since it declares nothing
+
+
+def test_a_replaced_backend_class(server, register):
+    code = """
+        from djl_python import huggingface
+
+        class Prefixed(huggingface.get_rolling_batch_class_from_str("vllm")):
+            def inference(self, new_requests):
+                for request in new_requests:
+                    request.input_text = "The capital of " + request.input_text
+                return super().inference(new_requests)
+
+        huggingface.get_rolling_batch_class_from_str = lambda name: Prefixed
+    """
+    assert register(code, rolling_batch="vllm").is_success
+    bodies = [FRANCE | {"inputs": "France is"}, {"parameters": 1}] * 3
+    replies = in_parallel(server.invoke, bodies)
+    assert [reply.json() if reply.is_success else reply.status_code for reply in replies] == [PARIS, 424] * 3
+
+
+def test_async_mode_formatters_and_a_handle_that_passes_requests_on(server, register):
+    code = """
+        from djl_python.async_utils import create_non_stream_output
+        from djl_python.input_parser import input_formatter
+        from djl_python.output_formatter import output_formatter
+
+        @input_formatter
+        def read(decoded_payload, tokenizer=None, **kwargs):
+            return {"inputs": decoded_payload["text"], "parameters": {"max_new_tokens": decoded_payload.get("n", 2)}}
+
+        @output_formatter
+        def write(response):
+            return {"said": response.choices[0].text}
+
+        async def handle(inputs):
+            if not inputs.is_empty() and inputs.get_as_json() == "mine":
+                return create_non_stream_output({"from": "model.py"})
+    """
+    assert register(code, async_mode="true", entryPoint="djl_python.lmi_vllm.vllm_async_service").is_success
+    with server.raw_request("/invocations", {"text": "1 2 3 4 5 6", "n": 8000}):
+        replies = in_parallel(server.invoke, ["mine", {"text": FRANCE["inputs"]}, {}])
+    assert [reply.json() for reply in replies[:2]] == [{"from": "model.py"}, {"said": " Paris."}]
+    assert replies[2].status_code == 424
+
+
+def test_dynamic_batches_of_plain_generation(server, register):
+    assert register(model_id=GPT2, rolling_batch="auto", keys={"batch_size": 4, "max_batch_delay": 300}).is_success
+    bodies = [{"inputs": text, "parameters": {"max_new_tokens": 4}} for text in ("My dog", "In the middle of the")]
+    bodies += [
+        {"inputs": ["a", "b"], "parameters": {"max_new_tokens": 1}},
+        {"inputs": "a", "parameters": {"max_new_tokens": -1}},
+    ]
+    together, alone = in_parallel(server.invoke, bodies), list(map(server.invoke, bodies))
+    assert [reply.status_code for reply in together] == [200, 200, 200, 424]
+    assert [reply.json() for reply in together] == [reply.json() for reply in alone]
+    assert together[0].json()[0]["generated_text"].startswith("My dog")
+    assert [each["generated_text"][0] for each in together[2].json()] == ["a", "b"]
+
+
+def test_enable_streaming(server, register):
+    assert register(enable_streaming="true").is_success
+    lines = json_lines(server.invoke(FRANCE | {"inputs": [FRANCE["inputs"], "1 2 3"]}))
+    assert lines == [{"outputs": [" Paris", " "]}, {"outputs": [".", "4"]}]
+    with server.raw_request(
+        "/invocations", {"inputs": "1 2 3", "parameters": {"min_new_tokens": 8000, "max_new_tokens": 8000}}
+    ) as gone:
+        gone.recv(1)
+    assert server.invoke(FRANCE).is_success
+
+
+def test_a_task_from_the_architecture(server, register):
+    assert register(model_id=SENTIMENT, rolling_batch="auto").is_success
+    assert server.invoke({"inputs": "What a fine day"}).json()[0]["label"] == "POSITIVE"
+    reply = server.http.post(
+        "/invocations", content="inputs\ngood\nbad", headers={"Content-Type": "text/csv", "Accept": "text/csv"}
+    )
+    assert [line.split(",")[0] for line in reply.text.split()] == ["label", "POSITIVE", "NEGATIVE"]
+
+
+def test_a_named_task_and_an_unknown_one(server, register):
+    assert "option.task=juggling" in register(model_id=SENTIMENT, task="juggling").json()["message"]
+    assert register(model_id=SENTIMENT, task="feature-extraction").is_success
+    assert len(server.invoke({"inputs": "a"}).json()[0][0]) == 768
+
+
+def test_an_encoder_decoder_model(server, register, tmp_path, gpt2_folder):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=50257, **sizes)).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(gpt2_folder, pad_token="<|endoftext|>")
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "t5")
+    assert register(model_id=tmp_path / "t5").is_success
+    ids = model.generate(**tokenizer(FRANCE["inputs"], return_tensors="pt"), max_new_tokens=2)
+    assert server.invoke(FRANCE).json() == [{"generated_text": tokenizer.decode(ids[0], skip_special_tokens=True)}]
