@@ -6,7 +6,7 @@ import msgpack
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from protocol.errors import InvalidRequest
-from protocol.schema import as_list
+from protocol.schema import Schema, as_list
 
 MAX_SEQUENCES = 128
 MAX_TOP_LOGPROBS = 20
@@ -50,6 +50,32 @@ class Sampling(BaseModel):
     top_p: Share = 1.0
     typical_p: Share = 1.0
     seed: Seed = 0
+
+
+class CommonFields(Schema):
+    """Request fields that LMI and OpenAI spell and default alike."""
+
+    n: SequenceCount = 1
+    top_k: TopK = 0
+    top_p: Share = 1.0
+    min_p: MinP = 0.0
+    typical_p: Share = 1.0
+    repetition_penalty: RepetitionPenalty = 1.0
+    presence_penalty: CountPenalty = 0.0
+    frequency_penalty: CountPenalty = 0.0
+    logit_bias: dict[int, Bias] = Field(default_factory=dict)
+    stop_token_ids: TokenIds = Field(default_factory=list)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    stream: bool = False
+
+    def check_ids(self, limits: "ModelLimits") -> None:
+        limits.check_ids("logit_bias", self.logit_bias)
+        limits.check_ids("stop_token_ids", self.stop_token_ids)
+
+    def to_sampling(self, temperature: float, seed: int) -> Sampling:
+        shared = self.model_dump(include=Sampling.model_fields.keys() & CommonFields.model_fields.keys())
+        return Sampling(**shared, temperature=temperature, seed=seed)
 
 
 class GenerationRequest(BaseModel):

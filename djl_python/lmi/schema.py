@@ -10,40 +10,26 @@ from djl_python.request import Request
 from protocol import generation
 from protocol.errors import InvalidRequest, shorten
 from protocol.generation import GenerationRequest, ModelLimits, Sampling
-from protocol.schema import Schema
 from protocol.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 
-class Parameters(Schema):
+class Parameters(generation.CommonFields):
     max_new_tokens: PositiveInt = 30
     min_new_tokens: NonNegativeInt = 0
     truncate: PositiveInt | None = None
     do_sample: bool | None = None
     temperature: generation.Temperature | None = None
-    top_k: generation.TopK = 0
-    top_p: generation.Share = 1.0
-    min_p: generation.MinP = 0.0
-    typical_p: generation.Share = 1.0
-    repetition_penalty: generation.RepetitionPenalty = 1.0
-    presence_penalty: generation.CountPenalty = 0.0
-    frequency_penalty: generation.CountPenalty = 0.0
-    logit_bias: dict[int, generation.Bias] = Field(default_factory=dict)
     seed: generation.Seed = 0
     stop_sequences: generation.StopStrings = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
-    stop_token_ids: generation.TokenIds = Field(default_factory=list)
     ignore_eos_token: bool = Field(False, validation_alias=AliasChoices("ignore_eos_token", "ignore_eos"))
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
     return_full_text: bool = False
     details: bool = False
     decoder_input_details: bool = False
     top_n_tokens: generation.TopLogprobs = 0
-    n: generation.SequenceCount = 1
     best_of: generation.SequenceCount = 1
     num_beams: PositiveInt = 1
-    stream: bool = False
     output_formatter: Any = None  # `Request` has checked it
     add_special_tokens: bool = True
     logprobs: bool = False  # read by the chat formats
@@ -51,8 +37,7 @@ class Parameters(Schema):
     def sampling(self) -> Sampling:
         """`do_sample: false` forces greedy. Otherwise `do_sample: true` or a temperature turns sampling on."""
         temperature = float(bool(self.do_sample)) if self.temperature is None else self.temperature
-        shared = self.model_dump(include=set(Sampling.model_fields))
-        return Sampling(**shared | {"temperature": 0.0 if self.do_sample is False else temperature})
+        return self.to_sampling(0.0 if self.do_sample is False else temperature, self.seed)
 
 
 _KNOWN = {*Parameters.model_fields, "stop", "ignore_eos"}
@@ -69,8 +54,7 @@ def to_generation_request(request: Request, tokenizer: Tokenizer, limits: ModelL
         raise InvalidRequest("num_beams", "beam search is not supported; sample with best_of instead")
     if max(parameters.n, parameters.best_of) > 1 and request.is_streamed:
         raise InvalidRequest("n" if parameters.n > 1 else "best_of", "must be 1 in a streamed reply")
-    limits.check_ids("stop_token_ids", parameters.stop_token_ids)
-    limits.check_ids("logit_bias", parameters.logit_bias)
+    parameters.check_ids(limits)
 
     if request.adapter:
         raise InvalidRequest("adapters", f"there is no adapter {shorten(repr(request.adapter))}")

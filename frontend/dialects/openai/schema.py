@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, field_val
 
 from protocol import generation
 from protocol.errors import InvalidRequest
-from protocol.generation import GenerationRequest, Sampling
+from protocol.generation import GenerationRequest
 from protocol.model_info import ModelInfo
 from protocol.schema import Schema
 
@@ -27,31 +27,18 @@ class StreamOptions(Schema):
     continuous_usage_stats: bool = False
 
 
-class Generation(Schema):
+class Generation(generation.CommonFields):
     """The fields that completions and chats share."""
 
     max_tokens: int | None = None  # None is the rest of the context
     min_tokens: NonNegativeInt = 0
-    n: generation.SequenceCount = 1
     best_of: generation.SequenceCount | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
-    top_p: generation.Share = 1.0
-    top_k: generation.TopK = 0
-    min_p: generation.MinP = 0.0
-    typical_p: generation.Share = 1.0
-    repetition_penalty: generation.RepetitionPenalty = 1.0
-    presence_penalty: generation.CountPenalty = 0.0
-    frequency_penalty: generation.CountPenalty = 0.0
-    logit_bias: dict[int, generation.Bias] = Field(default_factory=dict)
     seed: generation.Seed | None = None
     stop: generation.StopStrings = Field(default_factory=list)
-    stop_token_ids: generation.TokenIds = Field(default_factory=list)
-    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
-    skip_special_tokens: bool = True
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] = 0
     echo: bool = False
-    stream: bool = False
     stream_options: StreamOptions | None = None
 
     @property
@@ -68,8 +55,7 @@ class Generation(Schema):
         for is_wrong, field, problem in body._rules():
             if is_wrong:
                 raise InvalidRequest(field, problem)
-        model.check_ids("logit_bias", body.logit_bias)
-        model.check_ids("stop_token_ids", body.stop_token_ids)
+        body.check_ids(model)
         return body
 
     def _rules(self) -> list[tuple[object, str, str]]:
@@ -89,13 +75,12 @@ class Generation(Schema):
         prompt_ids = prompt_ids[-kept:]
         room = model.room_after(prompt_field, prompt_ids)
         model.check_room("max_tokens", prompt_ids, least)
-        sampling = self.model_dump(include=set(Sampling.model_fields))
         return GenerationRequest(
             prompt_ids=prompt_ids,
             max_new_tokens=room if self.max_tokens is None else least,
             min_new_tokens=min(self.min_tokens, room),
             sequences=self.n,
-            sampling=Sampling(**sampling | {"seed": secrets.randbits(63) if self.seed is None else self.seed}),
+            sampling=self.to_sampling(self.temperature, secrets.randbits(63) if self.seed is None else self.seed),
             stop_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             stop_strings=self.stop,
