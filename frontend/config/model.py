@@ -21,6 +21,7 @@ MAX_WORKERS = 256
 MODEL_ID = "option.model_id"
 
 _PYTHON_ENGINES = "Python", "MPI", "DeepSpeed", "FasterTransformer"
+_ROLLING_BATCH_NAMES = "auto", "disable", "vllm", "trtllm", "lmi-dist", "scheduler", "deepspeed", "tnx"
 _SERVER_DEFAULTS = "job_queue_size", "batch_size", "max_batch_delay", "max_idle_time", "reserved_memory_mb"
 
 WorkerCount = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
@@ -82,10 +83,15 @@ def read_model_config(source: ModelSource, folder: Path, server: ServerConfig) -
     )
     settings = parse_entries(ModelSettings, {key: entries[key] for key in entries if not key.startswith(OPTION)})
     entries |= _implied(entries, settings, folder)
-    if settings.engine not in _PYTHON_ENGINES:
-        raise LoadError(f"engine={settings.engine!r} runs in DJL's JVM, and only Python handlers are served here")
-    findings = [*_near_misses(entries), *_explain_model_id(entries, source)]
-    return ModelConfig(folder, entries, settings, parse_entries(Options, entries), findings)
+    if settings.engine.lower() not in map(str.lower, _PYTHON_ENGINES):
+        raise LoadError(
+            f"engine={settings.engine!r} is not one of {', '.join(_PYTHON_ENGINES)}; there are no JVM engines"
+        )
+    options, findings = parse_entries(Options, entries), [*_near_misses(entries), *_explain_model_id(entries, source)]
+    if options.rolling_batch not in (None, *_ROLLING_BATCH_NAMES):
+        text = f"option.rolling_batch={options.rolling_batch!r} counts as auto; only disable turns it off"
+        findings.append(Finding("warning", text))
+    return ModelConfig(folder, entries, settings, options, findings)
 
 
 def _implied(entries: Entries, settings: ModelSettings, folder: Path) -> Entries:

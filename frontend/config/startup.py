@@ -3,12 +3,11 @@
 import dataclasses
 import re
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from frontend.config import variables
 from frontend.config.model import ModelSource
 from frontend.config.server import ServerConfig
-from frontend.loading.artifacts import HUB_SCHEME, hub_id, is_archive, local_path, strip_archive_suffix
+from frontend.loading.artifacts import HUB_SCHEME, hub_id, is_archive, local_path, split_url, strip_archive_suffix
 from protocol.errors import LoadError
 from protocol.properties import Entries, Entry
 
@@ -17,8 +16,10 @@ _SPEC = re.compile(r"(?:\[?(?P<label>[^=/\[\]]+)\]?=)?(?P<url>.+)")
 
 
 def default_name(url: str) -> str:
-    path = local_path(url)
-    name = hub_id(url) or strip_archive_suffix(path.resolve().name if path else Path(urlsplit(url).path).name)
+    # A link keeps its own name, but "." has none.
+    written = Path(split_url(url).path if "://" in url or url.startswith("file:") else url).name
+    path = local_path(url) if written in ("", "..") else None
+    name = hub_id(url) or strip_archive_suffix(path.name if path else written)
     return re.sub(r"\W", "_", name) or "model"
 
 
@@ -54,7 +55,7 @@ def sources_from_keys(server: ServerConfig) -> list[ModelSource]:
     if model_id.startswith(("/", "s3://")):
         del fallbacks["option.model_id"]  # it is a model folder, which may have its own
     url = model_id if model_id.startswith(("/", "s3://")) else HUB_SCHEME + model_id
-    is_listed = any(local_path(url) == Path(source.url) for source in sources)
+    is_listed = any(local_path(url) == local_path(source.url) is not None for source in sources)
     return sources if is_listed else [*sources, ModelSource(url, default_name(url), fallbacks=fallbacks)]
 
 

@@ -36,5 +36,5 @@ def check_model_url(request: Request, url: str) -> None:
     names = [*site.settings.allowed_model_dirs.split(","), site.settings.model_store or ""]
     allowed = [site.registry.services.config.path(name.strip()).resolve() for name in names if name.strip()]
     path = local_path(url)
-    if not (path and any(path.resolve().is_relative_to(folder) for folder in allowed)):
+    if not (path and any(path.is_relative_to(folder) for folder in allowed)):
         raise Forbidden("On this listener, models load only from model_store and allowed_model_dirs")

@@ -1,5 +1,6 @@
 """From a model's URL to a folder on this machine."""
 
+import http.client
 import re
 import shutil
 import tarfile
@@ -9,10 +10,10 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from frontend.loading.s3 import download_from_s3
-from protocol.errors import LoadError
+from protocol.errors import LoadError, shorten
 
 HUB_SCHEME = "hf://"
 
@@ -32,9 +33,22 @@ def hub_id(url: str) -> str | None:
 
 
 def local_path(url: str) -> Path | None:
-    if url.startswith("file:"):
-        return Path(urllib.request.url2pathname(urlsplit(url).path))
-    return None if "://" in url else Path(url).expanduser()
+    """The absolute path that a URL names, with links resolved, or None if it is remote."""
+    if "://" in url and not url.startswith("file:"):
+        return None
+    try:
+        path = Path(urllib.request.url2pathname(split_url(url).path) if url.startswith("file:") else url)
+        path.exists()  # raises for a name that is too long
+        return path.expanduser().resolve()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise NoSuchModel(f"{shorten(url)!r} is not a usable path: {getattr(error, 'strerror', error)}") from None
+
+
+def split_url(url: str) -> SplitResult:
+    try:
+        return urlsplit(url)
+    except ValueError as error:
+        raise NoSuchModel(f"{shorten(url)!r} is not a valid URL: {error}") from None
 
 
 def is_archive(name: str) -> bool:
@@ -61,7 +75,7 @@ def fetch_folder(url: str, scratch: Path, report: Report) -> Path:
 
 def fetch(url: str, scratch: Path, report: Report) -> Path:
     """Download a file, or everything under an S3 prefix."""
-    parts, folder = urlsplit(url), _new_folder(scratch)
+    parts, folder = split_url(url), _new_folder(scratch)
     if parts.scheme == "s3":
         return download_from_s3(parts.netloc, parts.path.lstrip("/"), folder, report)
     if parts.scheme not in ("http", "https"):
@@ -72,7 +86,9 @@ def fetch(url: str, scratch: Path, report: Report) -> Path:
             while chunk := response.read(2**20):
                 file.write(chunk)
                 report(f"Downloading {target.name}: {file.tell() / 1e6:.0f} MB")
-    except (OSError, ValueError) as error:
+            if response.length:
+                raise ValueError(f"the connection closed {response.length} bytes early")
+    except (OSError, ValueError, http.client.HTTPException) as error:
         raise NoSuchModel(f"Cannot download {parts.hostname}{parts.path}: {error}") from None
     return target
 
@@ -87,7 +103,7 @@ def unpack(archive: Path, folder: Path) -> None:
             with tarfile.open(archive) as tar:
                 _check_members([(each.name, each.size) for each in tar], folder)
                 tar.extractall(folder, filter="data")  # which refuses devices, and links that lead outside
-    except (OSError, ValueError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, ValueError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
         raise LoadError(f"Cannot unpack {archive}: {str(error).splitlines()[0]}") from None
 
 

@@ -120,6 +120,12 @@ def test_a_near_miss_gets_a_warning(tmp_path, key, meant):
     assert (finding.level, key in finding.text, meant in finding.text) == ("warning", True, True)
 
 
+def test_a_value_that_looks_like_off_but_is_not(tmp_path):
+    assert "counts as auto" in read(tmp_path, "option.rolling_batch=false").findings[0].text
+    config = read(tmp_path, "option.rolling_batch=Disable\nengine=PYTHON")
+    assert (config.options.is_rolling, config.findings) == (False, [])
+
+
 def test_a_jvm_engine_is_refused(tmp_path):
     with pytest.raises(LoadError, match="engine='OnnxRuntime'"):
         read(tmp_path, "engine=OnnxRuntime")
