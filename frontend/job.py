@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from frontend.failures import Failure, Unavailable
-from frontend.signal import Signal
+from frontend.wakeup import Wakeup
 from protocol.messages import Content
 
 MAX_UNREAD_BYTES = 16 * 2**20
@@ -15,14 +15,14 @@ class Job:
     """The batch writes and the HTTP response reads. A job ends exactly once, and ignores whatever comes after."""
 
     def __init__(
-        self, properties: dict[str, str], content: Content, is_typed: bool = False, changed: Signal | None = None
+        self, properties: dict[str, str], content: Content, is_typed: bool = False, changed: Wakeup | None = None
     ) -> None:
         """Jobs that feed one response share their `changed`."""
         self.properties = properties
         self.content = content
         self.is_typed = is_typed
         self.seed = secrets.randbits(31)
-        self.changed = changed or Signal()
+        self.changed = changed or Wakeup()
         self.on_end: Callable[[], None] | None = None  # set by whoever holds the job
         self.observer: Callable[[Job], None] | None = None  # called at the end, for metrics
 

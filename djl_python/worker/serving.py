@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import inspect
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -26,6 +27,7 @@ def serve(link: Link) -> None:
     with asyncio.Runner() as runner:
         with _reporting_progress(link, load.id):
             handler, answer = _load(load, runner)
+        gc.freeze()  # or a full collection would walk all that the load created, in the middle of some step
         link.send(answer)
         if handler and handler.is_async:
             runner.run(serve_concurrently(link, handler))

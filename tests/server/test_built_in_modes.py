@@ -191,6 +191,25 @@ def test_enable_streaming(server, register):
     assert server.invoke(FRANCE).is_success
 
 
+def test_streaming_utils_in_a_handler_of_ones_own(server, register):
+    code = """
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+        from djl_python import Output
+        from djl_python.streaming_utils import StreamingUtils
+
+        def handle(inputs):
+            global parts
+            if inputs.is_empty():
+                name = inputs.get_property("model_id")
+                parts = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+                return None
+            stream = StreamingUtils.get_stream_generator("Accelerate")
+            return Output().add_stream_content(stream(*parts, [inputs.get_as_json()], "cpu"))
+    """
+    assert register(code, model_id=GPT2).is_success
+    assert json_lines(server.invoke(" cat" * 10)) == [{"outputs": [" cat"]}] * 50
+
+
 def test_a_task_from_the_architecture(server, register):
     assert register(model_id=SENTIMENT, rolling_batch="auto").is_success
     assert server.invoke({"inputs": "What a fine day"}).json()[0]["label"] == "POSITIVE"

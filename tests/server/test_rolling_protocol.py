@@ -215,6 +215,7 @@ def test_timeouts(tmp_path):
         wait_until(lambda: len(server.steps) > 1)
         waited = server.run("never")
         assert (waited.status_code, waited.headers["retry-after"]) == (503, "1")
+        assert server.metrics()["RollingBatchTimeout_total", "rolling"] == 1
         assert long.result().text == "x" * 20  # the timeout is for a step, not for a generation
 
         (hung_worker,) = server.workers

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis.extra import numpy as arrays
 from PIL import Image
 
-from djl_python import Input, Output, PairList, SessionManager, np_util, test_model
+from djl_python import Input, Output, PairList, SessionManager, huggingface, np_util, test_model
 from djl_python.encode_decode import decode, encode
 from djl_python.output_formatter import (
     _json_chat_output_formatter,
@@ -230,6 +230,12 @@ def test_test_handler_runs_a_rolling_backend_in_process(tmp_path):
         [{"inputs": "a"}, {}, {"inputs": "b c d", "parameters": {"details": False}}]
     )
     assert (texts[2], "inputs: Field required" in texts[1]) == ('[{"generated_text": "d c b"}]', True)
+
+
+def test_test_handler_runs_the_built_in_module(smol_folder):
+    handler = test_model.TestHandler(huggingface, str(smol_folder))
+    body = {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 2}}
+    assert handler.inference_rolling_batch([body, body]) == dict.fromkeys([0, 1], '{"generated_text": " Paris."}')
 
 
 def test_the_test_model_command(tmp_path):

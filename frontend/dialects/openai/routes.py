@@ -17,8 +17,8 @@ from frontend.failures import BadRequest, ModelNotFound
 from frontend.job import Job
 from frontend.model import ServedModel, TextModel
 from frontend.registry import Registry
-from frontend.signal import Signal
 from frontend.site import site_of
+from frontend.wakeup import Wakeup
 from protocol.errors import InvalidRequest
 from protocol.generation import GenerationRequest
 from protocol.messages import Content
@@ -91,7 +91,7 @@ ROUTES = [_route("/v1/completions", complete), _route("/v1/chat/completions", ch
 
 
 def _submit(request: Request, model: ServedModel, requests: list[GenerationRequest]) -> list[Job]:
-    changed, properties = Signal(), {"requestId": request.state.request_id}
+    changed, properties = Wakeup(), {"requestId": request.state.request_id}
     jobs = [Job(properties, [("data", typed.encode())], True, changed) for typed in requests]
     model.submit(*jobs)
     return jobs

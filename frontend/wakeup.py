@@ -10,7 +10,7 @@ _WAKES_PER_TURN = 16
 _due: deque[asyncio.Future[None]] = deque()
 
 
-class Signal:
+class Wakeup:
     """An event with one waiter, which resets itself."""
 
     def __init__(self) -> None:
