@@ -4,7 +4,7 @@
 #   docker build -t rollserve:cuda --build-arg DEVICE=cuda .
 ARG DEVICE=cpu
 
-FROM python:3.12-slim AS cpu
+FROM python:3.11-slim AS cpu
 
 # torch's default build brings CUDA's libraries. Its GPU kernels need a C compiler at run time.
 FROM cpu AS cuda

@@ -14,6 +14,8 @@ from frontend.dialects.management_access import is_loopback
 from protocol.errors import LoadError
 
 _BACKLOG = 2048
+# Longer than load balancers keep an idle connection, or they would send requests into ones that we just closed.
+_KEEP_ALIVE_SECONDS = 620
 _SECONDS_TO_FLUSH = 2  # for last words to reach clients at shutdown
 
 
@@ -54,6 +56,7 @@ class Listener:
             date_header=False,
             proxy_headers=False,
             backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_SECONDS_TO_FLUSH,
         )
         config.load()

@@ -114,8 +114,8 @@ def _try(pipeline: Any, configs: Properties, prompts: Any, parameters: dict[str,
             return pipeline(prompts, **parameters)
         if stops := parameters.pop("stop_sequences", configs.stop_sequence):
             parameters |= {"stop_strings": stops, "tokenizer": pipeline.tokenizer}
-        # The pipeline would sample by default, where `generate` follows the model's own settings.
-        results = pipeline(prompts, **{"do_sample": False} | parameters)
+        # The pipeline would sample by default. As in the rolling batch, only a request can ask for that.
+        results = pipeline(prompts, **{"do_sample": bool(parameters.get("temperature"))} | parameters)
         is_flat = isinstance(prompts, list) and "batch_size" not in parameters
         return [generation for each in results for generation in each] if is_flat else results
     except Exception as error:
