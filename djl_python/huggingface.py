@@ -1,7 +1,6 @@
 """The built-in handler. The worker loads and calls it like any other, and users' handlers may wrap its service."""
 
 import inspect
-import logging
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -26,8 +25,6 @@ from protocol.compatibility import review_options
 from protocol.errors import LoadError
 from protocol.messages import CAN_CANCEL, TAKES_TYPED_REQUESTS
 from protocol.settings import Options
-
-logger = logging.getLogger(__name__)
 
 ROLLSERVE_CAPABILITIES = {TAKES_TYPED_REQUESTS, CAN_CANCEL}
 
@@ -155,10 +152,10 @@ class HuggingFaceService:
 
 
 def _honour_or_refuse(properties: dict[str, Any]) -> None:
-    for level, text in review_options(properties):
-        if level == "error":
-            raise LoadError(text)
-        logger.log(logging.getLevelNamesMapping()[level.upper()], "%s", text)
+    for finding in review_options(properties):
+        if finding.level == "error":
+            raise LoadError(finding.text)
+        finding.log()
 
 
 _service = HuggingFaceService()

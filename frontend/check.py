@@ -8,11 +8,10 @@ from pathlib import Path
 
 from frontend.config.model import ModelSettings, ModelSource
 from frontend.config.server import ServerConfig, ServerSettings
-from frontend.loading.artifacts import hub_id
 from frontend.loading.launch import read_env_option, resolve
 from protocol.compatibility import Finding
 from protocol.errors import LoadError
-from protocol.properties import OPTION, Entries, Entry, without_prefix
+from protocol.properties import OPTION, Entries, Entry
 from protocol.settings import Options, Settings
 
 _SECRET_WORDS = {"pass", "password", "secret", "token", "key"}
@@ -30,11 +29,8 @@ def _check_model(server: ServerConfig, source: ModelSource) -> bool:
     with tempfile.TemporaryDirectory(prefix="rollserve-") as scratch:
         config = resolve(source, server, Path(scratch), lambda text: None)
         read_env_option(config)
-        properties = without_prefix(config.entries)
-        if name := hub_id(config.options.model_id or ""):
-            properties["model_id"] = name
         # Only the worker's packages know the engine, and the frontend does not import them.
-        question = json.dumps({"model_dir": str(config.folder), "properties": properties})
+        question = json.dumps({"model_dir": str(config.folder), "properties": config.handler_properties()})
         command = sys.executable, "-P", "-m", "djl_python.preview"
         answer = subprocess.run(command, input=question, stdout=subprocess.PIPE, text=True, cwd=config.folder)
     if answer.returncode:

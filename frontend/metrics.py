@@ -41,24 +41,29 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         self._started = time.monotonic()
         self._host = socket.gethostname()
-        self._handler_gauges: dict[str, tuple[Gauge, list[str]]] = {}
+        self._handler_gauges: dict[str, Gauge] = {}
         self._handler_series: set[tuple[str, ...]] = set()
         self.watchers: defaultdict[str, _Watchers] = defaultdict(dict)
 
+        self._by_host = {
+            name: Counter(name, text, ["Host"], registry=registry).labels(self._host)
+            for name, text in (
+                ("DJLServingStart", "Starts of the server"),
+                ("Response_2XX", "Responses with a 2xx status"),
+                ("Response_4XX", "Responses with a 4xx status"),
+                ("Response_5XX", "Responses with a 5xx status"),
+                ("WlmError", "Requests refused for overload, or for want of a worker"),
+                ("ServerError", "Requests that the server or a handler failed"),
+            )
+        }
         self.counters = {
-            name: Counter(name, text, [label], registry=registry)
-            for name, label, text in (
-                ("DJLServingStart", "Host", "Starts of the server"),
-                ("Response_2XX", "Host", "Responses with a 2xx status"),
-                ("Response_4XX", "Host", "Responses with a 4xx status"),
-                ("Response_5XX", "Host", "Responses with a 5xx status"),
-                ("WlmError", "Host", "Requests refused for overload, or for want of a worker"),
-                ("ServerError", "Host", "Requests that the server or a handler failed"),
-                ("RollingBatchTimeout", "Model", "Requests that waited too long for a place"),
-                ("ModelLoadingError", "Model", "Failed loads"),
-                ("WorkerRestarts", "Model", "Workers that died or hung"),
-                ("PrefixCacheQueriedTokens", "Model", "Tokens looked up in the prefix cache"),
-                ("PrefixCacheHitTokens", "Model", "Tokens found in the prefix cache"),
+            name: Counter(name, text, ["Model"], registry=registry)
+            for name, text in (
+                ("RollingBatchTimeout", "Requests that waited too long for a place"),
+                ("ModelLoadingError", "Failed loads"),
+                ("WorkerRestarts", "Workers that died or hung"),
+                ("PrefixCacheQueriedTokens", "Tokens looked up in the prefix cache"),
+                ("PrefixCacheHitTokens", "Tokens found in the prefix cache"),
             )
         }
         self.gauges = {
@@ -84,11 +89,6 @@ class Metrics:
                 *((name, text, buckets) for name, (text, _, buckets) in _PER_REQUEST.items()),
             )
         }
-        self._by_host = {
-            name: counter.labels(self._host)
-            for name, counter in self.counters.items()
-            if name.startswith(("DJL", "Response", "Wlm", "Server"))
-        }
         self.count("DJLServingStart")
 
     def count(self, name: str) -> None:
@@ -112,8 +112,8 @@ class Metrics:
         try:
             if name not in self._handler_gauges:
                 gauge = Gauge(name, f"From a handler, in {match[2]}", list(labels), registry=self.registry)
-                self._handler_gauges[name] = gauge, list(labels)
-            gauge, _ = self._handler_gauges[name]
+                self._handler_gauges[name] = gauge
+            gauge = self._handler_gauges[name]
             (gauge.labels(**labels) if labels else gauge).set(float(match[3]))
         except ValueError as error:
             logger.warning("The handler's metric %s is dropped: %s", name, error)

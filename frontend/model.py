@@ -132,8 +132,8 @@ class ServedModel:
             server.path(downloads).mkdir(parents=True, exist_ok=True)
         scratch = self._scratch = Path(tempfile.mkdtemp(prefix="rollserve-", dir=downloads and server.path(downloads)))
         self.config = await in_thread(lambda tell: resolve(self.source, server, scratch, tell), report)
-        for level, text in self.config.findings:
-            logger.log(logging.getLevelNamesMapping()[level.upper()], "%s", text)
+        for finding in self.config.findings:
+            finding.log()
         launch = await prepare(self.config, server, scratch, report)
 
         metrics, prepared = ModelMetrics(self._services.metrics, self.name, self.config.settings), time.monotonic()

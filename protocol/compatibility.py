@@ -3,8 +3,11 @@
 These findings hold for the built-in handler. A handler of the user's may well honour the same options itself.
 """
 
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
+
+logger = logging.getLogger(__name__)
 
 BUILT_IN_HANDLER = "djl_python.huggingface"
 ASYNC_HANDLER = "djl_python.lmi_vllm.vllm_async_service"
@@ -78,6 +81,9 @@ FOREIGN_OPTIONS = {*_REFUSED, *_HINTS, "tensor_parallel_degree", "mpi_mode"}
 class Finding(NamedTuple):
     level: Literal["error", "warning", "info"]
     text: str
+
+    def log(self) -> None:
+        logger.log(logging.getLevelNamesMapping()[self.level.upper()], "%s", self.text)
 
 
 def review_options(properties: Mapping[str, object]) -> Iterator[Finding]:

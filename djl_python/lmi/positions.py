@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from djl_python.input_parser import describe_parse_error
 from djl_python.lmi.replies import Replier
-from djl_python.rolling_batch.rolling_batch import Item, failed_item
+from djl_python.rolling_batch.rolling_batch import Item, failed_item, unfinished
 from djl_python.text.generator import Generation, Generator
 
 # How long a step waits for new requests to be parsed. A slower parse joins a later step.
@@ -44,7 +44,7 @@ class Positions:
         self._generator.engine.launch()
 
         items = list(map(self._render, self._positions))
-        self._positions = [position for position, item in zip(self._positions, items, strict=True) if not item["last"]]
+        self._positions = unfinished(self._positions, items)
         if not self._positions:
             self._generator.collect()  # no later step may come to free what a failed formatter left in flight
         return items

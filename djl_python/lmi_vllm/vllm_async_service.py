@@ -16,7 +16,7 @@ from djl_python.huggingface import HuggingFaceService
 from djl_python.inputs import Input
 from djl_python.lmi.positions import Parsed
 from djl_python.outputs import Output
-from djl_python.rolling_batch.rolling_batch import Item, failed_item
+from djl_python.rolling_batch.rolling_batch import Item, failed_item, unfinished
 
 Inbox = asyncio.Queue[Item]
 
@@ -65,7 +65,7 @@ class _Stepper:
             for inbox, item in zip(inboxes, items, strict=True):
                 if item["data"] or item["last"]:
                     inbox.put_nowait(dict(item))
-            inboxes = [inbox for inbox, item in zip(inboxes, items, strict=True) if not item["last"]]
+            inboxes = unfinished(inboxes, items)
 
 
 service = HuggingFaceService()

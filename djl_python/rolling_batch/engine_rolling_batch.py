@@ -13,7 +13,7 @@ from djl_python.lmi.schema import to_generation_request
 from djl_python.outputs import Output
 from djl_python.properties_manager.properties import Properties
 from djl_python.request import Request
-from djl_python.rolling_batch.rolling_batch import Item, RollingBatch
+from djl_python.rolling_batch.rolling_batch import Item, RollingBatch, unfinished
 from djl_python.text.loading import load_generator
 from djl_python.utils import add_items
 from protocol import batch
@@ -50,9 +50,7 @@ class EngineRollingBatch(RollingBatch):
     def inference(self, new_requests: list[Request]) -> list[Item]:
         self.add_new_requests(new_requests)
         items = self.positions.advance(self.preprocess_requests(new_requests))
-        self.active_requests = [
-            each for each, item in zip(self.active_requests, items, strict=True) if not item["last"]
-        ]
+        self.active_requests = unfinished(self.active_requests, items)
         return items
 
     def preprocess_requests(self, requests: list[Request]) -> list[Parsed]:

@@ -5,7 +5,7 @@ import itertools
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from djl_python.errors import explain, users_traceback
 from djl_python.request import Request
@@ -16,10 +16,16 @@ __all__ = ["Request", "RollingBatch", "Token", "failed_item", "stop_on_any_excep
 logger = logging.getLogger(__name__)
 
 Item = dict[str, Any]  # one position's reply; docs/protocol.md lists its keys
+Holder = TypeVar("Holder")
 
 
 def failed_item(error: str, code: int = 424) -> Item:
     return {"data": "", "last": True, "code": code, "error": error}
+
+
+def unfinished(holders: list[Holder], items: list[Item]) -> list[Holder]:
+    """What stands at each position, less those whose item is the last."""
+    return [holder for holder, item in zip(holders, items, strict=True) if not item["last"]]
 
 
 def stop_on_any_exception(inference: Callable[..., list[Item]]) -> Callable[..., list[Item]]:
@@ -93,9 +99,7 @@ class RollingBatch(ABC):
     def postprocess_results(self) -> list[Item]:
         """An item for each active request. Those that end here stop being active."""
         items = [self._report(request) for request in self.active_requests]
-        self.active_requests = [
-            each for each, item in zip(self.active_requests, items, strict=True) if not item["last"]
-        ]
+        self.active_requests = unfinished(self.active_requests, items)
         self._tokens_reported = {request: request.count_tokens() for request in self.active_requests}
         return items
 

@@ -14,7 +14,15 @@ from frontend.config.server import ServerConfig, ServerSettings
 from frontend.loading.artifacts import hub_id
 from protocol.compatibility import FOREIGN_OPTIONS, Finding
 from protocol.errors import LoadError
-from protocol.properties import OPTION, Entries, Entry, options_from_environment, read_properties, with_prefix
+from protocol.properties import (
+    OPTION,
+    Entries,
+    Entry,
+    options_from_environment,
+    read_properties,
+    with_prefix,
+    without_prefix,
+)
 from protocol.settings import Options, Seconds, Settings
 
 MAX_WORKERS = 256
@@ -64,6 +72,11 @@ class ModelConfig:
     settings: ModelSettings
     options: Options
     findings: list[Finding]
+
+    def handler_properties(self) -> dict[str, str]:
+        """The keys as a handler sees them. A Hub URL becomes the plain id."""
+        name = hub_id(self.options.model_id or "")
+        return without_prefix(self.entries) | ({"model_id": name} if name else {})
 
 
 def read_model_config(source: ModelSource, folder: Path, server: ServerConfig) -> ModelConfig:

@@ -11,10 +11,10 @@ import psutil
 
 from frontend.config.model import ModelConfig, ModelSource, read_model_config
 from frontend.config.server import ServerConfig
-from frontend.loading.artifacts import Report, fetch, fetch_folder, hub_id
+from frontend.loading.artifacts import Report, fetch, fetch_folder
 from frontend.loading.requirements import prepare_interpreter
 from protocol.errors import LoadError
-from protocol.properties import Entry, without_prefix
+from protocol.properties import Entry
 from protocol.resources import memory_budget
 
 Result = TypeVar("Result")
@@ -34,11 +34,9 @@ def resolve(source: ModelSource, server: ServerConfig, scratch: Path, report: Re
 
 async def prepare(config: ModelConfig, server: ServerConfig, scratch: Path, report: Report) -> Launch:
     _check_memory(config)
-    options, properties = config.options, without_prefix(config.entries)
-    model_id, entry_point = options.model_id or "", options.entry_point or ""
-    if hub_name := hub_id(model_id):
-        properties["model_id"] = hub_name
-    elif "://" in model_id or model_id.startswith("file:"):
+    properties = config.handler_properties()
+    model_id, entry_point = properties.get("model_id", "").strip(), config.options.entry_point or ""
+    if "://" in model_id or model_id.startswith("file:"):
         properties["model_id"] = str(await in_thread(lambda tell: fetch_folder(model_id, scratch, tell), report))
     if "://" in entry_point:
         properties["entryPoint"] = str(await in_thread(lambda tell: fetch(entry_point, scratch, tell), report))
