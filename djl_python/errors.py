@@ -3,6 +3,8 @@
 import traceback
 from pathlib import Path
 
+from protocol.errors import LoadError
+
 _OUT_OF_MEMORY_TYPES = "MemoryError", "OutOfMemoryError"
 _OUT_OF_MEMORY_TEXTS = "CUDA error: out of memory", "No available memory for the cache blocks"
 
@@ -22,6 +24,14 @@ def explain(error: BaseException) -> str:
             "token, index, first, last = sequence.get_next_token()"
         )
     return text
+
+
+def explain_failed_load(error: BaseException) -> str:
+    if not isinstance(error, LoadError):
+        return f"The handler failed to load.\n{users_traceback(error)}"
+    if "trust_remote_code=True" in str(error.__context__):
+        return "The model comes with code of its own. If you trust it, set option.trust_remote_code=true"
+    return str(error)
 
 
 def _calls_get_next_token(frame: traceback.FrameSummary) -> bool:

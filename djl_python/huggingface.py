@@ -23,10 +23,10 @@ from djl_python.session_manager import SessionManager
 from djl_python.utils import rolling_batch_inference
 from protocol.compatibility import review_options
 from protocol.errors import LoadError
-from protocol.messages import CAN_CANCEL, TAKES_TYPED_REQUESTS
+from protocol.messages import CAN_CANCEL, CAN_PAUSE, CAN_RESUME, MODEL_FOLDER, TAKES_TYPED_REQUESTS
 from protocol.settings import Options
 
-ROLLSERVE_CAPABILITIES = {TAKES_TYPED_REQUESTS, CAN_CANCEL}
+ROLLSERVE_CAPABILITIES = {TAKES_TYPED_REQUESTS, CAN_CANCEL, CAN_PAUSE, CAN_RESUME}
 
 
 def get_rolling_batch_class_from_str(rolling_batch_type: str) -> Callable[..., RollingBatch]:
@@ -85,7 +85,8 @@ class HuggingFaceService:
         return answer_with_pipeline(self.hf_pipeline, self.hf_configs, parsed, inputs.is_batch())
 
     def parse_item(self, item: Input, call_properties: dict[str, Any]) -> Request | Item:
-        if self.hf_configs.enable_stateful_sessions and (answer := answer_session_request(self._sessions, item)):
+        configs = self.hf_configs
+        if configs.enable_stateful_sessions and (answer := answer_session_request(self._sessions, item, configs)):
             return answer
         return parse_request(item, call_properties, self.input_format_args)
 
@@ -187,6 +188,7 @@ def _describe() -> Output:
     if not _service.has_engine:
         ROLLSERVE_CAPABILITIES.clear()
         return output
+    output.add_property(MODEL_FOLDER, str(backend.folder))
     return output.add(backend.info.model_dump(), "model_info").add(backend.generator.tokenizer.definition, "tokenizer")
 
 

@@ -14,7 +14,7 @@ from djl_python.lmi.formatter_styles import takes_payload
 from djl_python.properties_manager.properties import Properties
 from djl_python.request import Request
 from djl_python.request_io import RequestInput, TextInput
-from protocol.batch import RESET
+from protocol.batch import RESET, TENANT
 from protocol.errors import InvalidRequest
 from protocol.schema import parse_json_object
 from protocol.text.chat import Conversation
@@ -66,13 +66,14 @@ def parse_request(item: Input, call_properties: dict[str, Any], kwargs: dict[str
         if not isinstance(parsed, RequestInput):
             raise TypeError(f"An input formatter must return a RequestInput, not {type(parsed).__name__}")
     else:
-        fields = _decode_body(item, kwargs)
+        fields = _decode_body(item, configs, kwargs)
         fields = reader(fields, tokenizer=kwargs.get("tokenizer")) if reader else fields
         parsed = _read_fields(fields, configs, writer, kwargs)
         parsed.adapters = _choose_adapter(item, fields)
 
     parsed.request_id = next(_REQUEST_IDS)
     parsed.client_request_id = item.get_property("requestId")
+    parsed.tenant = item.properties.get(TENANT, "")
     parsed.tgi_compat = parsed.tgi_compat or configs.tgi_compat
     parsed.output_formatter = parsed.parameters.get("output_formatter") or parsed.output_formatter or writer
     if isinstance(parsed, TextInput) and parsed.tokenizer is None:
@@ -82,11 +83,11 @@ def parse_request(item: Input, call_properties: dict[str, Any], kwargs: dict[str
     return Request(parsed)
 
 
-def _decode_body(item: Input, kwargs: dict[str, Any]) -> Any:
+def _decode_body(item: Input, configs: object, kwargs: dict[str, Any]) -> Any:
     content_type = (item.get_property("Content-Type") or "").lower()
     # `curl -d` calls any body a form, and a rolling batch takes nothing but JSON.
     if kwargs.get("rolling_batch") or not content_type or "json" in content_type or "urlencoded" in content_type:
-        return parse_json_object(bytes(item.get_as_bytes()))
+        return parse_json_object(bytes(item.get_as_bytes()), configs if isinstance(configs, Properties) else _DEFAULTS)
     return decode(item, content_type)
 
 

@@ -81,6 +81,7 @@ class RequestInput:
     server_parameters: dict[str, Any] = field(default_factory=dict)
     tgi_compat: bool = False
     is_chat: bool = field(default=False, kw_only=True)
+    tenant: str = field(default="", kw_only=True)
 
 
 @dataclass

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import typer
 
 from frontend.config.model import ModelSource
-from frontend.config.server import ServerConfig, read_server_config
+from frontend.config.server import API_KEY_VARIABLE, ServerConfig, read_server_config
 from frontend.config.startup import sources_from_arguments, sources_from_keys
 from frontend.console import Console
 from protocol.errors import LoadError
@@ -21,6 +21,8 @@ from protocol.properties import Entries, Entry
 app = typer.Typer(
     help="Rollserve, a model server.", add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
 )
+
+_API_KEY_HELP = f"Require this key on every route but health. May be repeated. Beats {API_KEY_VARIABLE}."
 
 Models = Annotated[
     list[str] | None,
@@ -38,14 +40,18 @@ def serve(
     host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="0 picks a free one.", show_default="8080")] = None,
     assignments: Assignments = None,
+    api_keys: Annotated[list[str] | None, typer.Option("--api-key", metavar="KEY", help=_API_KEY_HELP)] = None,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Reload a model when its code or properties change.")
+    ] = False,
 ) -> None:
     """Serve models over HTTP."""
     with _explaining_errors() as console:
         overrides = _parse_assignments(assignments)
-        config = read_server_config(os.environ, overrides=overrides)
-        if host is not None or port is not None:
-            config = read_server_config(os.environ, overrides=overrides | _moved_address(config, host, port))
-        _serve(config, sources_from_arguments(models or [], overrides, config), console)
+        config = read_server_config(os.environ, overrides=overrides, api_keys=api_keys)
+        moved = {} if host is None and port is None else _moved_address(config, host, port)
+        config = read_server_config(os.environ, overrides=overrides | moved, api_keys=api_keys)
+        _serve(config, sources_from_arguments(models or [], overrides, config), console, reload)
 
 
 @app.command()
@@ -75,6 +81,7 @@ def djl_main() -> None:
     parser.add_argument("-f", "--config-file", type=Path, metavar="FILE", help="a config.properties")
     parser.add_argument("-s", "--model-store", type=Path, metavar="DIR", help="a model's folder, or a folder of models")
     parser.add_argument("-m", "--models", nargs="+", action="extend", metavar="SPEC", help="[name[:version]=]url")
+    parser.add_argument("--api-key", action="append", metavar="KEY", help=_API_KEY_HELP)
     with _explaining_errors() as console:
         arguments, flags, environment = parser.parse_args(), {}, dict(os.environ)
         if arguments.model_store:
@@ -83,15 +90,16 @@ def djl_main() -> None:
             flags["load_models"] = Entry(",".join(arguments.models), "--models")
         if "NO_OMP_NUM_THREADS" not in environment:
             environment.setdefault("OMP_NUM_THREADS", "1")
-        config = read_server_config(environment, arguments.config_file, flags)
+        config = read_server_config(environment, arguments.config_file, flags, api_keys=arguments.api_key)
         _serve(config, sources_from_keys(config), console)
 
 
-def _serve(config: ServerConfig, sources: list[ModelSource], console: Console) -> NoReturn:
+def _serve(config: ServerConfig, sources: list[ModelSource], console: Console, watches: bool = False) -> NoReturn:
     from frontend.server import run_server  # --help need not wait for this import
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the library's own threads would ignore the CPU budget
-    sys.exit(run_server(config, sources, console))
+    os.environ.pop(API_KEY_VARIABLE, None)  # pip, which builds a model's requirements, inherits our environment
+    sys.exit(run_server(config, sources, console, watches))
 
 
 @contextlib.contextmanager

@@ -20,5 +20,5 @@ class ErrorRates:
             rate, times = self._recent[kind]
             times.append(time.monotonic())
             if len(times) > rate.events and times[-1] - times[0] < rate.window.total_seconds() and not self.exceeded:
-                self.exceeded = f"error_rate_{kind}"
-                logger.error("%s is exceeded, so /ping fails from now on", self.exceeded)
+                self.exceeded = f"error_rate_{kind} is exceeded"
+                logger.error("%s, so /ping fails from now on", self.exceeded)

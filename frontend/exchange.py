@@ -1,14 +1,13 @@
-"""The HTTP side of a job: read the request within its limit, and relay the reply as it is produced."""
+"""The HTTP side of a job: relay the reply as it is produced."""
 
 import asyncio
 import re
 from abc import ABC, abstractmethod
 
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from frontend.failures import Failure, TooLarge
+from frontend.failures import ClientLeft, Failure
 from frontend.job import Job
 
 # The scope's key for the server's own `send`. Middleware cares only for a response's head, so the chunks skip it.
@@ -17,19 +16,6 @@ SERVER_SEND = "rollserve.send"
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 _FRAMING_HEADERS = {"content-length", "transfer-encoding", "connection"}
-
-
-async def read_body(request: Request, limit: int) -> bytes:
-    chunks, size = [], int(request.headers.get("content-length", 0))
-    if size <= limit:
-        size = 0
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > limit:
-                break
-    if size > limit:
-        raise TooLarge(f"The body is larger than {limit} bytes (max_request_size)")
-    return b"".join(chunks)
 
 
 class JobResponse(Response, ABC):
@@ -109,7 +95,7 @@ class JobResponse(Response, ABC):
     async def _watch_client(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._end_jobs(Failure("The client disconnected", 499))
+        self._end_jobs(ClientLeft())
 
     def _end_jobs(self, failure: Failure | None = None) -> None:
         for job in self.jobs:

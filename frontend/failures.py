@@ -14,6 +14,10 @@ class Failure(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
+        if isinstance(self, Unauthorized):
+            return {"www-authenticate": "Bearer"}
+        if isinstance(self, TooSlow):
+            return {"connection": "close"}
         return {"retry-after": "1"} if isinstance(self, Unavailable) else {}
 
 
@@ -24,6 +28,21 @@ class BadRequest(Failure):
 
 class TooLarge(BadRequest):
     status = 413
+
+
+class TooSlow(BadRequest):
+    status = 408
+
+
+class ClientLeft(BadRequest):
+    status = 499
+
+    def __init__(self) -> None:
+        super().__init__("The client disconnected")
+
+
+class Unauthorized(BadRequest):
+    status = 401
 
 
 class Forbidden(BadRequest):

@@ -4,11 +4,14 @@ import secrets
 import time
 from collections.abc import Callable
 
+from frontend.batching.blame import Record
 from frontend.failures import Failure, Unavailable
 from frontend.wakeup import Wakeup
+from protocol.journal import Journal
 from protocol.messages import Content
 
 MAX_UNREAD_BYTES = 16 * 2**20
+PAUSE_AT_UNREAD_BYTES = 256 * 2**10
 
 
 class Job:
@@ -23,7 +26,12 @@ class Job:
         self.is_typed = is_typed
         self.seed = secrets.randbits(31)
         self.changed = changed or Wakeup()
-        self.on_end: Callable[[], None] | None = None  # set by whoever holds the job
+        self.journal = Journal()
+        self.record = Record()
+        self.unread_limit = MAX_UNREAD_BYTES
+        # Whoever holds the job sets these two.
+        self.on_end: Callable[[], None] | None = None
+        self.on_catch_up: Callable[[], None] | None = None
         self.observer: Callable[[Job], None] | None = None  # called at the end, for metrics
 
         self.created_at = time.monotonic()
@@ -38,12 +46,18 @@ class Job:
         self._unread: list[bytes] = []
         self._unread_bytes = 0
 
+    @property
+    def is_backed_up(self) -> bool:
+        return self._unread_bytes > PAUSE_AT_UNREAD_BYTES
+
     def write(self, chunk: bytes) -> None:
         if self.has_ended or not chunk:
             return
-        if self._unread_bytes > MAX_UNREAD_BYTES:
+        if self._unread_bytes > self.unread_limit:
             self.take()
-            self.end(Unavailable(f"The client fell more than {MAX_UNREAD_BYTES} bytes behind the reply"))
+            self.end(
+                Unavailable(f"The client fell more than {self.unread_limit} bytes behind the reply (max_unread_size)")
+            )
             return
         self._unread.append(chunk)
         self._unread_bytes += len(chunk)
@@ -55,6 +69,8 @@ class Job:
             self.tokens += count
 
     def take(self) -> list[bytes]:
+        if self.on_catch_up and self.is_backed_up:
+            self.on_catch_up()
         chunks, self._unread, self._unread_bytes = self._unread, [], 0
         return chunks
 
@@ -62,6 +78,7 @@ class Job:
         """Ending a job that a worker still computes cancels it."""
         if not self.has_ended:
             self.has_ended, self.failure = True, failure
+            self.content, self.journal = [], Journal()
             self.changed.set()
             if self.on_end:
                 self.on_end()

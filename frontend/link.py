@@ -104,7 +104,8 @@ class OpenCall:
         try:
             message = await self.next_message(timeout)
         except TimeoutError:
-            raise WorkerLost(f"The worker gave no answer within {timeout:g} s (option.predict_timeout)") from None
+            limit = f"{timeout:g} s (option.hang_timeout, else option.predict_timeout)"
+            raise WorkerLost(f"The worker made no progress for {limit}") from None
         if not isinstance(message, Reply):
             raise WorkerLost(f"The worker answered a call with a {message.type} message")
         return message

@@ -2,7 +2,7 @@
 
 import contextlib
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -10,10 +10,12 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from frontend.config.server import ServerConfig
+from frontend.connection import connection_class
 from frontend.dialects.management_access import is_loopback
 from protocol.errors import LoadError
 
 _BACKLOG = 2048
+_UNSENT_BYTES = 2**17
 # Longer than load balancers keep an idle connection, or they would send requests into ones that we just closed.
 _KEEP_ALIVE_SECONDS = 620
 _SECONDS_TO_FLUSH = 2  # for last words to reach clients at shutdown
@@ -23,6 +25,7 @@ class Listener:
     def __init__(self, address: str, config: ServerConfig) -> None:
         """Binds at once, so that a busy port is reported before a long load. Connections are refused until `open`."""
         self._address = address
+        self._client_timeout = config.settings.client_timeout
         self._server: uvicorn.Server | None = None
         self._path = Path(address.removeprefix("unix:")) if address.startswith("unix:") else None
         self._tls = None
@@ -43,10 +46,10 @@ class Listener:
         place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         return ["curl", "--insecure", f"https://{place}{path}"] if self._tls else ["curl", f"http://{place}{path}"]
 
-    async def open(self, app: ASGIApp) -> None:
+    async def open(self, app: ASGIApp, on_stall: Callable[[], None]) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=connection_class(self._client_timeout, on_stall),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -57,7 +60,6 @@ class Listener:
             proxy_headers=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_SECONDS_TO_FLUSH,
         )
         config.load()
         config.ssl = self._tls
@@ -69,8 +71,9 @@ class Listener:
         await server.startup([self._socket])
         self._server = server
 
-    async def close(self) -> None:
+    async def close(self, grace: float) -> None:
         if self._server:
+            self._server.config.timeout_graceful_shutdown = max(int(grace), _SECONDS_TO_FLUSH)
             await self._server.shutdown()
         self._socket.close()
         if self._path:
@@ -80,6 +83,8 @@ class Listener:
         parts = urlsplit(self._address)
         bound = socket.socket(socket.AF_INET6 if ":" in (parts.hostname or "") else socket.AF_INET)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # Else the kernel would take megabytes for a reader that has stalled, and hide a slow reader's progress.
+        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         bound.bind((parts.hostname, (443 if self._tls else 80) if parts.port is None else parts.port))
         return bound
 

@@ -53,6 +53,7 @@ class Metrics:
                 ("Response_4XX", "Responses with a 4xx status"),
                 ("Response_5XX", "Responses with a 5xx status"),
                 ("WlmError", "Requests refused for overload, or for want of a worker"),
+                ("StalledClients", "Connections dropped because the client stopped reading"),
                 ("ServerError", "Requests that the server or a handler failed"),
             )
         }
@@ -62,6 +63,8 @@ class Metrics:
                 ("RollingBatchTimeout", "Requests that waited too long for a place"),
                 ("ModelLoadingError", "Failed loads"),
                 ("WorkerRestarts", "Workers that died or hung"),
+                ("ResumedRequests", "Times that a request was taken up again after a failed step"),
+                ("BlamedRequests", "Requests that were failed because they broke each step they ran in"),
                 ("PrefixCacheQueriedTokens", "Tokens looked up in the prefix cache"),
                 ("PrefixCacheHitTokens", "Tokens found in the prefix cache"),
             )
@@ -76,6 +79,7 @@ class Metrics:
                 ("DynamicBatchSize", "Requests in the latest dynamic batch"),
                 ("QueueDepth", "Requests that wait for a place"),
                 ("RunningRequests", "Requests that workers hold"),
+                ("PausedRequests", "Of those, the ones that wait for their reader, or for a suspect's trial"),
                 ("KVCacheUsage", "Share of the KV cache that running requests hold"),
                 *((f"{name}_p{rank}", text) for name, (text, _, _) in _PER_REQUEST.items() for rank in (50, 90)),
             )
@@ -139,7 +143,7 @@ class ModelMetrics:
         self._window = settings.metrics_aggregation if settings.log_request_metric else None
         self._samples: defaultdict[str, list[float]] = defaultdict(list)
         self._histograms = {name: histogram.labels(self._label) for name, histogram in metrics.histograms.items()}
-        for counter in ("RollingBatchTimeout", "WorkerRestarts"):
+        for counter in ("RollingBatchTimeout", "WorkerRestarts", "ResumedRequests", "BlamedRequests"):
             self.count(counter, 0)
 
     def count(self, name: str, amount: float = 1) -> None:

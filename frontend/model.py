@@ -1,11 +1,12 @@
 """A served model, from its registration to its removal."""
 
 import asyncio
+import contextlib
 import logging
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -22,6 +23,7 @@ from protocol.errors import LoadError
 from protocol.messages import HAS_FORMATTERS, TAKES_TYPED_REQUESTS, Ready
 from protocol.model_info import ModelInfo
 from protocol.resources import cpu_budget
+from protocol.settings import Options
 from protocol.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ class ServedModel:
         self.created = int(time.time())
         self.state: State = "PENDING"
         self.failure = ""
+        self.last_crash = ""
         self.config: ModelConfig | None = None
         self.pool: WorkerPool | None = None
         self.text: TextModel | None = None  # None if the handler takes only raw bodies
@@ -85,13 +88,23 @@ class ServedModel:
         self._loading = asyncio.create_task(self._load_or_fail())
         return self._loading
 
+    async def loaded(self) -> None:
+        """Wait for `start`. A caller that is cancelled leaves the load running."""
+        if self._loading:
+            await asyncio.wait([self._loading])
+            if self._loading.cancelled():
+                raise Unavailable(f"Model {self.name} was removed while it loaded")
+            self._loading.result()
+
     async def stop(self, failure: Failure, drains: bool = False) -> None:
+        """With `drains`, running requests get up to `option.predict_timeout` to finish."""
         self.state = "FAILED" if self.failure else "PENDING"
         if self._loading and self._loading.cancel():
             await asyncio.wait([self._loading])
         if self.pool and drains:
-            self.pool.intake.queue.fail_all(failure)
-            await self.pool.drain()
+            self.pool.intake.queue.fail_all(failure, spares_started=True)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.pool.until_idle(), self.pool.intake.options.predict_timeout)
         await self._release(failure)
         if self.pool:
             self.pool.intake.metrics.close()
@@ -104,16 +117,31 @@ class ServedModel:
     def check_room(self, count: int = 1) -> None:
         pool = self.ready_pool()
         # A job that a free slot awaits is in the queue only until the next step, so it does not count.
-        if len(pool.intake.queue) + count > pool.settings.job_queue_size + pool.free_slots:
+        if len(pool.intake.queue) + pool.intake.reserved + count > pool.settings.job_queue_size + pool.free_slots:
             raise Overloaded(f"Worker queue capacity exceeded for model: {self.name}")
+
+    @contextlib.contextmanager
+    def reserving(self) -> Iterator[None]:
+        """Hold a place while a request is prepared, so that overload is refused before any work is spent on it.
+
+        Submit right after the block: until then a reload keeps these workers, whose tokenizer the request used.
+        """
+        self.check_room()
+        intake = self.ready_pool().intake
+        intake.reserved += 1
+        try:
+            yield
+        finally:
+            intake.reserved -= 1
+            intake.notify()
 
     def submit(self, *jobs: Job) -> None:
         """Queue all the jobs, or none."""
         self.check_room(len(jobs))
         pool = self.ready_pool()
         for job in jobs:
-            job.observer = pool.intake.metrics.observe_job
-            pool.intake.queue.put(job)
+            job.observer, job.unread_limit = pool.intake.metrics.observe_job, pool.settings.max_unread_size
+            pool.intake.put(job)
         pool.grow_if_needed()
 
     async def _load_or_fail(self) -> None:
@@ -139,7 +167,7 @@ class ServedModel:
         metrics, prepared = ModelMetrics(self._services.metrics, self.name, self.config.settings), time.monotonic()
         self.pool = WorkerPool(self.name, launch, metrics, report, self._note_crash)
         await self.pool.start()
-        self.text = _read_text_model(self.pool.ready)
+        self.text = _read_text_model(self.pool.ready, self.config.options)
         self.state = "READY"
         metrics.set("DownloadModel", (prepared - began) * 1e6)
         metrics.set("LoadModel", (time.monotonic() - prepared) * 1e6)
@@ -155,7 +183,7 @@ class ServedModel:
     def _note_crash(self, cause: str) -> None:
         if not self.pool or self.failure:
             return
-        self._crashes += 1
+        self._crashes, self.last_crash = self._crashes + 1, cause
         self.pool.intake.metrics.count("WorkerRestarts")
         threshold = self.pool.settings.retry_threshold
         if threshold is None or self._crashes <= threshold or self._services.config.settings.health_check_override:
@@ -166,7 +194,7 @@ class ServedModel:
         self._services.on_failed()
 
 
-def _read_text_model(ready: Ready | None) -> TextModel | None:
+def _read_text_model(ready: Ready | None, options: Options) -> TextModel | None:
     if not ready or TAKES_TYPED_REQUESTS not in ready.capabilities:
         return None
     content = dict(ready.content)
@@ -174,15 +202,18 @@ def _read_text_model(ready: Ready | None) -> TextModel | None:
         info, tokenizer = ModelInfo.model_validate_json(content["model_info"]), Tokenizer(content["tokenizer"])
     except (KeyError, ValueError) as error:
         raise LoadError(f"A handler of typed requests must return model_info and tokenizer: {error}") from None
+    info = info.model_copy(update=options.request_limits())
     return TextModel(info, TokenizerPool(tokenizer, cpu_budget()), HAS_FORMATTERS in ready.capabilities)
 
 
 def _watch(pool: WorkerPool, metrics: ModelMetrics) -> None:
-    def kv_usage() -> float:
-        usages = [each.batcher.kv_usage for each in pool.replicas if isinstance(each.batcher, RollingBatch)]
-        return sum(usages) / max(1, len(usages))
+    def batches() -> list[RollingBatch]:
+        return [each.batcher for each in pool.replicas if isinstance(each.batcher, RollingBatch)]
 
-    def running() -> float:
-        return sum(replica.load for replica in pool.replicas)
-
-    metrics.watch({"QueueDepth": pool.intake.queue.__len__, "RunningRequests": running, "KVCacheUsage": kv_usage})
+    readers: dict[str, Callable[[], float]] = {
+        "QueueDepth": lambda: pool.intake.waiting,
+        "RunningRequests": lambda: sum(replica.load for replica in pool.replicas),
+        "PausedRequests": lambda: sum(each.paused for each in batches()),
+        "KVCacheUsage": lambda: sum(each.kv_usage for each in batches()) / max(1, len(batches())),
+    }
+    metrics.watch(readers)

@@ -1,7 +1,7 @@
 """A model's workers: between `minWorkers` and `maxWorkers` of them, all taking from one queue."""
 
 import asyncio
-import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Callable, Coroutine
@@ -9,7 +9,6 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from frontend.batching.batcher import Batcher, Intake
-from frontend.batching.job_queue import JobQueue
 from frontend.batching.plain_calls import ConcurrentCalls, PlainCalls
 from frontend.batching.rolling_batch import RollingBatch
 from frontend.failures import Failure, Unavailable
@@ -18,7 +17,7 @@ from frontend.metrics import ModelMetrics
 from frontend.replica import Replica
 from frontend.worker import Worker, run_worker
 from protocol.errors import LoadError
-from protocol.messages import IS_CONCURRENT, Ready
+from protocol.messages import CAN_RESUME, IS_CONCURRENT, MODEL_FOLDER, Ready
 from protocol.resources import cpu_budget
 
 logger = logging.getLogger(__name__)
@@ -35,10 +34,10 @@ class WorkerPool:
         on_progress: Callable[[str], None],
         on_crash: Callable[[str], None],
     ) -> None:
-        settings, timeout = launch.config.settings, launch.config.options.predict_timeout
+        settings = launch.config.settings
         self.name = name
         self.settings = settings
-        self.intake = Intake(JobQueue(timeout), timeout, metrics)
+        self.intake = Intake(launch.config.options, metrics)
         self.replicas: list[Replica] = []
         self.ready: Ready | None = None  # the first worker's handshake
         self.min_workers = settings.min_workers
@@ -90,21 +89,18 @@ class WorkerPool:
             self.replicas.append(replica := Replica(self))
             self._start_chore(self._await_growth(replica))
 
-    async def drain(self) -> None:
-        """Let running requests finish, for up to `option.predict_timeout`."""
-        for replica in self.replicas:
-            replica.retire()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self.intake.timeout):
-                await self.intake.queue.until(lambda: not any(replica.load for replica in self.replicas))
+    async def until_idle(self) -> None:
+        intake = self.intake
+        await intake.until(lambda: not (intake.reserved or intake.waiting or any(each.load for each in self.replicas)))
 
     async def stop(self, failure: Failure) -> None:
         self.min_workers = self.max_workers = 0
-        self.intake.queue.fail_all(failure)
+        self.intake.fail_all(failure)
         for chore in self._chores:
             chore.cancel()
         await asyncio.gather(*(replica.stop(failure) for replica in self.replicas))
         self.replicas = []
+        self.intake.notify()
 
     def run_worker(self) -> AbstractAsyncContextManager[Worker]:
         threads = max(1, cpu_budget() // self.max_workers) if self.max_workers > 1 else None
@@ -112,12 +108,14 @@ class WorkerPool:
 
     def make_batcher(self, ready: Ready) -> Batcher:
         self.ready = self.ready or ready
+        if CAN_RESUME in ready.capabilities and (folder := ready.properties.get(MODEL_FOLDER)):
+            self._launch = dataclasses.replace(self._launch, properties=self._launch.properties | {"model_id": folder})
         settings, options = self.settings, self._launch.config.options
         if IS_CONCURRENT in ready.capabilities:
-            return ConcurrentCalls()
+            return ConcurrentCalls(self.intake)
         if ready.properties.get("rolling_batch", str(options.is_rolling)).lower() == "true":
-            return RollingBatch(options.max_rolling_batch_size)
-        return PlainCalls(settings.batch_size, settings.max_batch_delay / 1000)
+            return RollingBatch(options.max_rolling_batch_size, self.intake)
+        return PlainCalls(settings.batch_size, self.intake, settings.max_batch_delay / 1000)
 
     def note_crash(self, cause: str) -> None:
         self._on_crash(cause)
@@ -146,14 +144,14 @@ class WorkerPool:
         while True:
             await asyncio.sleep(idle_time / 2)
             idle = [replica for replica in self._staying if replica.is_up and not replica.load]
-            if self.intake.queue or not idle:
+            if self.intake.waiting or not idle:
                 self._needed_at = time.monotonic()
             elif time.monotonic() - self._needed_at > idle_time and len(self._staying) > self.min_workers:
                 self._retire(idle[-1])
 
     def _retire(self, replica: Replica) -> None:
         async def stop_when_drained() -> None:
-            await self.intake.queue.until(lambda: not replica.load)
+            await self.intake.until(lambda: not replica.load)
             await replica.stop(Unavailable("The worker was stopped"))
             self._forget(replica)
 

@@ -8,6 +8,8 @@ import time
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
+import zmq
+
 from frontend.batching.batcher import Batcher, Intake
 from frontend.failures import Failure, WorkerLost
 from frontend.worker import Worker
@@ -17,7 +19,7 @@ from protocol.messages import Ready
 logger = logging.getLogger(__name__)
 
 _RESTART_DELAYS = 0, 0.5, 1, 2, 4, 8, 16, 30
-_STABLE_SECONDS = 60  # a worker that lived this long is replaced without delay
+_STABLE_SECONDS = 10  # a worker that lived this long, or that finished a request, is replaced without delay
 _IDS = itertools.count(1)
 
 
@@ -71,23 +73,28 @@ class Replica:
             try:
                 async with self._owner.run_worker() as worker:
                     self.batcher = self.batcher or self._owner.make_batcher(worker.ready)
-                    began = time.monotonic()
+                    began, finished = time.monotonic(), self.batcher.finished
                     cause = await self._serve(worker, self.batcher)
-                    failures = 0 if time.monotonic() - began > _STABLE_SECONDS else failures
-            except LoadError as error:
+                    if self.batcher.finished > finished or time.monotonic() - began > _STABLE_SECONDS:
+                        failures = 0
+            except (LoadError, OSError, zmq.ZMQError) as error:  # the last two when disk or descriptors run out
                 if not self._loaded.done():
-                    raise
+                    raise (
+                        error if isinstance(error, LoadError) else LoadError(f"Cannot start a worker: {error}")
+                    ) from None
                 logger.error("The new worker of %s failed: %s", self._owner.name, cause := str(error))
             self._owner.note_crash(cause)
-            await asyncio.sleep(_RESTART_DELAYS[min(failures, len(_RESTART_DELAYS) - 1)])
+            if delay := _RESTART_DELAYS[min(failures, len(_RESTART_DELAYS) - 1)]:
+                logger.warning("The next worker of %s starts in %g s", self._owner.name, delay)
+            await asyncio.sleep(delay)
             failures += 1
 
     async def _serve(self, worker: Worker, batcher: Batcher) -> str:
-        """Return the cause when the worker is lost, with its requests failed."""
+        """Return the cause when the worker is lost, with its requests failed or put back."""
         logger.info("Worker %d serves %s", worker.pid, self._owner.name)
         intake = self._owner.intake
         intake.takers += [] if self.is_retiring else [batcher]
-        running = asyncio.create_task(batcher.run(worker, intake))
+        running = asyncio.create_task(batcher.run(worker))
         self.is_up = True
         if not self._loaded.done():
             self._loaded.set_result(None)
@@ -97,7 +104,7 @@ class Replica:
             cause = running.exception() if running.done() else worker.lost.result()
             trace = None if isinstance(cause, WorkerLost) else cause
             logger.error("Worker %d of %s is lost: %s", worker.pid, self._owner.name, cause, exc_info=trace)
-            batcher.fail(WorkerLost(str(cause)))
+            batcher.interrupt(WorkerLost(str(cause)))
             return str(cause)
         finally:
             self.is_up = False
@@ -107,4 +114,4 @@ class Replica:
     def _leave_intake(self) -> None:
         intake = self._owner.intake
         intake.takers = [taker for taker in intake.takers if taker is not self.batcher]
-        intake.queue.notify()
+        intake.notify()

@@ -1,15 +1,23 @@
-"""The life of the server: bind, load, serve, stop."""
+"""The life of the server: bind, load, serve, drain, stop."""
 
 import asyncio
+import contextlib
 import gc
 import json
 import logging
+import resource
 import shlex
 import signal
+import sys
+import time
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any
 from urllib.parse import quote
 
 import uvloop
 
+from frontend.api_keys import ApiKeys
 from frontend.app import create_app
 from frontend.config.model import ModelSource
 from frontend.config.server import ServerConfig
@@ -20,7 +28,9 @@ from frontend.listener import Listener
 from frontend.metrics import Metrics
 from frontend.model import Services
 from frontend.registry import Registry
+from frontend.reloading import FileWatcher, reload_each
 from frontend.site import Site
+from frontend.traffic import Traffic
 from protocol.errors import LoadError
 
 logger = logging.getLogger(__name__)
@@ -28,9 +38,14 @@ logger = logging.getLogger(__name__)
 _EXIT_ON_FAILED_MODEL = 137  # DJL's, under SERVING_FAIL_FAST
 
 
-def run_server(config: ServerConfig, sources: list[ModelSource], console: Console) -> int:
+def run_server(config: ServerConfig, sources: list[ModelSource], console: Console, watches: bool = False) -> int:
     """Serve until SIGINT or SIGTERM, and return the exit status. Raises LoadError if the server cannot start."""
-    return uvloop.run(_Server(config, console).run(sources))
+    # A full queue is a thousand connections, which is all that the usual soft limit allows.
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # After each system call the event loop waits this long for a thread that works on a large body.
+    sys.setswitchinterval(0.0005)
+    return uvloop.run(_Server(config, console).run(sources, FileWatcher(sources) if watches else None))
 
 
 def _calm_garbage_collector() -> None:
@@ -45,26 +60,43 @@ class _Server:
         self._console = console
         self._registry = Registry(Services(config, Metrics(), console.show_progress, self._on_model_failed))
         self._listeners: dict[str, Listener] = {}
+        self._traffic = Traffic(config.settings)
+        self._reloads: set[asyncio.Task[None]] = set()
         self._stop = asyncio.Event()
+        self._draining: asyncio.Task[None] | None = None
         self._exit_status = 0
 
-    async def run(self, sources: list[ModelSource]) -> int:
+    async def run(self, sources: list[ModelSource], watcher: FileWatcher | None) -> int:
+        loop = asyncio.get_running_loop()
         for stop_signal in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(stop_signal, self._stop.set)
-        starting = asyncio.create_task(self._start(sources))
+            loop.add_signal_handler(stop_signal, self._on_stop_signal)
+        loop.add_signal_handler(signal.SIGHUP, self._on_reload_signal)
+        starting = asyncio.create_task(self._start(sources, watcher))
         starting.add_done_callback(self._stop_unless_started)
         await self._stop.wait()
 
         has_ended = not starting.cancel()
+        for reload in self._reloads:
+            reload.cancel()
+        grace_left = await self._drain()
         # Stopping the models ends every open response with an error, which the listeners then flush.
         await self._registry.stop()
-        await asyncio.gather(*(listener.close() for listener in self._listeners.values()))
+        await asyncio.gather(*(listener.close(grace_left) for listener in self._listeners.values()))
         if has_ended:
             starting.result()
         logger.info("Stopped")
         return self._exit_status
 
-    async def _start(self, sources: list[ModelSource]) -> None:
+    async def _drain(self) -> float:
+        """Let open requests finish, and return how much of the grace period is left."""
+        grace, began = self._config.settings.shutdown_grace, time.monotonic()
+        if self._traffic.requests:
+            logger.info("Waiting up to %g s for %d requests; signal again to stop now", grace, self._traffic.requests)
+        self._draining = asyncio.create_task(self._traffic.drain())
+        await asyncio.wait([self._draining], timeout=grace)
+        return 0 if self._draining.cancelled() else grace - (time.monotonic() - began)
+
+    async def _start(self, sources: list[ModelSource], watcher: FileWatcher | None) -> None:
         settings = self._config.settings
         inference, management = settings.inference_address, settings.management_address or settings.inference_address
         for address in dict.fromkeys([inference, management]):
@@ -84,28 +116,45 @@ class _Server:
         self._registry.services.metrics.observe_startup()
         if management != inference:
             logger.info("Manage models with: %s", shlex.join(self._listeners[management].curl("/models")))
-        self._console.show_ready(shlex.join(self._example_command(self._listeners[inference])))
+        self._console.show_ready(self._example_command(self._listeners[inference]))
+        if watcher:
+            self._start_reload(watcher.run(self._registry))
 
     async def _open(self, inference: str, management: str) -> None:
-        error_rates = ErrorRates(self._config.settings)
+        shared = self._registry, ErrorRates(self._config.settings), self._traffic, ApiKeys(self._config.api_keys)
         for address, listener in self._listeners.items():
-            site = Site(self._registry, error_rates, address == inference, address == management, listener.is_local)
-            await listener.open(create_app(site))
+            site = Site(*shared, address == inference, address == management, listener.is_local)
+            await listener.open(create_app(site), partial(self._registry.services.metrics.count, "StalledClients"))
+
+    def _on_stop_signal(self) -> None:
+        self._stop.set()
+        if self._draining:
+            self._draining.cancel()
+
+    def _on_reload_signal(self) -> None:
+        if not self._stop.is_set():
+            self._start_reload(reload_each(self._registry, [model.source for model in self._registry]))
+
+    def _start_reload(self, reload: Coroutine[Any, Any, None]) -> None:
+        self._reloads.add(task := asyncio.create_task(reload))
+        task.add_done_callback(self._reloads.discard)
 
     def _stop_unless_started(self, starting: asyncio.Task[None]) -> None:
         if not starting.cancelled() and starting.exception():
             self._stop.set()
 
     def _on_model_failed(self) -> None:
-        if self._config.settings.fail_fast:
+        # A model that a reload has replaced is no longer listed, and may fail.
+        if self._config.settings.fail_fast and any(model.state == "FAILED" for model in self._registry):
             self._exit_status = _EXIT_ON_FAILED_MODEL
             self._stop.set()
 
-    def _example_command(self, listener: Listener) -> list[str]:
+    def _example_command(self, listener: Listener) -> str:
         models = list(self._registry)
         first = next((model for model in models if model.text and not model.text.has_formatters), None)
         if not first:
-            return listener.curl("/ping")  # only the handler knows what body it takes
+            return shlex.join(listener.curl("/ping"))  # only the handler knows what body it takes
         path = f"/predictions/{quote(first.name)}" if len(models) > 1 else "/invocations"
         body = json.dumps({"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}})
-        return [*listener.curl(path), "-H", "Content-Type: application/json", "-d", body]
+        command = shlex.join([*listener.curl(path), "-H", "Content-Type: application/json", "-d", body])
+        return command + (' -H "Authorization: Bearer $KEY"' if self._config.api_keys else "")

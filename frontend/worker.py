@@ -29,6 +29,9 @@ class Worker:
         self.lost = link.lost
         self._link = link
 
+    def give_up(self, cause: WorkerLost) -> None:
+        self._link.close(cause)
+
     def start_call(self, properties: dict[str, str], content: Content) -> OpenCall:
         call = self._link.open_call()
         self._link.send(Call.model_construct(id=call.id, properties=properties, content=content))

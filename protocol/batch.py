@@ -16,6 +16,10 @@ RESET = "reset_rollingbatch"
 # so these stand outside the items, where no client can forge them.
 TYPED = "typed_items"
 CANCELLED = "cancelled_items"
+PAUSED = "paused_items"
+JOURNALS = "journals"  # in the content; see `journal.py`
+# A property of a request, which the frontend alone may set. Requests share cached prefixes only if theirs are equal.
+TENANT = "cache_tenant"
 
 # Optional properties of a step's reply, for metrics. All count tokens; the last two since the previous reply.
 KV_USED, KV_CAPACITY = "kv_tokens_used", "kv_tokens_capacity"
@@ -61,6 +65,7 @@ class Item(NamedTuple):
     error: str = ""
     events: bytes = b""
     tokens: int = 0  # generated in this step
+    memo: bytes = b""
 
 
 def encode_map(pairs: Mapping[str, object]) -> bytes:
@@ -101,7 +106,7 @@ def decode_item(raw: bytes) -> Item:
         if "data" not in fields:
             raise ValueError("it has no data")
         tokens = int(fields.get("tokens", bool(fields["data"])))  # unless told, a chunk of text is one token
-        return Item(fields["data"], last, None, "", fields.get("events", b""), tokens)
+        return Item(fields["data"], last, None, "", fields.get("events", b""), tokens, fields.get("memo", b""))
     except (ValueError, RecursionError, struct.error) as error:
         raise ProtocolError(f"malformed reply item: {error}") from None
 

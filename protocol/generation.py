@@ -5,13 +5,10 @@ from typing import Annotated, Literal, NamedTuple
 import msgpack
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
-from protocol.errors import InvalidRequest
+from protocol.errors import InvalidRequest, shorten
 from protocol.schema import Schema, as_list
+from protocol.settings import RequestLimits
 
-MAX_SEQUENCES = 128
-MAX_TOP_LOGPROBS = 20
-MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 1024
 # Longer prompts are refused unread, since tokenising megabytes takes seconds.
 MAX_CHARACTERS_PER_TOKEN = 32
 
@@ -23,14 +20,13 @@ RepetitionPenalty = Annotated[float, Field(ge=1e-6, le=1e6)]
 CountPenalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
-SequenceCount = Annotated[int, Field(ge=1, le=MAX_SEQUENCES)]
-TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
+# `RequestLimits` bounds these three from above.
+SequenceCount = Annotated[int, Field(ge=1)]
+TopLogprobs = Annotated[int, Field(ge=0, lt=2**31)]
 StopStrings = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
-    Field(max_length=MAX_STOP_STRINGS, fail_fast=True),
-    BeforeValidator(as_list),
+    list[Annotated[str, Field(min_length=1)]], Field(fail_fast=True), BeforeValidator(as_list, str | list[str])
 ]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
@@ -69,7 +65,8 @@ class CommonFields(Schema):
     skip_special_tokens: bool = True
     stream: bool = False
 
-    def check_ids(self, limits: "ModelLimits") -> None:
+    def check_limits(self, limits: "ModelLimits") -> None:
+        limits.check_sequences("n", self.n)
         limits.check_ids("logit_bias", self.logit_bias)
         limits.check_ids("stop_token_ids", self.stop_token_ids)
 
@@ -93,6 +90,7 @@ class GenerationRequest(BaseModel):
     skip_special_tokens: bool = True
     top_logprobs: TopLogprobs = 0
     score_prompt: bool = False
+    tenant: str = Field("", exclude=True)  # it travels as a property, like that of a raw body
 
     def encode(self) -> bytes:
         packed: bytes = msgpack.packb(self.model_dump())
@@ -121,7 +119,7 @@ class TokenEvent(NamedTuple):
     in_prompt: bool = False
 
 
-_EVENTS = TypeAdapter(list[TokenEvent])
+validate_events = TypeAdapter(list[TokenEvent]).validate_python
 
 
 def encode_events(events: list[TokenEvent]) -> bytes:
@@ -130,22 +128,34 @@ def encode_events(events: list[TokenEvent]) -> bytes:
 
 
 def decode_events(packed: bytes) -> list[TokenEvent]:
-    return _EVENTS.validate_python(msgpack.unpackb(packed))
+    return validate_events(msgpack.unpackb(packed))
 
 
-class ModelLimits(BaseModel):
+class ModelLimits(RequestLimits):
     """Checks that depend on the model. Each takes the name that the caller's dialect has for the field."""
-
-    model_config = ConfigDict(frozen=True)
 
     max_model_len: int
     vocab_size: int
 
+    def check_sequences(self, field: str, count: int) -> None:
+        _check_most(field, count, self.max_n, "answers", "max_n")
+
+    def check_logprobs(self, field: str, count: int) -> None:
+        if self.max_logprobs >= 0:
+            _check_most(field, count, self.max_logprobs, "alternatives", "max_logprobs")
+
+    def check_stops(self, field: str, stops: list[str]) -> None:
+        _check_most(field, len(stops), self.max_stop_sequences, "strings", "max_stop_sequences")
+        _check_most(field, max(map(len, stops), default=0), self.max_stop_length, "characters", "max_stop_length")
+
     def check_text(self, field: str, text: str) -> None:
         if not text:
             raise InvalidRequest(field, "must not be empty")
-        if len(text) > (limit := self.max_model_len * MAX_CHARACTERS_PER_TOKEN):
-            raise _too_long(field, f"has {len(text)} characters; the limit is {limit}")
+        self.check_length(field, len(text))
+
+    def check_length(self, field: str, characters: int) -> None:
+        if characters > (limit := self.max_model_len * MAX_CHARACTERS_PER_TOKEN):
+            raise _too_long(field, f"has {characters} characters; the limit is {limit}")
 
     def check_ids(self, field: str, ids: list[int] | dict[int, float]) -> None:
         for token in ids:
@@ -158,6 +168,9 @@ class ModelLimits(BaseModel):
             raise InvalidRequest(field, "must hold at least one token")
         if len(prompt_ids) >= self.max_model_len:
             raise _too_long(field, f"has {len(prompt_ids)} tokens, which leaves no room in {self._context}")
+        if self.max_prompt_tokens and len(prompt_ids) > self.max_prompt_tokens:
+            limit = f"{self.max_prompt_tokens} (option.max_prompt_tokens)"
+            raise _too_long(field, f"has {len(prompt_ids)} tokens; the limit is {limit}")
         self.check_ids(field, prompt_ids)
         return self.max_model_len - len(prompt_ids)
 
@@ -174,6 +187,13 @@ class ModelLimits(BaseModel):
     @property
     def _context(self) -> str:
         return f"the model's context of {self.max_model_len} tokens"
+
+
+def _check_most(field: str, count: int, limit: int, unit: str, option: str) -> None:
+    if count > limit:
+        raise InvalidRequest(
+            field, f"{shorten(str(count))} {unit} are more than the limit of {limit} (option.{option})"
+        )
 
 
 def _too_long(field: str, problem: str) -> InvalidRequest:

@@ -13,10 +13,15 @@ Content = list[tuple[str, bytes]]  # ordered, and a key may repeat
 
 # What a handler module may list in its `ROLLSERVE_CAPABILITIES`.
 CAN_CANCEL = "cancel"
+CAN_PAUSE = "pause"
+CAN_RESUME = "resume"  # counts only beside the two above
 TAKES_TYPED_REQUESTS = "typed_requests"
 # What the worker adds, from what it finds in the handler.
 HAS_FORMATTERS = "formatters"
 IS_CONCURRENT = "concurrent"
+
+# A property of `Ready`. Later workers get it as their `model_id`, so they need no Hub and load the same revision.
+MODEL_FOLDER = "model_folder"
 
 ASYNC_FAILURE = "Async Inference Failure"  # a reply's message when an async handler raised
 

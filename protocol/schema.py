@@ -7,10 +7,13 @@ import pydantic_core
 from pydantic import BaseModel, ValidationError, model_validator
 
 from protocol.errors import InvalidRequest
+from protocol.json_shape import check_shape
+from protocol.settings import JsonLimits
 
 
-def parse_json_object(body: bytes) -> dict[str, Any]:
-    """The parser refuses NaN, lone surrogates and nesting past 200 levels."""
+def parse_json_object(body: bytes, limits: JsonLimits) -> dict[str, Any]:
+    """The parser refuses NaN and lone surrogates."""
+    check_shape(body, limits)
     try:
         value = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:

@@ -60,7 +60,27 @@ class Settings(BaseModel):
         }
 
 
-class Options(Settings):
+class JsonLimits(Settings):
+    """Server keys, which the built-in handler needs too."""
+
+    max_json_depth: int = Field(200, ge=1, le=200)  # the parser goes no deeper
+    max_json_values: PositiveInt = 2**20
+
+
+class RequestLimits(Settings):
+    """The most that one request may ask of a model."""
+
+    max_prompt_tokens: PositiveInt | None = None
+    max_n: PositiveInt = 128
+    max_stop_sequences: NonNegativeInt = 64
+    max_stop_length: PositiveInt = 1024
+    max_logprobs: int = Field(20, ge=-1)  # -1 is no limit, as in vLLM
+
+    def request_limits(self) -> dict[str, object]:
+        return self.model_dump(include=set(RequestLimits.model_fields))
+
+
+class Options(RequestLimits):
     """Keys that begin with `option.`."""
 
     model_id: str | None = None
@@ -70,6 +90,7 @@ class Options(Settings):
     entry_point: str | None = Field(None, validation_alias="entryPoint")
     handler: str = "handle"
     predict_timeout: Seconds = 120
+    hang_timeout: Seconds | None = None
     model_loading_timeout: Seconds = 240
     parallel_loading: bool = False
     python_executable: str = Field("python3", validation_alias="pythonExecutable")

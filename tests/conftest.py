@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from hypothesis import settings
 
@@ -15,3 +17,14 @@ def smol_folder():
 @pytest.fixture(scope="session")
 def gpt2_folder():
     return model_folder(GPT2)
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory, smol_folder):
+    """Random weights under SmolLM2's tokenizer, for the real engine where what it says does not matter."""
+    from tests.engine.models import save_tiny_model
+
+    folder = save_tiny_model(tmp_path_factory.mktemp("tiny"), "llama", vocab_size=49152, max_position_embeddings=8192)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(smol_folder / name, folder)
+    return folder

@@ -1,6 +1,7 @@
 """What many tests need: real servers, real and tiny models."""
 
 import contextlib
+import http.client
 import json
 import os
 import re
@@ -54,6 +55,13 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return result
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def in_parallel(function, arguments):
@@ -125,6 +133,13 @@ class Server:
             (sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples
         }
 
+    def metric(self, name):
+        """Summed over its labels."""
+        return sum(value for key, value in self.metrics().items() if key[0] == name)
+
+    def is_at_rest(self):
+        return not any(map(self.metric, ("QueueDepth", "RunningRequests", "PausedRequests", "KVCacheUsage")))
+
     def failure(self):
         """Wait for a start that must fail, and return its output."""
         try:
@@ -135,6 +150,16 @@ class Server:
 
     def invoke(self, body, **options):
         return self.http.post("/invocations", json=body, **options)
+
+    def open_stream(self, path, body):
+        """A response that is not yet read, on a connection that buffers little."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        connection.sock = socket.socket()
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**14)
+        connection.sock.settimeout(120)
+        connection.sock.connect(("127.0.0.1", self.port))
+        connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json", "Connection": "close"})
+        return connection.getresponse()
 
     @contextlib.contextmanager
     def raw_request(self, path, body):

@@ -1,6 +1,8 @@
 """The step loop: schedule, run the model, sample, record."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import chain
 from typing import NamedTuple
 
 from djl_python.engine.kernels.team import Team
@@ -9,6 +11,8 @@ from djl_python.engine.sampler import Pick, Row, Sampler
 from djl_python.engine.scheduler import Scheduler
 from djl_python.engine.sequence import Chunk, Sequence
 from protocol.generation import FinishReason, GenerationRequest, ModelLimits
+
+_SECONDS_BETWEEN_PROGRESS = 0.2
 
 
 class Result(NamedTuple):
@@ -40,7 +44,7 @@ class Engine:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.scheduler.running or self.scheduler.waiting)
+        return all(sequence.is_paused for sequence in chain(self.scheduler.running, self.scheduler.waiting))
 
     def add(self, request: GenerationRequest) -> list[Sequence]:
         self.limits.check(request)
@@ -62,11 +66,15 @@ class Engine:
             self._rows = [Row(chunk.sequence, position + 1) for chunk in chunks for position in chunk.logit_positions]
             self._in_flight = self._thread.submit(self._compute)
 
-    def collect(self) -> list[Result]:
-        """Wait for the step in flight, if there is one."""
+    def collect(self, on_progress: Callable[[], None] = lambda: None) -> list[Result]:
+        """Wait for the step in flight, if there is one. A long step calls `on_progress` for as long as it advances."""
         if not self._in_flight:
             return []
         try:
+            progress = self.runner.progress
+            while wait([self._in_flight], _SECONDS_BETWEEN_PROGRESS).not_done:
+                if progress != (progress := self.runner.progress):
+                    on_progress()
             picks = self._in_flight.result()
             for chunk in self._chunks:
                 self.scheduler.complete(chunk)

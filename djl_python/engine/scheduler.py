@@ -1,7 +1,7 @@
 """One rule: a sequence has tokens known and tokens computed, and a step spends a budget closing the gaps.
 
 Chunked prefill is a gap larger than the budget. Prefix reuse starts a sequence with part of its gap closed.
-Preemption opens the whole gap again.
+Preemption opens the whole gap again, and a resumed sequence starts that way. A paused one gets none of the budget.
 """
 
 from collections import deque
@@ -36,13 +36,14 @@ class Scheduler:
         self._grow_running()
         chunks: list[Chunk] = []
         budget = self._step_tokens
-        for sequence in sorted(self.running, key=lambda sequence: sequence.gap > 1):  # decodes first
+        active = [sequence for sequence in self.running if not sequence.is_paused][: self._max_sequences]
+        for sequence in sorted(active, key=lambda sequence: sequence.gap > 1):  # decodes first
             if budget > 0:
                 chunks.append(self._next_chunk(sequence, budget))
                 budget -= chunks[-1].end - chunks[-1].start
 
-        for sequence in list(self.waiting):
-            if budget <= 0 or len(self.running) >= self._max_sequences:
+        for sequence in [sequence for sequence in self.waiting if not sequence.is_paused]:
+            if budget <= 0 or len(chunks) >= self._max_sequences:
                 break
             hashes = self._hashes(sequence, 0, sequence.first_unread)
             cached = self.pool.find(hashes)
@@ -69,18 +70,29 @@ class Scheduler:
 
     def _grow_running(self) -> None:
         """Give each running sequence blocks for all its tokens. If they run out, the youngest gives way."""
-        for sequence in list(self.running):
+        for sequence in [sequence for sequence in self.running if not sequence.is_paused]:
             while sequence.blocks and (missing := self._blocks_needed(sequence) - len(sequence.blocks)):
-                if blocks := self.pool.acquire([], missing):
+                if blocks := self._acquire([], missing):
                     sequence.blocks += blocks
                 else:
-                    self.waiting.appendleft(self.running[-1])
-                    self._vacate(self.running[-1])
-                    self.preemptions += 1
+                    self._preempt(self.running[-1])
+
+    def _acquire(self, cached: list[int], new: int) -> list[int] | None:
+        """Paused sequences keep their blocks only while nobody else needs them."""
+        while (blocks := self.pool.acquire(cached, new)) is None:
+            if not (paused := [sequence for sequence in self.running if sequence.is_paused]):
+                break
+            self._preempt(paused[-1])
+        return blocks
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.waiting.appendleft(sequence)
+        self._vacate(sequence)
+        self.preemptions += 1
 
     def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
         # Reserving the whole prompt now means that no prefill is abandoned for lack of its own space.
-        blocks = self.pool.acquire(cached, self._blocks_needed(sequence) - len(cached))
+        blocks = self._acquire(cached, self._blocks_needed(sequence) - len(cached))
         if blocks is None:
             return False
         sequence.blocks, sequence.computed = blocks, len(cached) * self.pool.block_tokens
@@ -107,5 +119,6 @@ class Scheduler:
             return []
         size, known = self.pool.block_tokens, sequence.block_hashes
         for index in range(len(known), end // size):
-            known.append(hash_block(known[-1] if known else b"", sequence.tokens[index * size : (index + 1) * size]))
+            previous = known[-1] if known else hash_block(sequence.request.tenant.encode(), [])
+            known.append(hash_block(previous, sequence.tokens[index * size : (index + 1) * size]))
         return known[start // size : end // size]

@@ -14,6 +14,7 @@ class Sequence:
         self.ending_ids = frozenset(request.stop_ids) | (frozenset() if request.ignore_eos else eos_ids)
         self._eos_ids = eos_ids
 
+        self.is_paused = False
         self.computed = 0  # leading tokens whose keys and values are in the cache
         # The first position whose logits nobody has read. Logits are never cached, so reuse stops here.
         self.first_unread = 0 if request.score_prompt and index == 0 else len(self.tokens) - 1
@@ -34,6 +35,10 @@ class Sequence:
         if token in self.ending_ids:
             return "eos_token" if token in self._eos_ids else "stop_sequence"
         return "length" if self.generated >= self.request.max_new_tokens else None
+
+    def skip_to(self, position: int) -> None:
+        """Another worker has reported the tokens before `position`. Their logits need not be read again."""
+        self.first_unread = max(self.first_unread, position - 1)
 
 
 @dataclass(frozen=True, slots=True)

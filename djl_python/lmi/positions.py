@@ -1,14 +1,16 @@
 """The requests of a rolling batch as the engine serves them. A request's position is its only identity."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 from djl_python.input_parser import describe_parse_error
+from djl_python.lmi.parsers import Parsers
 from djl_python.lmi.replies import Replier
 from djl_python.rolling_batch.rolling_batch import Item, failed_item, unfinished
 from djl_python.text.generator import Generation, Generator
+from protocol.journal import Journal
 
 # How long a step waits for new requests to be parsed. A slower parse joins a later step.
 _PARSE_WAIT_WHILE_BUSY = 0.002
@@ -21,25 +23,36 @@ Parsed = Future[Replier | Item]
 @dataclass
 class _Position:
     parsed: Parsed
+    journal: Journal | None  # what it has delivered elsewhere; None if the frontend keeps no journal
     started: tuple[Replier, Generation] | None = None
     ending: Item | None = None  # the last item, if it does not come from the engine
 
 
 class Positions:
-    def __init__(self, generator: Generator) -> None:
+    def __init__(self, generator: Generator, parsers: Parsers) -> None:
         self._generator = generator
+        self._parsers = parsers
         self._positions: list[_Position] = []
 
     def __len__(self) -> int:
         return len(self._positions)
 
-    def advance(self, newcomers: list[Parsed], cancelled: Iterable[int] = ()) -> list[Item]:
+    def advance(
+        self,
+        newcomers: list[Parsed],
+        cancelled: Iterable[int] = (),
+        paused: Collection[int] = (),
+        journals: Mapping[int, Journal] = {},
+    ) -> list[Item]:
         """Take one step, and return an item for each position. Those marked last are dropped."""
-        self._positions += map(_Position, newcomers)
+        self._positions += [_Position(each, journals.get(index)) for index, each in enumerate(newcomers, len(self))]
         for index in cancelled:
             self._end(self._positions[index], {"data": "", "last": True})
         self._generator.collect()
         self._start_parsed(newcomers)
+        for index, position in enumerate(self._positions):
+            if position.started:
+                position.started[1].set_paused(index in paused)
         # The next step computes while this one's reply is formatted and travels.
         self._generator.engine.launch()
 
@@ -58,6 +71,7 @@ class Positions:
 
     def _start_parsed(self, newcomers: list[Parsed]) -> None:
         unstarted = [position for position in self._positions if not (position.started or position.ending)]
+        self._parsers.fail_overdue()
         if self._generator.engine.is_idle:
             wait(newcomers or [position.parsed for position in unstarted], _PARSE_WAIT_WHILE_IDLE)
         elif newcomers:
@@ -70,9 +84,20 @@ class Positions:
                 if isinstance(parsed, dict):
                     position.ending = parsed
                 else:
-                    position.started = parsed, self._generator.start(parsed.request)
+                    self._start(position, parsed)
             except Exception as error:
-                position.ending = failed_item(describe_parse_error(error))
+                self._end(position, failed_item(describe_parse_error(error)))
+
+    def _start(self, position: _Position, replier: Replier) -> None:
+        if position.journal:
+            replier.keep_journal(position.journal.memo)
+        position.started = replier, (generation := self._generator.start(replier.request))
+        if position.journal and (delivered := position.journal.read_events()):
+            self._generator.fast_forward(generation, delivered)
+            # A formatter's state follows from the tokens that it has seen. The client already has this output.
+            if "error" in (item := replier.render(delivered)):
+                self._end(position, item)
+        position.journal = None
 
     def _end(self, position: _Position, ending: Item) -> Item:
         position.ending = ending

@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+import msgpack
+
 from djl_python.request import Request
 from djl_python.request_io import Token
 from djl_python.rolling_batch.rolling_batch import Item, take_formatted
@@ -11,6 +13,9 @@ from protocol.generation import GenerationRequest, TokenEvent, encode_events
 class Replier(Protocol):
     request: GenerationRequest
 
+    def keep_journal(self, memo: bytes) -> None:
+        """Give items what a resume needs. `memo` is that of an earlier worker, if there was one."""
+
     def render(self, events: list[TokenEvent]) -> Item:
         """The fields of a reply item that carry these events, or an error."""
 
@@ -18,6 +23,9 @@ class Replier(Protocol):
 class TypedReplier:
     def __init__(self, request: GenerationRequest) -> None:
         self.request = request
+
+    def keep_journal(self, memo: bytes) -> None:
+        """The request and its events are all there is."""
 
     def render(self, events: list[TokenEvent]) -> Item:
         return {"data": "", "events": encode_events(events)}
@@ -28,12 +36,23 @@ class FormattedReplier:
         self.request = request
         self._formatted = formatted
         self._output = formatted.request_output
-        self._output.prompt_token_count = len(request.prompt_ids)
         self._unfinished = request.sequences
+        self._is_journaled = False
+        self._unsent_memo: Item = {}
+
+    def keep_journal(self, memo: bytes) -> None:
+        # Reading the body again may give another request, as when a chat template prints the date.
+        self._is_journaled = True
+        if memo:
+            self._output.created, packed = msgpack.unpackb(memo)
+            self.request = GenerationRequest.decode(packed).model_copy(update={"tenant": self.request.tenant})
+            self._unfinished = self.request.sequences
+        else:
+            self._unsent_memo = {"memo": msgpack.packb((self._output.created, self.request.encode()))}
 
     def render(self, events: list[TokenEvent]) -> Item:
         # The formatter runs once for each token, so the body cannot depend on how tokens fell into steps.
-        data = ""
+        data, self._output.prompt_token_count = "", len(self.request.prompt_ids)
         for event in events:
             token = Token(event.id, event.text, event.logprob, event.special)
             if event.in_prompt:
@@ -44,7 +63,11 @@ class FormattedReplier:
             if "error" in item:
                 return item
             data += item["data"]
-        return {"data": data, "content_type": self._formatted.get_content_type() if data else None}
+        item = {"data": data, "content_type": self._formatted.get_content_type() if data else None}
+        if self._is_journaled:
+            item |= {"events": encode_events(events)} | self._unsent_memo
+            self._unsent_memo = {}
+        return item
 
     def _record(self, event: TokenEvent, token: Token) -> None:
         output = self._output

@@ -1,43 +1,15 @@
-"""LMI's generation parameters, and the typed request that they stand for."""
+"""The typed request that a prompt and LMI's parameters stand for."""
 
 import functools
 import logging
-from typing import Any
-
-from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
 from djl_python.request import Request
-from protocol import generation
 from protocol.errors import InvalidRequest, shorten
-from protocol.generation import GenerationRequest, ModelLimits, Sampling
+from protocol.generation import GenerationRequest, ModelLimits
+from protocol.lmi import Parameters
 from protocol.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
-
-
-class Parameters(generation.CommonFields):
-    max_new_tokens: PositiveInt = 30
-    min_new_tokens: NonNegativeInt = 0
-    truncate: PositiveInt | None = None
-    do_sample: bool | None = None
-    temperature: generation.Temperature | None = None
-    seed: generation.Seed = 0
-    stop_sequences: generation.StopStrings = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
-    ignore_eos_token: bool = Field(False, validation_alias=AliasChoices("ignore_eos_token", "ignore_eos"))
-    return_full_text: bool = False
-    details: bool = False
-    decoder_input_details: bool = False
-    top_n_tokens: generation.TopLogprobs = 0
-    best_of: generation.SequenceCount = 1
-    num_beams: PositiveInt = 1
-    output_formatter: Any = None  # `Request` has checked it
-    add_special_tokens: bool = True
-    logprobs: bool = False  # read by the chat formats
-
-    def sampling(self) -> Sampling:
-        """`do_sample: false` forces greedy. Otherwise `do_sample: true` or a temperature turns sampling on."""
-        temperature = float(bool(self.do_sample)) if self.temperature is None else self.temperature
-        return self.to_sampling(0.0 if self.do_sample is False else temperature, self.seed)
 
 
 _KNOWN = {*Parameters.model_fields, "stop", "ignore_eos"}
@@ -54,7 +26,7 @@ def to_generation_request(request: Request, tokenizer: Tokenizer, limits: ModelL
         raise InvalidRequest("num_beams", "beam search is not supported; sample with best_of instead")
     if max(parameters.n, parameters.best_of) > 1 and request.is_streamed:
         raise InvalidRequest("n" if parameters.n > 1 else "best_of", "must be 1 in a streamed reply")
-    parameters.check_ids(limits)
+    parameters.check_limits(limits)
 
     if request.adapter:
         raise InvalidRequest("adapters", f"there is no adapter {shorten(repr(request.adapter))}")
@@ -76,6 +48,7 @@ def to_generation_request(request: Request, tokenizer: Tokenizer, limits: ModelL
         skip_special_tokens=parameters.skip_special_tokens,
         top_logprobs=parameters.top_n_tokens,
         score_prompt=parameters.decoder_input_details,
+        tenant=text_input.tenant,
     )
 
 

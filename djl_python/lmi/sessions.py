@@ -8,15 +8,16 @@ from djl_python.rolling_batch.rolling_batch import Item
 from djl_python.session_manager import SessionManager
 from protocol.errors import InvalidRequest
 from protocol.schema import parse_json_object
+from protocol.settings import JsonLimits
 
 _HEADER = "X-Amzn-SageMaker-Session-Id"
 _CLOSED_HEADER = "X-Amzn-SageMaker-Closed-Session-Id"
 
 
-def answer_session_request(manager: SessionManager, item: Input) -> Item | None:
+def answer_session_request(manager: SessionManager, item: Input, limits: JsonLimits) -> Item | None:
     """None if the item is an ordinary request, in a live session or in none."""
     body, session_id = item.get_as_bytes(), item.get_property(_HEADER)
-    match parse_json_object(bytes(body)).get("requestType") if b'"requestType"' in body else None:
+    match parse_json_object(bytes(body), limits).get("requestType") if b'"requestType"' in body else None:
         case "NEW_SESSION":
             session = manager.create_session()
             expires = datetime.datetime.fromtimestamp(session.expiration_ts, datetime.UTC)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ConfigDict, model_validator
 
-from protocol.settings import FormatName, Options
+from protocol.settings import FormatName, JsonLimits, Options
 
 
 class RollingBatchEnum(str, Enum):  # noqa: UP042 (handlers use `.value`, and may rely on how it prints)
@@ -24,7 +24,7 @@ class RollingBatchEnum(str, Enum):  # noqa: UP042 (handlers use `.value`, and ma
         return next((member for member in cls if member.value == str(value).lower()), cls.auto)
 
 
-class Properties(Options):
+class Properties(Options, JsonLimits):
     """Keys that it does not know become attributes too, as strings."""
 
     model_config = ConfigDict(frozen=False, extra="allow")

@@ -1,12 +1,14 @@
 """Our engine as a rolling backend."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from djl_python.hub import locate_model
 from djl_python.inputs import Input
+from djl_python.lmi.parsers import Parsers
 from djl_python.lmi.positions import Parsed, Positions
 from djl_python.lmi.replies import FormattedReplier, Replier, TypedReplier
 from djl_python.lmi.schema import to_generation_request
@@ -18,6 +20,7 @@ from djl_python.text.loading import load_generator
 from djl_python.utils import add_items
 from protocol import batch
 from protocol.generation import GenerationRequest
+from protocol.journal import decode_journals
 from protocol.text.chat import Conversation
 
 
@@ -28,8 +31,8 @@ class EngineRollingBatch(RollingBatch):
         super().__init__(Properties.parse(properties | {"model_id": str(model_id_or_path)}, "option."))
         self.folder = locate_model(Path(self.configs.model_dir or "."), self.configs)
         self.generator, self.info = load_generator(self.folder, self.configs)
-        self.positions = Positions(self.generator)
-        self._parsers = ThreadPoolExecutor(2, "parse")
+        self._parsers = Parsers(self.configs.predict_timeout)
+        self.positions = Positions(self.generator, self._parsers)
         self._reported = 0, 0
 
     def step(self, inputs: Input, parse: Callable[[Input], Request | Item]) -> Output:
@@ -44,7 +47,11 @@ class EngineRollingBatch(RollingBatch):
             _parse_now(_read_typed, item) if position in typed else self.parse_later(parse, item)
             for position, item in enumerate(items, start=known)
         ]
-        replies = self.positions.advance(newcomers, batch.split_positions(inputs.properties.get(batch.CANCELLED)))
+        cancelled, paused = (
+            batch.split_positions(inputs.properties.get(key)) for key in (batch.CANCELLED, batch.PAUSED)
+        )
+        journals = decode_journals(inputs.content.get(batch.JOURNALS))
+        replies = self.positions.advance(newcomers, cancelled, paused, journals)
         return self._with_statistics(add_items(Output(), replies))
 
     def inference(self, new_requests: list[Request]) -> list[Item]:
@@ -54,7 +61,7 @@ class EngineRollingBatch(RollingBatch):
         return items
 
     def preprocess_requests(self, requests: list[Request]) -> list[Parsed]:
-        return [self._parsers.submit(self._prepare, request) for request in requests]
+        return [self._parsers.submit(partial(self._prepare, request)) for request in requests]
 
     def parse_later(self, parse: Callable[[Input], Request | Item], item: Input) -> Parsed:
         return self._parsers.submit(lambda: self._prepare(parse(item)))
@@ -98,7 +105,8 @@ class EngineRollingBatch(RollingBatch):
 
 
 def _read_typed(item: Input) -> Replier:
-    return TypedReplier(GenerationRequest.decode(item.get_as_bytes()))
+    request = GenerationRequest.decode(item.get_as_bytes())
+    return TypedReplier(request.model_copy(update={"tenant": item.properties.get(batch.TENANT, "")}))
 
 
 def _parse_now(parse: Callable[[Input], Replier], item: Input) -> Parsed:

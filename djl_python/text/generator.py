@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from djl_python.engine.engine import Engine, Result
+from djl_python.engine.sampler import Pick
 from djl_python.engine.sequence import Sequence
+from djl_python.progress import report_progress
 from djl_python.text.transcript import Transcript
 from protocol.generation import GenerationRequest, TokenEvent
 from protocol.text.tokenizer import Tokenizer
@@ -21,6 +23,10 @@ class Generation:
         events, self.events = self.events, []
         return events
 
+    def set_paused(self, is_paused: bool) -> None:
+        for sequence in self.unfinished:
+            sequence.is_paused = is_paused
+
 
 class Generator:
     def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
@@ -36,13 +42,31 @@ class Generator:
             generation.events.append(generation.unfinished[sequences[0]].prompt_event(request.prompt_ids[0]))
         return generation
 
+    def fast_forward(self, generation: Generation, delivered: list[TokenEvent]) -> None:
+        """Bring a generation that has just started to where another worker left it."""
+        by_index = {sequence.index: (sequence, transcript) for sequence, transcript in generation.unfinished.items()}
+        scored = [event for event in delivered if event.in_prompt]
+        if scored:
+            generation.events.clear()  # `start` has transcribed the first
+            sequence, transcript = by_index[0]
+            for event in scored[1:]:
+                transcript.prompt_event(event.id)
+            sequence.skip_to(len(scored))
+        for event in delivered:
+            if not event.in_prompt:
+                sequence, transcript = by_index[event.sequence]
+                transcript.answer_event(Pick(event.id, 0.0, []), sequence.append(event.id))
+                sequence.skip_to(len(sequence.tokens))
+                if event.finish_reason:
+                    self._end(sequence)
+
     def cancel(self, generation: Generation) -> None:
         for sequence in list(generation.unfinished):
             self._end(sequence)
 
     def collect(self) -> None:
         """Wait for the engine's step in flight, and add its tokens to their generations."""
-        for result in self.engine.collect():
+        for result in self.engine.collect(report_progress):
             if generation := self._owners.get(result.sequence):
                 self._transcribe(result, generation)
 

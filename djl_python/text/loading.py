@@ -20,7 +20,7 @@ _DEFAULTED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 def load_generator(folder: Path, options: Options) -> tuple[Generator, ModelInfo]:
     checkpoint = Checkpoint(folder)
-    described = {
+    described = options.request_limits() | {
         "sampling_defaults": _sampling_defaults(checkpoint),
         "chat_template": _chat_template(checkpoint, options),
     }

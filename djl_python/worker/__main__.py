@@ -1,25 +1,16 @@
 """`python -m djl_python.worker ENDPOINT`, as the frontend starts it."""
 
-import os
 import sys
-import threading
 
+from djl_python.worker.lifeline import die_with_frontend
 from djl_python.worker.link import Link
 from djl_python.worker.serving import serve
 from protocol.logs import configure_logging
 
 
-def _exit_with_frontend(lifeline: int) -> None:
-    os.read(lifeline, 1)
-    os._exit(0)
-
-
 def main() -> None:
+    die_with_frontend()
     configure_logging()
-    # The frontend holds our standard input open, so it closes however the frontend ends. Handlers get an empty one.
-    lifeline = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    threading.Thread(target=_exit_with_frontend, args=(lifeline,), name="lifeline", daemon=True).start()
     serve(Link(sys.argv[1]))
 
 

@@ -12,14 +12,14 @@ from djl_python.worker.handler import Handler
 from djl_python.worker.link import Link
 from protocol.batch import decode_item
 from protocol.errors import ProtocolError
-from protocol.messages import ASYNC_FAILURE, Abandon, Call, Reply
+from protocol.messages import ASYNC_FAILURE, Abandon, Call, Progress, Reply
 
 
 async def serve_concurrently(link: Link, handler: Handler) -> None:
     tasks: dict[int, asyncio.Task[None]] = {}
     loop = asyncio.get_running_loop()
 
-    def send(reply: Reply) -> None:
+    def send(reply: Reply | Progress) -> None:
         link.send(reply)
         loop.call_soon(read)  # the descriptor signals edges only, and a send can swallow one
 
@@ -43,6 +43,11 @@ async def serve_concurrently(link: Link, handler: Handler) -> None:
 
     loop.add_reader(link.fileno(), read)
     read()
+    # A call that waits is not hung. An event loop that stops turning is.
+    while handler.hang_timeout:
+        await asyncio.sleep(handler.hang_timeout / 4)
+        for call_id in tasks:
+            send(Progress(id=call_id))
     await loop.create_future()
 
 

@@ -30,6 +30,7 @@ class Handler:
     function_name: str
     model_dir: Path
     formatters: Mapping[str, Callable[..., Any]]
+    hang_timeout: float | None
 
     def __call__(self, inputs: Input) -> Any:
         # An option that names an output format beats the decorated function, and only the warm-up call has options.
@@ -80,7 +81,7 @@ def load_handler(model_dir: Path, options: Options) -> Handler:
     formatters = {hook: each for each in functions for hook in _HOOKS if getattr(each, f"is_{hook}", False)}
     hooks = "".join(f", {hook} {function.__name__}" for hook, function in formatters.items())
     logger.info("Handler: %s:%s%s", entry_point, options.handler, hooks)
-    return Handler(module, options.handler, model_dir, formatters)
+    return Handler(module, options.handler, model_dir, formatters, options.hang_timeout)
 
 
 def _import_module(name: str) -> ModuleType:
@@ -97,8 +98,9 @@ def _import_file(path: Path) -> ModuleType:
     taken = getattr(sys.modules.get(path.stem), "__file__", None)
     is_taken = path.stem in sys.modules and path.name != MODEL_PY and taken != str(path)
     spec = importlib.util.spec_from_file_location(f"handler_{path.stem}" if is_taken else path.stem, path)
-    if not (path.is_file() and spec and spec.loader):
+    if not (path.is_file() and spec):
         raise LoadError(f"option.entryPoint: there is no file {path}")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # Not from cached bytecode, which misses an edit that keeps the file's size and the second of its last change.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module

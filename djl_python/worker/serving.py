@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
-from djl_python.errors import status_of, users_traceback
+from djl_python.errors import explain_failed_load, status_of
 from djl_python.outputs import Output, to_bytes
 from djl_python.progress import set_progress_listener
 from djl_python.worker.async_serving import first_output, serve_concurrently
@@ -56,8 +56,7 @@ def _load(load: Load, runner: asyncio.Runner) -> tuple[Handler | None, Ready | R
         if reply.code >= 300:
             raise LoadError(f"The handler's warm-up call answered {reply.code}: {reply.body.decode(errors='replace')}")
     except Exception as error:
-        cause = str(error) if isinstance(error, LoadError) else f"The handler failed to load.\n{users_traceback(error)}"
-        return None, Reply(id=load.id, code=status_of(error), message=cause)
+        return None, Reply(id=load.id, code=status_of(error), message=explain_failed_load(error))
     ready = Ready(id=load.id, capabilities=handler.capabilities, properties=reply.properties, content=reply.content)
     return handler, ready
 

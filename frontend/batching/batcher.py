@@ -1,20 +1,25 @@
 """What all ways of calling a worker have in common, and how several workers share one queue."""
 
+import asyncio
 import heapq
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
-from frontend.batching.job_queue import JobQueue
-from frontend.failures import Failure
+from frontend.batching.job_queue import JobQueue, Patience
+from frontend.failures import Failure, ItemFailed
+from frontend.job import Job
 from frontend.metrics import ModelMetrics
 from frontend.worker import Worker
+from protocol.settings import Options
 
 
 class Batcher(ABC):
     """The jobs that one worker holds."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, intake: "Intake") -> None:
         self.capacity = capacity
+        self.intake = intake
+        self.finished = 0  # jobs that a worker saw through to their end
 
     @property
     @abstractmethod
@@ -25,35 +30,75 @@ class Batcher(ABC):
         return self.capacity - self.load
 
     @abstractmethod
-    async def run(self, worker: Worker, intake: "Intake") -> None:
-        """Serve jobs until cancelled, or until WorkerLost is raised. Notify the queue when the load falls."""
+    async def run(self, worker: Worker) -> None:
+        """Serve jobs until cancelled, or until WorkerLost is raised. Notify the intake when the load falls."""
 
     @abstractmethod
     def fail(self, failure: Failure) -> None:
         """End the jobs that the worker was sent. Those still in the queue are unharmed."""
 
+    def interrupt(self, failure: Failure) -> None:
+        """The worker has lost its state. Unless a batcher knows better, a call is not safe to make twice."""
+        self.fail(failure)
 
-@dataclass
+
 class Intake:
-    """A model's queue, and the batchers that take from it."""
+    """A model's waiting jobs, and the batchers that take them."""
 
-    queue: JobQueue
-    timeout: float
-    metrics: ModelMetrics
-    takers: list[Batcher] = field(default_factory=list)  # those whose worker is up and is not being retired
+    def __init__(self, options: Options, metrics: ModelMetrics) -> None:
+        self.options = options
+        self.metrics = metrics
+        self.hang_timeout = options.hang_timeout or options.predict_timeout
+        self.queue = JobQueue(self.notify)
+        self.suspects = JobQueue(self.notify)  # each of these must run alone
+        self.reserved = 0  # places in the queue for requests that are still being prepared
+        self.takers: list[Batcher] = []  # those whose worker is up and is not being retired
+        self._changed = asyncio.Event()
+
+    @property
+    def waiting(self) -> int:
+        return len(self.queue) + len(self.suspects)
+
+    def put(self, job: Job) -> None:
+        self.queue.put(job, Patience(self.options.predict_timeout, "option.predict_timeout"))
+
+    def put_back(self, jobs: list[Job], cause: Failure) -> None:
+        """Interrupted jobs go first, in their old order. They may have to wait for a worker to load."""
+        patience = Patience(self.options.model_loading_timeout, "option.model_loading_timeout")
+        for job in reversed(jobs):
+            if job.record.is_guilty:
+                self.metrics.count("BlamedRequests")
+                job.end(ItemFailed(f"The request failed each time it ran, also alone. {cause.message}"))
+            else:
+                self.metrics.count("ResumedRequests")
+                line = self.suspects if job.record.is_suspect else self.queue
+                line.put(job, patience, in_front=line is self.queue)
+
+    def fail_all(self, failure: Failure) -> None:
+        self.queue.fail_all(failure)
+        self.suspects.fail_all(failure)
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait for a condition on the waiting jobs or on the workers' loads."""
+        while not condition():
+            await self._changed.wait()
+
+    def notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()
 
     def share_of(self, taker: Batcher) -> int:
         """How many queued jobs fall to `taker` if each in turn goes to the least loaded worker."""
         if not self.queue or taker not in self.takers:
             return 0
-        loads = [(each.load, each is not taker, each.capacity) for each in self.takers if each.free_slots]
+        loads = [(each.load, each is not taker, free) for each in self.takers if (free := each.free_slots)]
         heapq.heapify(loads)
-        share = 0
+        share, most = 0, taker.free_slots
         for _ in range(len(self.queue)):
-            if share == taker.free_slots:
+            if share == most:
                 break
-            load, is_other, capacity = heapq.heappop(loads)
+            load, is_other, free = heapq.heappop(loads)
             share += not is_other
-            if load + 1 < capacity:
-                heapq.heappush(loads, (load + 1, is_other, capacity))
+            if free > 1:
+                heapq.heappush(loads, (load + 1, is_other, free - 1))
         return share

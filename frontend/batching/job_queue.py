@@ -5,57 +5,61 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from frontend.failures import Failure, WaitedTooLong
 from frontend.job import Job
 
 
-class JobQueue:
-    """First in, first out. A job leaves at once when its client does, or when it has waited `timeout` seconds."""
+class Patience(NamedTuple):
+    seconds: float
+    option: str  # the one that sets it
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._deadlines: OrderedDict[Job, asyncio.TimerHandle] = OrderedDict()
-        self._changed = asyncio.Event()
+
+class _Wait(NamedTuple):
+    since: float
+    deadline: asyncio.TimerHandle
+
+
+class JobQueue:
+    """First in, first out. A job leaves at once when its client does, or when its patience ends."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._waits: OrderedDict[Job, _Wait] = OrderedDict()
+        self._on_change = on_change
 
     def __len__(self) -> int:
-        return len(self._deadlines)
+        return len(self._waits)
 
     @property
     def longest_wait(self) -> float:
-        return time.monotonic() - next(iter(self._deadlines)).created_at if self._deadlines else 0
+        return time.monotonic() - next(iter(self._waits.values())).since if self._waits else 0
 
-    def put(self, job: Job) -> None:
-        self._deadlines[job] = asyncio.get_running_loop().call_later(self._timeout, self._expire, job)
-        job.on_end = partial(self._remove, job)
-        self.notify()
+    def put(self, job: Job, patience: Patience, in_front: bool = False) -> None:
+        deadline = asyncio.get_running_loop().call_later(patience.seconds, _expire, job, patience)
+        self._waits[job] = _Wait(time.monotonic(), deadline)
+        self._waits.move_to_end(job, last=not in_front)
+        job.on_end, job.on_catch_up = partial(self._remove, job), None
+        self._on_change()
 
     def take(self, limit: int) -> list[Job]:
         jobs: list[Job] = []
-        while self._deadlines and len(jobs) < limit:
-            jobs.append(job := next(iter(self._deadlines)))
-            job.started_at = time.monotonic()
+        while self._waits and len(jobs) < limit:
+            jobs.append(job := next(iter(self._waits)))
+            job.started_at = job.started_at or time.monotonic()
             self._remove(job)
-        if jobs and self._deadlines:
-            self.notify()  # another worker's share has changed
         return jobs
 
-    async def until(self, condition: Callable[[], object]) -> None:
-        """Wait for a condition on the queue or on the workers' loads."""
-        while not condition():
-            await self._changed.wait()
-
-    def notify(self) -> None:
-        self._changed.set()
-        self._changed.clear()
-
-    def fail_all(self, failure: Failure) -> None:
-        for job in list(self._deadlines):
-            job.end(failure)
-
-    def _expire(self, job: Job) -> None:
-        job.end(WaitedTooLong(f"The request waited {self._timeout:g} s (option.predict_timeout) and got no place"))
+    def fail_all(self, failure: Failure, spares_started: bool = False) -> None:
+        for job in list(self._waits):
+            if not (spares_started and job.started_at):
+                job.end(failure)
 
     def _remove(self, job: Job) -> None:
-        self._deadlines.pop(job).cancel()
+        self._waits.pop(job).deadline.cancel()
         job.on_end = None
+        self._on_change()
+
+
+def _expire(job: Job, patience: Patience) -> None:
+    job.end(WaitedTooLong(f"The request waited {patience.seconds:g} s ({patience.option}) and got no place"))

@@ -16,8 +16,8 @@ MAX_CONCURRENT_CALLS = 1000
 class PlainCalls(Batcher):
     """One call at a time. With a capacity above 1, a call waits up to `delay` seconds to fill."""
 
-    def __init__(self, capacity: int, delay: float) -> None:
-        super().__init__(capacity)
+    def __init__(self, capacity: int, intake: Intake, delay: float) -> None:
+        super().__init__(capacity, intake)
         self._delay = delay
         self._jobs: list[Job] = []
 
@@ -25,23 +25,24 @@ class PlainCalls(Batcher):
     def load(self) -> int:
         return self.capacity if self._jobs else 0  # nothing can join a call in flight
 
-    async def run(self, worker: Worker, intake: Intake) -> None:
-        queue = intake.queue
+    async def run(self, worker: Worker) -> None:
+        intake, queue = self.intake, self.intake.queue
         while True:
-            await queue.until(lambda: queue and self in intake.takers)
+            await intake.until(lambda: queue and self in intake.takers)
             if len(queue) < self.capacity:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._delay - queue.longest_wait):
-                        await queue.until(lambda: not 0 < len(queue) < self.capacity)
+                        await intake.until(lambda: not 0 < len(queue) < self.capacity)
             self._jobs = queue.take(self.capacity if self in intake.takers else 0)
             if self._jobs and self.capacity > 1:
                 intake.metrics.observe_dynamic_batch(len(self._jobs))
             if len(self._jobs) == 1:
-                await _relay(self._jobs[0], worker, intake.timeout)
+                await _relay(self._jobs[0], worker, intake.hang_timeout)
             elif self._jobs:
-                _distribute(await worker.call(*_join(self._jobs), intake.timeout), self._jobs)
+                _distribute(await worker.call(*_join(self._jobs), intake.hang_timeout), self._jobs)
+            self.finished += len(self._jobs)
             self._jobs = []
-            queue.notify()
+            intake.notify()
 
     def fail(self, failure: Failure) -> None:
         while self._jobs:
@@ -49,25 +50,31 @@ class PlainCalls(Batcher):
 
 
 class ConcurrentCalls(Batcher):
-    """A call for each job, with no timeout: an async handler that waits does not hold the others up."""
+    """A call for each job. An async handler may wait for long, so only `option.hang_timeout` limits it."""
 
-    def __init__(self) -> None:
-        super().__init__(MAX_CONCURRENT_CALLS)
+    def __init__(self, intake: Intake) -> None:
+        super().__init__(MAX_CONCURRENT_CALLS, intake)
         self._calls: dict[Job, asyncio.Task[None]] = {}
 
     @property
     def load(self) -> int:
         return len(self._calls)
 
-    async def run(self, worker: Worker, intake: Intake) -> None:
+    async def run(self, worker: Worker) -> None:
+        intake = self.intake
+
         async def serve(job: Job) -> None:
-            with contextlib.suppress(WorkerLost):  # `fail` follows
-                await _relay(job, worker, None)
+            try:
+                await _relay(job, worker, intake.options.hang_timeout)
+            except WorkerLost as lost:
+                worker.give_up(lost)  # `fail` follows
+            else:
                 del self._calls[job]
-                intake.queue.notify()
+                self.finished += 1
+                intake.notify()
 
         while True:
-            await intake.queue.until(lambda: intake.share_of(self))
+            await intake.until(lambda: intake.share_of(self))
             for job in intake.queue.take(intake.share_of(self)):
                 self._calls[job] = asyncio.create_task(serve(job))
 

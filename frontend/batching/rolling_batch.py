@@ -2,116 +2,195 @@
 
 Position is a request's only identity. Both sides drop an item after its `last`, and at no other time short of a
 reset. So a request that ends early keeps its position, with its output discarded, until the worker lets go too.
+A paused request keeps its position as well, but gives up its slot.
 """
 
 import logging
 from dataclasses import dataclass
 
 from frontend.batching.batcher import Batcher, Intake
-from frontend.failures import BatchFailed, Failure, ItemFailed
+from frontend.batching.rolling_step import Step, read_items
+from frontend.failures import BatchFailed, Failure, ItemFailed, WorkerLost
 from frontend.job import Job
-from frontend.worker import Worker, error_text
+from frontend.worker import Worker
 from protocol import batch
-from protocol.errors import ProtocolError
-from protocol.messages import CAN_CANCEL, Content, Reply
+from protocol.messages import CAN_CANCEL, CAN_PAUSE, CAN_RESUME, Reply
 
 logger = logging.getLogger(__name__)
 
-_KNOWN_ITEMS = [(batch.item_key(position, "data"), b"") for position in range(batch.MAX_POSITIONS)]
+# A trial may crash its worker, so one that serves others takes a suspect only if no idle worker has by then.
+_SECONDS_BEFORE_ANY_WORKER_TRIES = 30
 
 
 @dataclass
 class _Position:
     job: Job
     has_failed: bool = False  # the worker sent an error without `last`
+    is_paused: bool = False
 
 
 class RollingBatch(Batcher):
-    def __init__(self, capacity: int) -> None:
-        super().__init__(capacity)
+    def __init__(self, capacity: int, intake: Intake) -> None:
+        super().__init__(capacity, intake)
+        self.paused = 0
         self._positions: list[_Position] = []
+        self._defendant: Job | None = None  # the suspect that runs alone; see `blame.py`
         self._needs_reset = False
         self._statistics: dict[str, str] = {}
+        self._can_cancel = self._can_pause = self._can_resume = False
 
     @property
     def load(self) -> int:
         return len(self._positions)
 
     @property
+    def free_slots(self) -> int:
+        return 0 if self._defendant else min(self.capacity + self.paused, batch.MAX_POSITIONS) - self.load
+
+    @property
     def kv_usage(self) -> float:
         used, capacity = (self._statistics.get(key, "") for key in (batch.KV_USED, batch.KV_CAPACITY))
-        return int(used) / max(1, int(capacity)) if self._positions and (used + capacity).isdecimal() else 0
+        return int(used) / int(capacity) if used.isdecimal() and capacity.isdecimal() and int(capacity) else 0
 
-    async def run(self, worker: Worker, intake: Intake) -> None:
+    async def run(self, worker: Worker) -> None:
         """Nothing yields between a reply and the next step, so the worker is busy again before clients are written."""
-        can_cancel = CAN_CANCEL in worker.ready.capabilities
+        intake, declared = self.intake, worker.ready.capabilities
+        self._can_cancel, self._can_pause = CAN_CANCEL in declared, CAN_PAUSE in declared
+        self._can_resume = CAN_RESUME in declared and self._can_cancel and self._can_pause
         while True:
-            await intake.queue.until(lambda: self._positions or intake.share_of(self))
-            properties, content = self.next_step(intake.queue.take(intake.share_of(self)), can_cancel)
-            size = self.load
-            self.apply(reply := await worker.call(properties, content, intake.timeout))
+            await intake.until(self._has_work)
+            step, size = self._next_step(), self.load
+            if not size:
+                continue
+            running = size - self.paused
+            reply = await worker.call(step.properties, step.content, intake.hang_timeout)
             self._statistics = reply.properties
-            intake.metrics.observe_step(size, reply.properties)
+            intake.metrics.observe_step(running, reply.properties)
+            self._apply(reply)
             if self.load < size:
-                intake.queue.notify()
+                intake.notify()
 
-    def next_step(self, newcomers: list[Job], can_cancel: bool) -> tuple[dict[str, str], Content]:
-        known = len(self._positions)
-        content = _KNOWN_ITEMS[:known]
-        properties = {batch.BATCH_SIZE: str(known + len(newcomers))}
+    def fail(self, failure: Failure) -> None:
+        for position in self._clear():
+            position.job.end(failure)
+
+    def interrupt(self, failure: Failure) -> None:
+        if not self._can_resume:
+            self.fail(failure)
+            return
+        positions = [position for position in self._clear() if not position.job.has_ended]
+        for position in positions:
+            if not position.is_paused:
+                position.job.record.note_failure()
+        self.intake.put_back([position.job for position in positions], failure)
+
+    def _has_work(self) -> bool:
+        return bool(
+            any(not held.is_paused or held.job.has_ended or not held.job.is_backed_up for held in self._positions)
+            or self._defendant
+            or self._may_open_trial()
+            or self.intake.share_of(self)
+        )
+
+    def _next_step(self) -> Step:
+        known, newcomers = self.load, self._take_suspect()
+        if self._can_pause:
+            self._pause_and_continue()
+        newcomers += self.intake.queue.take(self.intake.share_of(self))
+        if not self._can_resume:
+            for job in [job for job in newcomers if job.journal.events]:
+                job.end(WorkerLost("The worker was lost, and the one that replaced it cannot resume requests"))
+                newcomers.remove(job)
+        if not (known or newcomers):
+            return Step(0, [])
+
+        step = Step(known, newcomers)
         if self._needs_reset:
-            properties[batch.RESET], self._needs_reset = "true", False
-        if can_cancel and (ended := [index for index, held in enumerate(self._positions) if held.job.has_ended]):
-            properties[batch.CANCELLED] = batch.join_positions(ended)
-        if typed := [index for index, job in enumerate(newcomers, start=known) if job.is_typed]:
-            properties[batch.TYPED] = batch.join_positions(typed)
-
-        for index, job in enumerate(newcomers, start=known):
-            properties |= {batch.item_key(index, name): value for name, value in job.properties.items()}
-            # Every item has a `data`, even one that came as a form with other fields.
-            entries = job.content if any(name == "data" for name, _ in job.content) else [*job.content, ("data", b"")]
-            content += [(batch.item_key(index, name), value) for name, value in entries if name != "seed"]
-            content.append((batch.item_key(index, "seed"), str(job.seed).encode()))
-            job.content = []  # a long generation need not keep its body
+            step.properties[batch.RESET], self._needs_reset = "true", False
+        if self._can_cancel:
+            step.mark(batch.CANCELLED, (index for index, held in enumerate(self._positions) if held.job.has_ended))
+        if self.paused:
+            step.mark(batch.PAUSED, (index for index, held in enumerate(self._positions) if held.is_paused))
+        if self._can_resume:
+            step.add_journals()
+        for job in newcomers:
             self._positions.append(_Position(job))
-        return properties, content
+            if self._can_pause:
+                job.on_end = job.on_catch_up = self.intake.notify
+            if not self._can_resume:
+                job.content = []  # a long generation need not keep its body
+        return step
 
-    def apply(self, reply: Reply) -> None:
+    def _take_suspect(self) -> list[Job]:
+        """Once trials have begun they follow one another, while those who were cleared wait."""
+        if self._defendant and self._defendant.record.is_suspect and not self._defendant.has_ended:
+            return []
+        was_on_trial = self._defendant is not None
+        suspects = self.intake.suspects.take(1) if self._may_open_trial() else []
+        self._defendant = suspects[0] if suspects else None
+        if was_on_trial != bool(suspects):
+            self.intake.notify()  # every worker's share has changed
+        return suspects
+
+    def _may_open_trial(self) -> bool:
+        suspects = self.intake.suspects
+        if not suspects or self not in self.intake.takers or self.load == batch.MAX_POSITIONS:
+            return False
+        is_idle = self._defendant is not None or self.load == self.paused
+        return is_idle or suspects.longest_wait > _SECONDS_BEFORE_ANY_WORKER_TRIES
+
+    def _pause_and_continue(self) -> None:
+        """A request that was paused gets the next free slot, ahead of the queue."""
+        ready = []
+        for held in self._positions:
+            if held.job is not self._defendant if self._defendant else held.job.is_backed_up and not held.job.has_ended:
+                held.is_paused = True
+            elif held.is_paused:
+                ready.append(held)
+        paused = sum(held.is_paused for held in self._positions)
+        for held in ready[: self.capacity + paused - self.load]:
+            held.is_paused = False
+            paused -= 1
+        if paused != self.paused:
+            self.paused = paused
+            self.intake.notify()
+
+    def _apply(self, reply: Reply) -> None:
         try:
-            items = self._read_items(reply)
+            items = read_items(reply, self.load)
         except BatchFailed as failure:
             logger.error("A step failed: %r", failure.message)
-            self.fail(failure)
+            self.interrupt(failure)
             return
 
         for key, value in reply.properties.items():
             if (header := batch.split_reply_key(key)) and header[0] < len(items):
                 self._positions[header[0]].job.headers[header[1]] = value
         for position, item in zip(self._positions, items, strict=True):
-            if item.code:
-                position.job.end(ItemFailed(item.error, item.code))
-                position.has_failed = True
-            position.job.count_tokens(item.tokens)
-            position.job.write(item.events if position.job.is_typed else item.data)
-            if item.last:
-                position.job.end()
+            self._deliver(position, item)
         self._positions = [position for position, item in zip(self._positions, items, strict=True) if not item.last]
 
         # A failed item's `last` may never come. Once nobody would be hurt, a reset takes its place.
         if self._positions and all(position.has_failed for position in self._positions):
-            self._positions, self._needs_reset = [], True
+            self._clear()
 
-    def fail(self, failure: Failure) -> None:
-        for position in self._positions:
-            position.job.end(failure)
-        self._positions, self._needs_reset = [], True
+    def _deliver(self, position: _Position, item: batch.Item) -> None:
+        job = position.job
+        if item.code:
+            job.end(ItemFailed(item.error, item.code))
+            position.has_failed = True
+        elif self._can_resume and item.events and not job.has_ended:
+            job.journal.events += item.events
+            job.journal.memo = item.memo or job.journal.memo
+            job.record.note_progress()
+        job.count_tokens(item.tokens)
+        job.write(item.events if job.is_typed else item.data)
+        if item.last:
+            self.finished += not job.has_ended
+            self.paused -= position.is_paused
+            job.end()
 
-    def _read_items(self, reply: Reply) -> list[batch.Item]:
-        if reply.code != 200:
-            raise BatchFailed(error_text(reply), reply.code if reply.code >= 400 else None)
-        if len(reply.content) != len(self._positions):
-            raise BatchFailed(f"The handler answered {len(reply.content)} items for a batch of {len(self._positions)}")
-        try:
-            return [batch.decode_item(value) for _, value in reply.content]
-        except ProtocolError as error:
-            raise BatchFailed(f"The handler sent a {error}") from None
+    def _clear(self) -> list[_Position]:
+        positions, self._positions = self._positions, []
+        self.paused, self._defendant, self._statistics, self._needs_reset = 0, None, {}, True
+        return positions

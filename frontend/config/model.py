@@ -11,6 +11,7 @@ from pydantic import AliasChoices, Field, NonNegativeFloat, NonNegativeInt, Posi
 from frontend.config import variables
 from frontend.config.entries import layer, parse_entries
 from frontend.config.server import ServerConfig, ServerSettings
+from frontend.job import MAX_UNREAD_BYTES, PAUSE_AT_UNREAD_BYTES
 from frontend.loading.artifacts import hub_id
 from protocol.compatibility import FOREIGN_OPTIONS, Finding
 from protocol.errors import LoadError
@@ -45,6 +46,7 @@ class ModelSettings(Settings):
     min_workers: WorkerCount = Field(1, validation_alias=AliasChoices("cpu.minWorkers", "minWorkers"))
     max_workers: WorkerCount | None = Field(None, validation_alias=AliasChoices("cpu.maxWorkers", "maxWorkers"))
     max_idle_time: Seconds = 60
+    max_unread_size: int = Field(MAX_UNREAD_BYTES, ge=2 * PAUSE_AT_UNREAD_BYTES)
     retry_threshold: NonNegativeInt | None = None
     required_memory_mb: NonNegativeInt = 0
     reserved_memory_mb: NonNegativeInt = 500

@@ -1,8 +1,9 @@
 """The server's own keys, which DJL keeps in `config.properties`."""
 
 import datetime
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -12,9 +13,10 @@ from frontend.config import variables
 from frontend.config.entries import parse_entries
 from protocol.errors import LoadError
 from protocol.properties import Entries, read_properties, with_prefix
-from protocol.settings import Settings
+from protocol.settings import JsonLimits, Seconds
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8080"
+API_KEY_VARIABLE = "ROLLSERVE_API_KEY"
 
 
 class Rate(NamedTuple):
@@ -28,7 +30,7 @@ HeaderValue = Annotated[str, Field(pattern=r"^[ -~]+$")] | None
 Status = Annotated[int, Field(ge=200, le=599)]
 
 
-class ServerSettings(Settings):
+class ServerSettings(JsonLimits):
     inference_address: Address = DEFAULT_ADDRESS
     management_address: Address | None = None
     private_key_file: str | None = None
@@ -44,6 +46,9 @@ class ServerSettings(Settings):
     allowed_model_dirs: str = "/opt/ml/models"
 
     max_request_size: PositiveInt = 64 * 2**20
+    max_total_request_size: PositiveInt | None = None
+    client_timeout: Seconds = 60
+    shutdown_grace: float = Field(25, ge=0, allow_inf_nan=False)
     request_id_header_key: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] = "x-request-id"
     allow_request_handler_override: bool = False
     cors_allowed_origin: HeaderValue = None
@@ -67,7 +72,8 @@ class ServerConfig:
     settings: ServerSettings
     entries: Entries
     home: Path  # anchors relative paths
-    environment: Mapping[str, str]
+    environment: Mapping[str, str]  # for workers, so without the keys
+    api_keys: Sequence[str] = field(repr=False)
 
     def path(self, value: Any) -> Path:
         return self.home / Path(value).expanduser()
@@ -78,6 +84,7 @@ def read_server_config(
     file: Path | None = None,
     flags: Entries | None = None,
     overrides: Entries | None = None,
+    api_keys: Sequence[str] | None = None,
 ) -> ServerConfig:
     """`flags` are `djl-serving`'s, which the environment beats. Nothing beats `overrides`."""
     home = Path(environment.get("MODEL_SERVER_HOME") or ".").resolve()
@@ -87,4 +94,18 @@ def read_server_config(
     entries = read_properties(file) if file else {}
     entries |= (flags or {}) | with_prefix(environment, "SERVING_") | variables.server_overrides(environment)
     entries |= {key: entry for key, entry in (overrides or {}).items() if key in ServerSettings.model_fields}
-    return ServerConfig(parse_entries(ServerSettings, entries), entries, home, environment)
+    shared = {name: value for name, value in environment.items() if name != API_KEY_VARIABLE}
+    return ServerConfig(
+        parse_entries(ServerSettings, entries), entries, home, shared, _read_keys(api_keys, environment)
+    )
+
+
+def _read_keys(from_flags: Sequence[str] | None, environment: Mapping[str, str]) -> list[str]:
+    """A blank key is refused, or an unset shell variable would leave the server open."""
+    source, lists = ("--api-key", from_flags) if from_flags else (API_KEY_VARIABLE, [environment.get(API_KEY_VARIABLE)])
+    keys = [key.strip() for listed in lists if listed is not None for key in listed.split(",")]
+    if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
+        raise LoadError(
+            f"{source}: a key must be one or more ASCII characters with no space; separate keys with commas"
+        )
+    return keys

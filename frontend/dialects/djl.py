@@ -1,21 +1,23 @@
 """DJL Serving's inference routes. The body goes to the handler untouched, and its reply comes back the same way."""
 
-import asyncio
 import json
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
-from frontend.exchange import JobResponse, read_body
+from frontend.bodies import read_body, work_on_body
+from frontend.exchange import JobResponse
 from frontend.failures import BadRequest, BatchFailed, Failure, ItemFailed
 from frontend.forms import is_form, read_form
 from frontend.job import Job
 from frontend.model import ServedModel
+from frontend.operation import Operation
 from frontend.site import site_of
 from protocol import batch
+from protocol.lmi import Parameters
 from protocol.messages import Content
+from protocol.schema import Schema
 
 # Headers become the call's properties, so a client must not be able to send these.
 _RESERVED_PROPERTIES = {
@@ -23,6 +25,8 @@ _RESERVED_PROPERTIES = {
     batch.RESET,
     batch.TYPED,
     batch.CANCELLED,
+    batch.PAUSED,
+    batch.TENANT,
     "input_formatter",
     "output_formatter",
 }
@@ -35,27 +39,37 @@ async def invocations(request: Request) -> Response:
 
 
 async def predictions(request: Request) -> Response:
-    model = site_of(request).registry.find(request.path_params["name"], request.path_params.get("version"))
-    model.check_room()  # before the body is read
-    return invoke(request, model, await read_content(request))
+    registry, address = site_of(request).registry, (request.path_params["name"], request.path_params.get("version"))
+    if len(versions := registry.versions(*address)) == 1:
+        versions[0].check_room()  # before the body is read
+    content = await read_content(request)
+    return invoke(request, registry.find(*address), content)  # found again, since a reload may have come between
 
 
-_METHODS = ["POST", "GET", "PUT", "PATCH", "DELETE"]
+class Invocation(Schema):
+    """The built-in handler's body. A handler of your own takes whatever it reads."""
+
+    inputs: str
+    parameters: Parameters = Parameters()
+    stream: bool = False
+
+
+_METHODS = "POST GET PUT PATCH DELETE"
 ROUTES = [
-    Route("/invocations", invocations, methods=_METHODS),
-    Route("/predictions/{name}", predictions, methods=_METHODS),
-    Route("/predictions/{name}/{version}", predictions, methods=_METHODS),
-    Route("/models/{name}/invoke", predictions, methods=["POST", "GET"]),
+    Operation(_METHODS, "/invocations", invocations, "Call the model's handler", Invocation),
+    Operation(_METHODS, "/predictions/{name}", predictions, "Call a model by name", Invocation),
+    Operation(_METHODS, "/predictions/{name}/{version}", predictions, "Call one version of a model", Invocation),
+    Operation("POST GET", "/models/{name}/invoke", predictions, "Call a model by name, as SageMaker does", Invocation),
 ]
 
 
 async def read_content(request: Request) -> Content:
     """The query's fields, then the form's or else the body as `data`."""
-    body = await read_body(request, site_of(request).settings.max_request_size)
+    body = await read_body(request)
     content_type = request.headers.get("content-type", "")
     content = [("data", body)]
     if is_form(content_type, body):
-        content = await asyncio.to_thread(read_form, content_type, body)
+        content = await work_on_body(request, lambda: read_form(content_type, body))
     if not request.scope["query_string"]:
         return content
     query = [(name, value.encode()) for name, value in request.query_params.multi_items()]
@@ -81,8 +95,14 @@ def invoke(request: Request, model: ServedModel, content: Content) -> Response:
     if "handler" in properties and not site_of(request).settings.allow_request_handler_override:
         raise BadRequest("The header 'handler' is refused unless ALLOW_REQUEST_HANDLER_OVERRIDE is true")
     properties = {name: value for name, value in properties.items() if name.lower() not in _RESERVED_PROPERTIES}
-    model.submit(job := Job(properties | {"requestId": request.state.request_id}, content))
+    model.submit(job := Job(properties | own_properties(request), content))
     return _HandlerResponse([job])
+
+
+def own_properties(request: Request) -> dict[str, str]:
+    """What the server itself says of a request."""
+    state = request.scope["state"]
+    return {"requestId": state["request_id"]} | ({batch.TENANT: state["tenant"]} if state["tenant"] else {})
 
 
 def error_body(failure: Failure) -> dict[str, Any]:

@@ -1,18 +1,19 @@
-"""`/ping` and the metrics. Neither calls a worker."""
+"""Readiness, liveness and the metrics. None of them calls a worker."""
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 
-from frontend.site import site_of
+from frontend.model import ServedModel
+from frontend.operation import Operation
+from frontend.site import Site, site_of
+from frontend.traffic import SHUTTING_DOWN
 
 
 async def ping(request: Request) -> Response:
-    """200 when every start-up model can serve."""
     site = site_of(request)
     startup = [model for model in site.registry if model.source.is_startup]
-    if site.error_rates.exceeded:
+    if trouble := _server_trouble(site):
         status = 503
     elif any(model.state == "FAILED" for model in startup):
         status = 500
@@ -23,7 +24,16 @@ async def ping(request: Request) -> Response:
         status = 207 if is_loading and site.settings.allow_multi_status else 503
     # Of a model's versions, the one that is worst off speaks.
     models = sorted(site.registry, key=lambda model: model.health != "Healthy")
-    return JSONResponse({model.name: {"status": model.health} for model in models}, status)
+    return JSONResponse({model.name: _report(model, trouble) for model in models}, status)
+
+
+async def live(request: Request) -> Response:
+    """Loading, replacing a worker, overload and draining all pass by themselves. What fails here does not."""
+    site = site_of(request)
+    failed = [model for model in site.registry if model.source.is_startup and model.state == "FAILED"]
+    if error := site.error_rates.exceeded or (failed and _headline(failed[0].failure)):
+        return JSONResponse({"status": "FAILED", "error": error}, 500)
+    return JSONResponse({"status": "Alive"})
 
 
 async def metrics(request: Request) -> Response:
@@ -32,7 +42,21 @@ async def metrics(request: Request) -> Response:
 
 
 ROUTES = [
-    Route("/ping", ping, methods=["GET", "POST"]),
-    Route("/metrics", metrics),
-    Route("/server/metrics", metrics),
+    Operation("GET POST", "/ping", ping, "Readiness: 200 when every start-up model can serve", needs_key=False),
+    Operation("GET", "/live", live, "Liveness: 200 unless the server needs a restart", needs_key=False),
+    *(Operation("GET", path, metrics, "Metrics, as Prometheus text") for path in ("/metrics", "/server/metrics")),
 ]
+
+
+def _server_trouble(site: Site) -> str | None:
+    return SHUTTING_DOWN if site.traffic.is_draining else site.error_rates.exceeded
+
+
+def _report(model: ServedModel, trouble: str | None) -> dict[str, str]:
+    cause = model.failure or (model.last_crash if model.health == "Unhealthy" else trouble)
+    return {"status": model.health} | ({"error": _headline(cause)} if cause else {})
+
+
+def _headline(cause: str) -> str:
+    """These routes need no key, so a traceback stays in the log."""
+    return cause.partition("\n")[0]

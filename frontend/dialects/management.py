@@ -1,6 +1,7 @@
 """DJL's management routes: list, register, describe, scale and unregister models."""
 
 import asyncio
+import dataclasses
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
@@ -8,18 +9,18 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, PositiveInt
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 
+from frontend.bodies import parse_body, read_body
 from frontend.config.model import ModelSource, WorkerCount
 from frontend.config.startup import default_name
 from frontend.dialects.management_access import check_access, check_model_url
-from frontend.exchange import read_body
-from frontend.failures import BadRequest, Failure, ModelNotFound, Unavailable
+from frontend.failures import BadRequest, Failure, ModelNotFound
 from frontend.model import ServedModel
+from frontend.operation import Operation
 from frontend.site import site_of
 from protocol.errors import InvalidRequest, LoadError
-from protocol.properties import Entry
-from protocol.schema import Schema, parse_json_object
+from protocol.properties import Entries, Entry
+from protocol.schema import Schema
 
 logger = logging.getLogger(__name__)
 
@@ -30,17 +31,17 @@ _KEYS = {"min_worker": "minWorkers", "max_worker": "maxWorkers"}
 Label = Annotated[str, Field(max_length=256, pattern=r"^[\w.-]+$")]
 
 
-class _Page(Schema):
+class Page(Schema):
     limit: PositiveInt = _PAGE_SIZE
     next_page_token: NonNegativeInt = 0
 
 
-class _Scaling(Schema):
+class Scaling(Schema):
     min_worker: WorkerCount | None = None
     max_worker: WorkerCount | None = None
 
 
-class _Registration(_Scaling):
+class Registration(Scaling):
     url: Annotated[str, Field(max_length=4096, pattern=r"^[^\x00-\x1f]+$")]
     model_name: Label | None = None
     model_version: Label | None = None
@@ -53,7 +54,7 @@ class _Registration(_Scaling):
 
 
 async def list_models(request: Request, fields: dict[str, Any]) -> Response:
-    page, models = _Page.parse(fields), list(site_of(request).registry)
+    page, models = Page.parse(fields), list(site_of(request).registry)
     end = page.next_page_token + min(page.limit, _PAGE_SIZE)
     listed = [
         _present(modelName=model.name, version=model.source.version, modelUrl=model.source.url, status=model.state)
@@ -63,22 +64,20 @@ async def list_models(request: Request, fields: dict[str, Any]) -> Response:
 
 
 async def register(request: Request, fields: dict[str, Any]) -> Response:
-    body, registry = _Registration.parse(fields), site_of(request).registry
+    body, registry = Registration.parse(fields), site_of(request).registry
     check_model_url(request, body.url)
     keys = body.model_dump(exclude={"url", "model_name", "model_version", "synchronous"}, exclude_none=True)
-    overrides = {_KEYS.get(key, key): Entry(str(value), "the registration") for key, value in keys.items()}
+    overrides = _as_entries(keys, "the registration")
     name = body.model_name or default_name(body.url)
     model = registry.add(ModelSource(body.url, name, body.model_version, overrides, is_startup=False))
-    loading = model.start()
-    loading.add_done_callback(_log_failure)
+    model.start().add_done_callback(_log_failure)
     if not body.synchronous:
         return _status(f'Model "{name}" registration scheduled.', 202)
-    await asyncio.wait([loading])
-    if loading.cancelled():
-        raise Unavailable(f"Model {name} was removed while it loaded")
-    if error := loading.exception():
+    try:
+        await model.loaded()
+    except Exception:
         await registry.remove(model)
-        raise error
+        raise
     return _status(f'Model "{name}" registered.')
 
 
@@ -91,16 +90,25 @@ async def describe(request: Request, fields: dict[str, Any]) -> Response:
 
 
 async def scale(request: Request, fields: dict[str, Any]) -> Response:
-    body, models = _Scaling.parse(fields), _addressed(request)
+    body, models = Scaling.parse(fields), _addressed(request)
     if body.max_worker is not None and (body.max_worker or 0) < max(1, body.min_worker or 0):
         raise InvalidRequest("max_worker", "must be at least 1, and at least min_worker")
-    for pool in [model.ready_pool() for model in models]:
+    for model, pool in [(model, model.ready_pool()) for model in models]:
         maximum = body.max_worker or max(pool.max_workers, body.min_worker or 0)
         minimum = min(pool.min_workers, maximum) if body.min_worker is None else body.min_worker
         await pool.scale(minimum, maximum)
+        kept = _as_entries({"min_worker": minimum, "max_worker": maximum}, "a scaling request")  # through reloads
+        model.source = dataclasses.replace(model.source, overrides=model.source.overrides | kept)
     return _status(
         f'Model "{models[0].name}" worker scaled. New Worker configuration min workers:{minimum} max workers:{maximum}'
     )
+
+
+async def reload(request: Request, fields: dict[str, Any]) -> Response:
+    models = _addressed(request)
+    for model in models:
+        await site_of(request).registry.reload(model.name, model.source.version)
+    return _status(f'Model "{models[0].name}" reloaded.')
 
 
 async def unregister(request: Request, fields: dict[str, Any]) -> Response:
@@ -113,29 +121,43 @@ async def refuse_adapters(request: Request, fields: dict[str, Any]) -> Response:
     raise BadRequest("LoRA adapters are not supported")
 
 
-def _route(path: str, method: str, handle: Callable[[Request, dict[str, Any]], Awaitable[Response]]) -> Route:
+def _route(
+    methods: str,
+    path: str,
+    handle: Callable[[Request, dict[str, Any]], Awaitable[Response]],
+    summary: str,
+    schema: type[Schema] | None = None,
+) -> Operation:
     async def endpoint(request: Request) -> Response:
         check_access(request)
         body = await read_body(request, _MAX_BODY)
         try:
-            return await handle(request, dict(request.query_params) | (parse_json_object(body) if body.strip() else {}))
+            in_body = await parse_body(request, body) if body.strip() else {}
+            return await handle(request, dict(request.query_params) | in_body)
         except InvalidRequest as error:
             raise BadRequest(str(error)) from None
         except LoadError as error:
             raise (ModelNotFound if error.status == 404 else Failure)(str(error), error.status) from None
 
-    return Route(path, endpoint, methods=method.split())
+    return Operation(methods, path, endpoint, summary, body=None if methods == "GET" else schema, query=schema)
 
 
 ROUTES = [
-    _route("/models", "GET", list_models),
-    _route("/models", "POST", register),
-    _route("/adapters{rest:path}", "GET POST DELETE", refuse_adapters),
-    _route("/models/{name}/adapters{rest:path}", "GET POST DELETE", refuse_adapters),
+    _route("GET", "/models", list_models, "List the models", Page),
+    _route("POST", "/models", register, "Register a model", Registration),
     *(
-        _route(path, method, handle)
+        _route("GET POST DELETE", path, refuse_adapters, "Refused: LoRA adapters are not supported")
+        for path in ("/adapters{rest:path}", "/models/{name}/adapters{rest:path}")
+    ),
+    *(
+        route
         for path in ("/models/{name}", "/models/{name}/{version}")
-        for method, handle in (("GET", describe), ("PUT", scale), ("DELETE", unregister))
+        for route in (
+            _route("GET", path, describe, "Describe a model and its workers"),
+            _route("PUT", path, scale, "Scale a model", Scaling),
+            _route("DELETE", path, unregister, "Unregister a model"),
+            _route("POST", f"{path}/reload", reload, "Load a model's files anew, with no downtime"),
+        )
     ),
 ]
 
@@ -163,11 +185,15 @@ def _describe(model: ServedModel) -> dict[str, Any]:
         maxBatchDelayMillis=round(pool.settings.max_batch_delay),
         maxIdleSeconds=round(pool.settings.max_idle_time),
         queueSize=pool.settings.job_queue_size,
-        requestInQueue=len(pool.intake.queue),
+        requestInQueue=pool.intake.waiting,
         loadedAtStartup=model.source.is_startup,
         workerGroups=[{"device": {"deviceType": "cpu", "deviceId": -1}, **group}],
         error=model.failure or None,
     )
+
+
+def _as_entries(fields: dict[str, Any], source: str) -> Entries:
+    return {_KEYS.get(key, key): Entry(str(value), source) for key, value in fields.items()}
 
 
 def _present(**fields: Any) -> dict[str, Any]:

@@ -18,8 +18,8 @@ def is_loopback(host: str | None) -> bool:
 
 def check_access(request: Request) -> None:
     site = site_of(request)
-    if not (site.is_local or site.settings.multi_model):
-        raise Forbidden("Management routes are off on this listener; give management_address a loopback address")
+    if not (site.is_local or site.keys or site.settings.multi_model):
+        raise Forbidden("Management routes are off on this listener; set an API key, or a loopback management_address")
     # A web page can make its visitor's browser send requests to their own machine, or rebind its name to it.
     origin = request.headers.get("origin")
     is_cross_site = request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin")

@@ -16,6 +16,7 @@ from frontend.loading.requirements import prepare_interpreter
 from protocol.errors import LoadError
 from protocol.properties import Entry
 from protocol.resources import memory_budget
+from protocol.settings import JsonLimits
 
 Result = TypeVar("Result")
 
@@ -34,7 +35,8 @@ def resolve(source: ModelSource, server: ServerConfig, scratch: Path, report: Re
 
 async def prepare(config: ModelConfig, server: ServerConfig, scratch: Path, report: Report) -> Launch:
     _check_memory(config)
-    properties = config.handler_properties()
+    json_limits = server.settings.model_dump(include=set(JsonLimits.model_fields), exclude_unset=True)
+    properties = config.handler_properties() | {key: str(value) for key, value in json_limits.items()}
     model_id, entry_point = properties.get("model_id", "").strip(), config.options.entry_point or ""
     if "://" in model_id or model_id.startswith("file:"):
         properties["model_id"] = str(await in_thread(lambda tell: fetch_folder(model_id, scratch, tell), report))

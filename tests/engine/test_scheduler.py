@@ -27,11 +27,12 @@ class Simulation:
         return sequence
 
     def step(self):
-        has_work = bool(self.scheduler.running or self.scheduler.waiting)
+        has_work = not all(each.is_paused for each in (*self.scheduler.running, *self.scheduler.waiting))
         chunks = self.scheduler.schedule()
         assert bool(chunks) == has_work
         assert sum(len(chunk.tokens) for chunk in chunks) <= self.step_tokens
-        assert len(self.scheduler.running) <= self.max_sequences
+        assert len(chunks) <= self.max_sequences
+        assert not any(chunk.sequence.is_paused for chunk in chunks)
         assert self.pool.in_use == len({block for each in self.scheduler.running for block in each.blocks})
         assert self.pool.touched <= self.pool.capacity
         for chunk in chunks:
@@ -66,7 +67,7 @@ ARRIVAL = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=20), st.int
 @settings(max_examples=300)
 @given(
     st.builds(Simulation, st.integers(8, 20), st.sampled_from([0, 2, 99]), st.integers(1, 24), st.integers(1, 6)),
-    st.lists(ARRIVAL | st.just("step") | st.integers(0, 30), min_size=10, max_size=50),
+    st.lists(ARRIVAL | st.just("step") | st.integers(-10, 30), min_size=10, max_size=50),
 )
 def test_every_sequence_reads_its_own_keys_and_ends(simulation, actions):
     sequences, cancelled = [], set()
@@ -75,9 +76,15 @@ def test_every_sequence_reads_its_own_keys_and_ends(simulation, actions):
             simulation.step()
         elif isinstance(action, tuple):
             sequences.append(simulation.add(*action))
-        elif action < len(sequences):
+        elif -len(sequences) <= action < 0:
+            sequences[action].is_paused ^= True
+        elif 0 <= action < len(sequences):
             simulation.scheduler.remove(sequences[action])
             cancelled.add(sequences[action])
+    simulation.finish()
+    assert all(each.is_paused or each.generated == each.request.max_new_tokens for each in set(sequences) - cancelled)
+    for sequence in sequences:
+        sequence.is_paused = False
     simulation.finish()
     assert simulation.pool.in_use == 0
     for sequence in set(sequences) - cancelled:

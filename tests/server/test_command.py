@@ -7,17 +7,9 @@ import shlex
 import signal
 import subprocess
 
-import psutil
 import pytest
 
-from tests.support import HANDLERS, ROLLSERVE, Server, wait_until
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from tests.support import HANDLERS, ROLLSERVE, Server, is_gone, wait_until
 
 
 def only_error(server):
@@ -58,13 +50,6 @@ def test_ctrl_c_during_the_load(tmp_path):
     assert server.stop(signal.SIGINT) == 0
     assert is_gone(worker)
     assert "Traceback" not in server.log
-
-
-def test_the_worker_ends_with_a_killed_frontend():
-    with Server(HANDLERS / "plain") as server:
-        (worker,) = server.workers
-        server.process.kill()
-        wait_until(lambda: is_gone(worker))
 
 
 def test_a_busy_port(smol):

@@ -1,7 +1,6 @@
 """The rolling batch between two real processes, with a scripted handler."""
 
 import json
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -224,13 +223,3 @@ def test_timeouts(tmp_path):
         wait_until(lambda: not hung_worker.is_running() and server.http.get("/ping").is_success)
         assert server.run("ok").text == "ok"
         assert server.steps[-1]["properties"]["reset_rollingbatch"] == "true"
-
-
-def test_shutdown_ends_every_open_response(tmp_path):
-    with Scripted(tmp_path, **{"option.max_rolling_batch_size": 1}) as server:
-        streaming = server.start("a\n", *[TICK] * 5000)
-        wait_until(lambda: len(server.steps) > 3)
-        (queued,) = server.queue(["never"])
-        assert server.stop(signal.SIGTERM) == 0
-        assert json.loads(streaming.result().text.removeprefix("a\n"))["error"] == "The server is shutting down"
-        assert queued.result().status_code == 503

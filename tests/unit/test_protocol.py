@@ -72,6 +72,41 @@ def test_damaged_bytes_decode_or_raise_a_protocol_error(at, junk, removed):
             assert isinstance(decode(raw[:cut] + junk + raw[cut + removed :]), Item | messages.Message)
 
 
+properties, content = st.dictionaries(st.text(), st.text()), st.lists(st.tuples(st.text(), st.binary()))
+ids = st.integers(0, 2**63)
+packable = st.recursive(
+    st.none()
+    | st.booleans()
+    | ids
+    | st.floats()
+    | st.binary()
+    | st.text()
+    | st.builds(msgpack.ExtType, st.just(1), st.binary()),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text() | ids, inner, max_size=3),
+)
+
+
+@given(
+    st.builds(messages.Call, id=ids, properties=properties, content=content)
+    | st.builds(messages.Reply, id=ids, last=st.booleans(), code=st.integers(200, 599), content=content)
+    | st.builds(messages.Progress, id=ids, text=st.text()),
+    st.data(),
+)
+def test_a_frame_round_trips_and_no_part_of_it_passes_for_a_whole(message, data):
+    frame = messages.encode(message)
+    assert messages.decode(frame) == message
+    for damaged in (frame[: data.draw(st.integers(0, len(frame) - 1))], frame + b"\0"):
+        with pytest.raises(ProtocolError):
+            messages.decode(damaged)
+
+
+@given(st.sampled_from(["type", "id", "last", "code", "properties", "content"]), packable, st.binary())
+def test_any_frame_decodes_or_raises_a_protocol_error(key, value, junk):
+    for frame in (msgpack.packb({"type": "reply", "id": 1, key: value}), msgpack.packb(value), junk, b"\x91" * 9999):
+        with contextlib.suppress(ProtocolError):
+            assert isinstance(messages.decode(frame), messages.Message)
+
+
 def test_a_message_is_a_plain_msgpack_map_whose_unknown_keys_are_ignored():
     frame = msgpack.packb({"type": "reply", "id": 3, "content": [["data", b"x"]], "added_later": 1})
     assert messages.decode(frame) == messages.Reply(id=3, last=True, code=200, content=[("data", b"x")])

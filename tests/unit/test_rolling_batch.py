@@ -1,58 +1,140 @@
-"""The rolling batch's bookkeeping, against a handler that knows only positions."""
+"""The rolling batch's state machine, against workers that know only positions."""
 
+import asyncio
+import random
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from frontend.batching.batcher import Intake
+from frontend.batching.blame import Record
 from frontend.batching.rolling_batch import RollingBatch
-from frontend.failures import BatchFailed
-from frontend.job import Job
-from protocol.batch import encode_map, split_positions
-from protocol.messages import Reply
+from frontend.config.model import ModelSettings
+from frontend.failures import BatchFailed, ItemFailed, WorkerLost
+from frontend.job import PAUSE_AT_UNREAD_BYTES, Job
+from frontend.metrics import Metrics, ModelMetrics
+from protocol import batch
+from protocol.journal import decode_journals
+from protocol.messages import CAN_CANCEL, CAN_PAUSE, CAN_RESUME, Ready, Reply
+from protocol.settings import Options
+
+CAPACITY = 3
+POISON = 0
+WIDTH = PAUSE_AT_UNREAD_BYTES // 2  # of a step's data, so that a reader soon falls behind
+CAPABILITIES = [], [CAN_CANCEL], [CAN_CANCEL, CAN_PAUSE], [CAN_CANCEL, CAN_PAUSE, CAN_RESUME]
 
 
-class Handler:
-    """Answers a body with its bytes, one in each step."""
+class Worker:
+    """Answers a body with its bytes, one in each step. A POISON byte breaks the step."""
 
-    def __init__(self):
+    def __init__(self, capabilities, mishaps):
+        self.ready = Ready(id=0, capabilities=capabilities)
+        self.mishaps = mishaps
         self.active = []
+        self.poisonings = 0
 
-    def step(self, properties, content):
-        if properties.get("reset_rollingbatch"):
+    async def call(self, properties, content, timeout):
+        await asyncio.sleep(0)
+        if properties.get(batch.RESET):
             self.active = []
         bodies = [value for key, value in content if key.endswith(".data")]
-        assert len(bodies) == int(properties["batch_size"])
+        assert len(bodies) == int(properties[batch.BATCH_SIZE]) > 0
         assert [bool(body) for body in bodies] == [index >= len(self.active) for index in range(len(bodies))]
         self.active += bodies[len(self.active) :]
-        for index in split_positions(properties.get("cancelled_items")):
-            self.active[index] = b""
-        items = [encode_map({"data": left[:1], "last": len(left) <= 1}) for left in self.active]
-        self.active = [left[1:] for left in self.active if len(left) > 1]
-        return Reply(id=1, content=[("", item) for item in items])
+        for index, journal in decode_journals(dict(content).get(batch.JOURNALS)).items():
+            assert self.active[index].startswith(journal.events)
+            self.active[index] = self.active[index][len(journal.events) :]
+        cancelled, paused = (batch.split_positions(properties.get(key)) for key in (batch.CANCELLED, batch.PAUSED))
+        assert len(self.active) - len(paused) <= CAPACITY
+        assert CAN_PAUSE in self.ready.capabilities or not paused
+
+        said = [b"" if index in cancelled | paused else left[:1] for index, left in enumerate(self.active)]
+        if bytes([POISON]) in said:
+            self.poisonings += 1
+            return Reply(id=1, code=424)
+        if self.mishaps:
+            self.mishaps.pop()
+            raise WorkerLost("killed")
+        rest = [b"" if index in cancelled else left[len(said[index]) :] for index, left in enumerate(self.active)]
+        items = [{"data": new * WIDTH, "events": new, "last": not left} for new, left in zip(said, rest, strict=True)]
+        self.active = list(filter(None, rest))
+        return Reply(id=1, content=[("", batch.encode_map(item)) for item in items])
+
+
+async def supervise(batcher, worker):
+    while True:
+        try:
+            await batcher.run(worker)
+        except WorkerLost as lost:
+            batcher.interrupt(lost)
+
+
+class Client:
+    def __init__(self, body):
+        self.body, self.received, self.endings, self.has_left = body, b"", 0, False
+        self.job = Job({}, [("data", body)])
+        self.job.observer = lambda _: setattr(self, "endings", self.endings + 1)
+
+    def read(self):
+        self.received += b"".join(chunk[:1] for chunk in self.job.take())
+
+
+async def simulate(chance, capabilities, worker_count, kills):
+    intake = Intake(Options(), ModelMetrics(Metrics(), "model", ModelSettings()))
+    mishaps, clients = [], []
+    workers = [Worker(capabilities, mishaps) for _ in range(worker_count)]
+    intake.takers = batchers = [RollingBatch(CAPACITY, intake) for _ in workers]
+    tasks = [asyncio.create_task(supervise(*pair)) for pair in zip(batchers, workers, strict=True)]
+    kill_times = chance.sample(range(120), kills)
+
+    for tick in range(3000):
+        is_stormy = tick < 120
+        if is_stormy and chance.random() < 0.15:
+            body = bytes(chance.randrange(1, 256) for _ in range(chance.randrange(1, 25)))
+            clients.append(client := Client(body + bytes([POISON]) * (chance.random() < 0.1)))
+            intake.put(client.job)
+        mishaps += [tick] * (tick in kill_times)
+        for client in clients:
+            if not is_stormy or chance.random() < 0.2:
+                client.read()
+            if is_stormy and chance.random() < 0.005 and not client.job.has_ended:
+                client.has_left = True
+                client.job.end()
+        await asyncio.sleep(0)
+        assert all(0 <= batcher.free_slots <= CAPACITY for batcher in batchers)
+        if not (is_stormy or intake.waiting or any(batcher.load for batcher in batchers)):
+            break
+    for task in tasks:
+        assert task.cancel(), task.exception()
+    assert [(each.load, each.paused, intake.waiting) for each in batchers] == [(0, 0, 0)] * worker_count
+    return clients, sum(worker.poisonings for worker in workers)
 
 
 @settings(max_examples=300)
-@given(
-    st.lists(st.tuples(st.lists(st.integers(1, 6), max_size=3), st.sets(st.integers(0, 20)), st.integers(0, 9))),
-    st.booleans(),
-)
-def test_each_request_gets_its_own_output_and_ends_once(steps, can_cancel):
-    batch, handler, bodies, left_early = RollingBatch(4), Handler(), {}, set()
-    for lengths, leavers, luck in [*steps, *[([], set(), 1)] * 6]:
-        newcomers = []
-        for length in lengths[: batch.free_slots]:
-            body = bytes([len(bodies)]) * length
-            newcomers.append(job := Job({}, [("data", body)]))
-            bodies[job] = body
-        reply = handler.step(*batch.next_step(newcomers, can_cancel))
-        for index, job in enumerate(bodies):
-            if index in leavers and not job.has_ended:
-                job.end()
-                left_early.add(job)
-        batch.apply(reply if luck else Reply(id=1, code=424))
+@given(st.integers(0, 2**32), st.sampled_from(CAPABILITIES), st.integers(1, 2), st.integers(0, 6))
+def test_each_request_gets_its_own_output_and_ends_once(seed, capabilities, worker_count, kills):
+    clients, poisonings = asyncio.run(simulate(random.Random(seed), capabilities, worker_count, kills))
+    for client in clients:
+        client.read()
+        failure = client.job.failure
+        assert client.endings == 1
+        assert client.body.startswith(client.received)
+        assert client.received == client.body or client.has_left or failure
+        if failure and CAN_RESUME in capabilities:
+            # To be wronged, a request must be hit in both of its trials.
+            assert isinstance(failure, ItemFailed) and (POISON in client.body or kills >= 2)
+        elif failure:
+            assert isinstance(failure, BatchFailed | WorkerLost)
+    assert poisonings <= 4 * sum(POISON in client.body for client in clients)
 
-    assert batch.free_slots == 4
-    for job, body in bodies.items():
-        received = b"".join(job.take())
-        assert job.has_ended
-        assert body.startswith(received)
-        assert received == body or job in left_early or isinstance(job.failure, BatchFailed)
+
+@pytest.mark.parametrize(("period", "failures"), [(0, 4), (7, 4), (8, 5), (100, 8), (5000, 14)])
+def test_a_request_that_fails_every_few_steps_is_convicted_too(period, failures):
+    record = Record()
+    for _ in range(failures):
+        assert not record.is_guilty
+        record.note_failure()
+        for _ in range(0 if record.is_guilty else period):
+            record.note_progress()
+    assert record.is_guilty

@@ -46,14 +46,21 @@ class Team:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self._counters: Integers = np.zeros(32, np.int64)
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(size - 1)]
         for inbox in self._inboxes:
             threading.Thread(target=_help, args=(inbox,), name="kernel", daemon=True).start()
+
+    @property
+    def tasks_done(self) -> int:
+        """In the latest call."""
+        return int(self._counters[_DONE])
 
     def run(self, function: Callable[..., None], *arguments: Any, alone: bool = False) -> None:
         """Call `function(member, *arguments)` on every thread. It must end with `join`."""
         # Each call has its own counters, so a helper that wakes after the end finds nothing to do.
         state = np.zeros((self.size + 1, 32), np.int64)
+        self._counters = state[-1]
         for rank, inbox in enumerate([] if alone else self._inboxes, start=1):
             inbox.put((function, Member(rank, self.size, state[-1], state[rank]), *arguments))
         function(Member(0, self.size, state[-1], state[0]), *arguments)

@@ -14,6 +14,10 @@ class Runner(Protocol):
     shares_blocks: bool  # keys and values live in the pool's blocks, so a prefix can be reused
     splits_prompts: bool  # a prompt may be computed in several chunks
 
+    @property
+    def progress(self) -> int:
+        """Changes whenever `forward` gets further. It is read from another thread."""
+
     def reserve(self, blocks: int) -> None:
         """Make room for a pool of this many blocks. Called once, before `forward`."""
 

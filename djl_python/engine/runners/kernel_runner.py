@@ -48,6 +48,10 @@ class KernelRunner:
         self._scratch = attention.allocate_scratch(team.size, group, shape.head_size)
         self.reserve(0)
 
+    @property
+    def progress(self) -> int:
+        return self._team.tasks_done
+
     def reserve(self, blocks: int) -> None:
         self._pages = attention.allocate_pages(blocks, self._shape.layers, self._shape.kv_heads, self._shape.head_size)
 

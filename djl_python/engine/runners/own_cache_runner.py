@@ -38,6 +38,11 @@ class OwnCacheRunner:
         self.context_length: int = limits[0] if limits else _CONTEXT_WHERE_UNLIMITED
         self.kv_bytes_per_token = _estimate_kv_bytes(config)
 
+        self.progress = 0  # layers computed
+        for stack in self.model.modules():
+            for layer in stack if isinstance(stack, torch.nn.ModuleList) else ():
+                layer.register_forward_hook(self._count_layer)
+
         accepted = inspect.signature(self.model.forward).parameters
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in accepted), None)
         self._trims_logits = "logits_to_keep" in accepted
@@ -59,6 +64,9 @@ class OwnCacheRunner:
             computed = self._run(chunk, count)
             logits[row : row + count, : self.vocab_size] = computed[len(computed) - count :, : self.vocab_size].numpy()
             row += count
+
+    def _count_layer(self, *_: object) -> None:
+        self.progress += 1
 
     @torch.inference_mode()
     def _caches_only_attention(self) -> bool:

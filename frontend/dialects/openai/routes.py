@@ -2,28 +2,28 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
+from frontend.bodies import parse_body, work_on_body
 from frontend.dialects import djl
 from frontend.dialects.openai import wire
 from frontend.dialects.openai.replies import ChatResponse, CompletionResponse
-from frontend.dialects.openai.schema import Chat, Completion
+from frontend.dialects.openai.schema import Chat, Completion, Generation
 from frontend.failures import BadRequest, ModelNotFound
 from frontend.job import Job
 from frontend.model import ServedModel, TextModel
+from frontend.operation import Operation
 from frontend.registry import Registry
 from frontend.site import site_of
 from frontend.wakeup import Wakeup
 from protocol.errors import InvalidRequest
 from protocol.generation import GenerationRequest
 from protocol.messages import Content
-from protocol.schema import parse_json_object
-from protocol.text.chat import Conversation
+from protocol.text.chat import Conversation, Message
 
 _PLACEHOLDER_NAMES = "tgi", "dummy", "lmi"  # sent by clients that assume a server has one model
 
@@ -44,66 +44,79 @@ async def list_models(request: Request) -> Response:
     return Response(wire.dump({"object": "list", "data": list(models.values())}), media_type="application/json")
 
 
-async def complete(request: Request, model: ServedModel, text: TextModel, fields: dict[str, Any]) -> Response:
-    body = Completion.read(fields, text.info)
-    model.check_room(len(body.prompt))  # before any work is spent on it
+class _Prepared(NamedTuple):
+    body: Generation
+    requests: list[GenerationRequest]
+    echoes: list[str]
+
+
+async def _prepare_completion(request: Request, text: TextModel, fields: dict[str, Any]) -> _Prepared:
+    body = await work_on_body(request, lambda: Completion.read(fields, text.info))
     requests, echoes = [], []
     for prompt in body.prompt:
         ids = prompt
         if isinstance(prompt, str):
             text.info.check_text("prompt", prompt)
             ids = await text.tokenizers.encode_async(prompt, body.add_special_tokens)
-        requests.append(typed := body.to_generation_request("prompt", ids, text.info))
+        typed = await work_on_body(request, partial(body.to_generation_request, "prompt", ids, text.info))
+        requests.append(typed)
         if body.echo and (ids is prompt or typed.prompt_ids != ids):
             prompt = await text.tokenizers.decode_async(typed.prompt_ids)
         echoes.append(prompt if body.echo else "")
-    return CompletionResponse(_submit(request, model, requests), requests, body, model.aliases[0], echoes)
+    return _Prepared(body, requests, echoes)
 
 
-async def chat(request: Request, model: ServedModel, text: TextModel, fields: dict[str, Any]) -> Response:
-    body = Chat.read(fields, text.info)
-    model.check_room()
-    prompt = await asyncio.to_thread(lambda: text.info.chat_template.render(Conversation.read(fields)))
+async def _prepare_chat(request: Request, text: TextModel, fields: dict[str, Any]) -> _Prepared:
+    body = await work_on_body(request, lambda: Chat.read(fields, text.info))
+    conversation = await work_on_body(request, lambda: Conversation.read(fields))
+    # Copying megabytes into a prompt would hold the GIL.
+    text.info.check_length("messages", sum(len(message.content) for message in conversation.messages))
+    prompt = await asyncio.to_thread(text.info.chat_template.render, conversation)
     text.info.check_text("messages", prompt)
     ids = await text.tokenizers.encode_async(prompt, body.add_special_tokens)
-    requests = [body.to_generation_request("messages", ids, text.info)]
-    return ChatResponse(_submit(request, model, requests), requests, body, model.aliases[0], [""])
+    return _Prepared(body, [body.to_generation_request("messages", ids, text.info)], [""])
 
 
-def _route(path: str, serve: Callable[[Request, ServedModel, TextModel, dict[str, Any]], Awaitable[Response]]) -> Route:
-    async def endpoint(request: Request) -> Response:
-        content = await djl.read_content(request)
-        try:
-            model, fields = _find_model(request, content)
-            # A handler that takes no typed requests, or that formats chats itself, gets the body as it came.
-            if not model.text or (serve is chat and model.text.has_formatters):
-                return djl.invoke(request, model, content)
-            if isinstance(fields, InvalidRequest):
-                raise fields
-            return await serve(request, model, model.text, fields)
-        except InvalidRequest as error:
-            raise BadRequest(str(error)) from error
-
-    return Route(path, endpoint, methods=["POST"])
-
-
-ROUTES = [_route("/v1/completions", complete), _route("/v1/chat/completions", chat), Route("/v1/models", list_models)]
-
-
-def _submit(request: Request, model: ServedModel, requests: list[GenerationRequest]) -> list[Job]:
-    changed, properties = Wakeup(), {"requestId": request.state.request_id}
+async def _generate(request: Request, is_chat: bool) -> Response:
+    content = await djl.read_content(request)
+    try:
+        model, fields = await _find_model(request, content)
+        # A handler that takes no typed requests, or that formats chats itself, gets the body as it came.
+        if not model.text or (is_chat and model.text.has_formatters):
+            return djl.invoke(request, model, content)
+        if isinstance(fields, str):
+            raise InvalidRequest(None, fields)
+        with model.reserving():
+            body, requests, echoes = await (_prepare_chat if is_chat else _prepare_completion)(
+                request, model.text, fields
+            )
+    except InvalidRequest as error:
+        raise BadRequest(str(error)) from error
+    changed, properties = Wakeup(), djl.own_properties(request)
     jobs = [Job(properties, [("data", typed.encode())], True, changed) for typed in requests]
     model.submit(*jobs)
-    return jobs
+    return (ChatResponse if is_chat else CompletionResponse)(jobs, requests, body, model.aliases[0], echoes)
 
 
-def _find_model(request: Request, content: Content) -> tuple[ServedModel, dict[str, Any] | InvalidRequest]:
+class ChatCompletion(Chat):
+    messages: list[Message]
+
+
+ROUTES = [
+    Operation("POST", "/v1/completions", partial(_generate, is_chat=False), "Complete a prompt", Completion),
+    Operation(
+        "POST", "/v1/chat/completions", partial(_generate, is_chat=True), "Answer a conversation", ChatCompletion
+    ),
+    Operation("GET", "/v1/models", list_models, "List the models"),
+]
+
+
+async def _find_model(request: Request, content: Content) -> tuple[ServedModel, dict[str, Any] | str]:
     """The model, and the body's fields or why there are none. A raw handler may take what is not JSON."""
-    fields: dict[str, Any] | InvalidRequest
     try:
-        fields = parse_json_object(dict(content).get("data", b""))
+        fields = await parse_body(request, dict(content).get("data", b""))
     except InvalidRequest as error:
-        return djl.find_named_model(request, content), error
+        return djl.find_named_model(request, content), error.problem
     if djl.read_model_fields(request, content)[0]:
         return djl.find_named_model(request, content), fields
     if not isinstance(name := fields.get("model"), str | None):

@@ -1,13 +1,13 @@
 """Requests in OpenAI's shape, and the typed request that each stands for."""
 
 import secrets
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, field_validator
 
 from protocol import generation
 from protocol.errors import InvalidRequest
-from protocol.generation import GenerationRequest
+from protocol.generation import GenerationRequest, ModelLimits
 from protocol.model_info import ModelInfo
 from protocol.schema import Schema
 
@@ -30,6 +30,9 @@ class StreamOptions(Schema):
 class Generation(generation.CommonFields):
     """The fields that completions and chats share."""
 
+    alternatives_field: ClassVar[str]
+
+    model: str | None = None
     max_tokens: int | None = None  # None is the rest of the context
     min_tokens: NonNegativeInt = 0
     best_of: generation.SequenceCount | None = None
@@ -55,8 +58,13 @@ class Generation(generation.CommonFields):
         for is_wrong, field, problem in body._rules():
             if is_wrong:
                 raise InvalidRequest(field, problem)
-        body.check_ids(model)
+        body.check_limits(model)
         return body
+
+    def check_limits(self, limits: ModelLimits) -> None:
+        super().check_limits(limits)
+        limits.check_stops("stop", self.stop)
+        limits.check_logprobs(self.alternatives_field, self.alternatives or 0)
 
     def _rules(self) -> list[tuple[object, str, str]]:
         return [
@@ -92,6 +100,8 @@ class Generation(generation.CommonFields):
 
 
 class Completion(Generation):
+    alternatives_field = "logprobs"
+
     prompt: list[Any]  # of strings, or of id lists
     max_tokens: NonNegativeInt = 16
     logprobs: generation.TopLogprobs | None = None
@@ -101,7 +111,7 @@ class Completion(Generation):
     def alternatives(self) -> int | None:
         return self.logprobs
 
-    @field_validator("prompt", mode="before")
+    @field_validator("prompt", mode="before", json_schema_input_type=str | list[str] | list[int] | list[list[int]])
     @classmethod
     def _as_prompts(cls, prompt: Any) -> Any:
         is_single = not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list))
@@ -121,6 +131,8 @@ class Completion(Generation):
 
 class Chat(Generation):
     """The messages are read apart, as a `Conversation`."""
+
+    alternatives_field = "top_logprobs"
 
     max_tokens: PositiveInt | None = Field(None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
     logprobs: bool = False

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from frontend.failures import Failure, ModelNotFound
+from frontend.failures import Failure, ModelNotFound, Unauthorized
 from protocol.errors import InvalidRequest
 
 DONE = b"data: [DONE]\n\n"
@@ -26,5 +26,7 @@ def error_body(failure: Failure) -> dict[str, Any]:
         param, code = failure.__cause__.field, failure.__cause__.code
     elif isinstance(failure, ModelNotFound):
         param, code = "model", "model_not_found"
+    elif isinstance(failure, Unauthorized):
+        code = "invalid_api_key"
     kind = "invalid_request_error" if failure.status < 424 else "server_error"
     return {"error": {"message": failure.message, "type": kind, "param": param, "code": code}}

@@ -1,0 +1,91 @@
+"""What every request passes before its route, and every response after it."""
+
+import uuid
+from collections.abc import Awaitable, Callable
+
+from fastapi import FastAPI
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Message, Receive, Scope, Send
+
+from frontend.dialects import health
+from frontend.exchange import SERVER_SEND
+from frontend.failures import Failure
+from frontend.site import Site
+
+_MONITORING_PATHS = {route.path for route in health.ROUTES}  # these are not counted, and answer during a drain
+_OPEN_PATHS = {route.path for route in health.ROUTES if not route.needs_key}
+_PREFLIGHT = JSONResponse({})
+
+
+class FrontDoor:
+    """Checks the API key before any routing, so that no route can forget to."""
+
+    def __init__(self, app: FastAPI, site: Site, refuse: Callable[[Request, Failure], Awaitable[Response]]) -> None:
+        self._app, self._site, self._refuse = app, site, refuse
+        settings = site.settings
+        self._id_header = settings.request_id_header_key.lower().encode()
+        fixed = {
+            b"cache-control": "no-store",
+            b"access-control-allow-origin": settings.cors_allowed_origin,
+            b"access-control-allow-methods": settings.cors_allowed_methods,
+            b"access-control-allow-headers": settings.cors_allowed_headers,
+        }
+        self._headers = [(name, value.encode()) for name, value in fixed.items() if value]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id = _header(scope, self._id_header) or str(uuid.uuid4()).encode()
+        scope[SERVER_SEND], scope["app"] = send, self._app
+        scope["state"] = {"request_id": request_id.decode("latin-1"), "tenant": "", "body_bytes": 0}
+
+        async def send_completed(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._complete(message, scope, request_id)
+            await send(message)
+
+        if scope["method"] == "OPTIONS":  # browsers send it without credentials
+            await _PREFLIGHT(scope, receive, send_completed)
+        else:
+            await self._admit(scope, receive, send_completed)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        site, is_work = self._site, scope["path"] not in _MONITORING_PATHS
+        try:
+            if site.keys and scope["path"] not in _OPEN_PATHS:
+                scope["state"]["tenant"] = site.keys.identify(_header(scope, b"authorization"))
+                scope["headers"] = [pair for pair in scope["headers"] if pair[0] != b"authorization"]
+            if is_work:
+                site.traffic.enter()
+        except Failure as failure:
+            await (await self._refuse(Request(scope), failure))(scope, receive, send)
+            return
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            if is_work:
+                site.traffic.leave(scope["state"]["body_bytes"])
+
+    def _complete(self, start: Message, scope: Scope, request_id: bytes) -> None:
+        own = dict(start["headers"])
+        closing = [(b"connection", b"close")] if self._site.traffic.is_draining else []
+        common = [pair for pair in ((self._id_header, request_id), *self._headers, *closing) if pair[0] not in own]
+        start["headers"] = [*start["headers"], *common]
+        if scope["path"] not in _MONITORING_PATHS:
+            self._count(start["status"], scope["state"].get("is_unavailable", False))
+
+    def _count(self, status: int, is_unavailable: bool) -> None:
+        metrics, error_rates = self._site.registry.services.metrics, self._site.error_rates
+        metrics.count(f"Response_{status // 100}XX")
+        if is_unavailable:
+            metrics.count("WlmError")
+            error_rates.note("wlm", "any")
+        elif status >= 500 or status == 424:
+            metrics.count("ServerError")
+            error_rates.note("server", "any")
+        # A client that left, or that has no key, must not be able to fail `/ping`.
+        elif 400 <= status < 499 and not (status == 401 and self._site.keys):
+            error_rates.note("any")
+
+
+def _header(scope: Scope, wanted: bytes) -> bytes:
+    return next((value for name, value in scope["headers"] if name == wanted), b"")

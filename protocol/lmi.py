@@ -1,0 +1,39 @@
+"""LMI's generation parameters. The worker reads them, and the frontend lists them in its OpenAPI document."""
+
+from typing import Any
+
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
+
+from protocol import generation
+from protocol.generation import ModelLimits, Sampling
+
+
+class Parameters(generation.CommonFields):
+    max_new_tokens: PositiveInt = 30
+    min_new_tokens: NonNegativeInt = 0
+    truncate: PositiveInt | None = None
+    do_sample: bool | None = None
+    temperature: generation.Temperature | None = None
+    seed: generation.Seed = 0
+    stop_sequences: generation.StopStrings = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
+    ignore_eos_token: bool = Field(False, validation_alias=AliasChoices("ignore_eos_token", "ignore_eos"))
+    return_full_text: bool = False
+    details: bool = False
+    decoder_input_details: bool = False
+    top_n_tokens: generation.TopLogprobs = 0
+    best_of: generation.SequenceCount = 1
+    num_beams: PositiveInt = 1
+    output_formatter: Any = None  # `Request` has checked it
+    add_special_tokens: bool = True
+    logprobs: bool = False  # read by the chat formats
+
+    def check_limits(self, limits: ModelLimits) -> None:
+        super().check_limits(limits)
+        limits.check_sequences("best_of", self.best_of)
+        limits.check_logprobs("top_n_tokens", self.top_n_tokens)
+        limits.check_stops("stop_sequences", self.stop_sequences)
+
+    def sampling(self) -> Sampling:
+        """`do_sample: false` forces greedy. Otherwise `do_sample: true` or a temperature turns sampling on."""
+        temperature = float(bool(self.do_sample)) if self.temperature is None else self.temperature
+        return self.to_sampling(0.0 if self.do_sample is False else temperature, self.seed)
