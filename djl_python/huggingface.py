@@ -23,6 +23,7 @@ from djl_python.session_manager import SessionManager
 from djl_python.utils import rolling_batch_inference
 from protocol.compatibility import review_options
 from protocol.errors import LoadError
+from protocol.lmi import PARSE_FAILURE
 from protocol.messages import CAN_CANCEL, CAN_PAUSE, CAN_RESUME, MODEL_FOLDER, TAKES_TYPED_REQUESTS
 from protocol.settings import Options
 
@@ -148,7 +149,7 @@ class HuggingFaceService:
         extra = (self.tokenizer, self.hf_configs.output_formatter) if takes_more else ()
         prompts, _sizes, parameters, errors = self.parse_input(input_item, *extra)[:4]
         if errors:
-            raise ValueError(next(iter(errors.values())).removeprefix("Input Parsing failed. "))
+            raise ValueError(next(iter(errors.values())).removeprefix(PARSE_FAILURE))
         return TextInput(input_text=prompts[0] if len(prompts) == 1 else prompts, parameters=parameters[0])
 
 

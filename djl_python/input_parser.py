@@ -16,6 +16,7 @@ from djl_python.request import Request
 from djl_python.request_io import RequestInput, TextInput
 from protocol.batch import RESET, TENANT
 from protocol.errors import InvalidRequest
+from protocol.lmi import PARSE_FAILURE
 from protocol.schema import parse_json_object
 from protocol.text.chat import Conversation
 
@@ -54,7 +55,7 @@ def parse_input_with_formatter(inputs: Input, **kwargs: Any) -> ParsedInput:
 
 
 def describe_parse_error(error: BaseException) -> str:
-    return f"Input Parsing failed. {explain(error)}"
+    return PARSE_FAILURE + explain(error)
 
 
 def parse_request(item: Input, call_properties: dict[str, Any], kwargs: dict[str, Any]) -> Request:
@@ -87,7 +88,7 @@ def _decode_body(item: Input, configs: object, kwargs: dict[str, Any]) -> Any:
     content_type = (item.get_property("Content-Type") or "").lower()
     # `curl -d` calls any body a form, and a rolling batch takes nothing but JSON.
     if kwargs.get("rolling_batch") or not content_type or "json" in content_type or "urlencoded" in content_type:
-        return parse_json_object(bytes(item.get_as_bytes()), configs if isinstance(configs, Properties) else _DEFAULTS)
+        return parse_json_object(item.get_as_bytes(), configs if isinstance(configs, Properties) else _DEFAULTS)
     return decode(item, content_type)
 
 

@@ -43,7 +43,7 @@ class Link:
         if self.lost.done():
             return
         try:
-            self._socket.send(messages.encode(message), zmq.NOBLOCK)
+            self._socket.send(messages.encode(message), zmq.NOBLOCK, copy=False)
         except zmq.Again:
             self.close(WorkerLost("The worker closed its connection"))
         else:

@@ -20,7 +20,7 @@ from frontend.metrics import Metrics, ModelMetrics
 from frontend.pool import WorkerPool
 from frontend.tokenizer_pool import TokenizerPool
 from protocol.errors import LoadError
-from protocol.messages import HAS_FORMATTERS, TAKES_TYPED_REQUESTS, Ready
+from protocol.messages import CAN_RESUME, HAS_FORMATTERS, MODEL_FOLDER, TAKES_TYPED_REQUESTS, Ready
 from protocol.model_info import ModelInfo
 from protocol.resources import cpu_budget
 from protocol.settings import Options
@@ -37,6 +37,7 @@ class TextModel(NamedTuple):
     info: ModelInfo
     tokenizers: TokenizerPool
     has_formatters: bool
+    is_built_in: bool
 
 
 class Services(NamedTuple):
@@ -203,7 +204,8 @@ def _read_text_model(ready: Ready | None, options: Options) -> TextModel | None:
     except (KeyError, ValueError) as error:
         raise LoadError(f"A handler of typed requests must return model_info and tokenizer: {error}") from None
     info = info.model_copy(update=options.request_limits())
-    return TextModel(info, TokenizerPool(tokenizer, cpu_budget()), HAS_FORMATTERS in ready.capabilities)
+    is_built_in = CAN_RESUME in ready.capabilities and MODEL_FOLDER in ready.properties
+    return TextModel(info, TokenizerPool(tokenizer, cpu_budget()), HAS_FORMATTERS in ready.capabilities, is_built_in)
 
 
 def _watch(pool: WorkerPool, metrics: ModelMetrics) -> None:

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _RESTART_DELAYS = 0, 0.5, 1, 2, 4, 8, 16, 30
 _STABLE_SECONDS = 10  # a worker that lived this long, or that finished a request, is replaced without delay
+_HEAD_START_SECONDS = 1  # for other workers to catch up on a lost one's streams, before a load competes for the cores
 _IDS = itertools.count(1)
 
 
@@ -70,11 +71,14 @@ class Replica:
     async def _supervise(self) -> None:
         failures = 0
         while True:
+            head_start = 0
             try:
                 async with self._owner.run_worker() as worker:
                     self.batcher = self.batcher or self._owner.make_batcher(worker.ready)
                     began, finished = time.monotonic(), self.batcher.finished
                     cause = await self._serve(worker, self.batcher)
+                    if self._owner.intake.takers and self._owner.intake.queue:
+                        head_start = _HEAD_START_SECONDS
                     if self.batcher.finished > finished or time.monotonic() - began > _STABLE_SECONDS:
                         failures = 0
             except (LoadError, OSError, zmq.ZMQError) as error:  # the last two when disk or descriptors run out
@@ -86,7 +90,7 @@ class Replica:
             self._owner.note_crash(cause)
             if delay := _RESTART_DELAYS[min(failures, len(_RESTART_DELAYS) - 1)]:
                 logger.warning("The next worker of %s starts in %g s", self._owner.name, delay)
-            await asyncio.sleep(delay)
+            await asyncio.sleep(max(delay, head_start))
             failures += 1
 
     async def _serve(self, worker: Worker, batcher: Batcher) -> str:
@@ -94,6 +98,7 @@ class Replica:
         logger.info("Worker %d serves %s", worker.pid, self._owner.name)
         intake = self._owner.intake
         intake.takers += [] if self.is_retiring else [batcher]
+        intake.batchers.append(batcher)
         running = asyncio.create_task(batcher.run(worker))
         self.is_up = True
         if not self._loaded.done():
@@ -109,6 +114,7 @@ class Replica:
         finally:
             self.is_up = False
             running.cancel()
+            intake.batchers.remove(batcher)
             self._leave_intake()
 
     def _leave_intake(self) -> None:

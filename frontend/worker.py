@@ -14,7 +14,7 @@ from frontend.link import Link, OpenCall
 from frontend.loading.launch import Launch
 from protocol.errors import LoadError
 from protocol.messages import VERSION, Call, Content, Hello, Load, Ready, Reply
-from protocol.resources import CPU_BUDGET_VARIABLE
+from protocol.resources import CPU_SHARE_VARIABLE
 
 _MAX_LINE = 2**16
 _SECONDS_TO_END = 5
@@ -56,7 +56,7 @@ async def run_worker(
     """
     defaults = {"TOKENIZERS_PARALLELISM": "false"}
     if threads:
-        defaults |= {"OMP_NUM_THREADS": str(threads), CPU_BUDGET_VARIABLE: str(threads)}
+        defaults |= {"OMP_NUM_THREADS": str(threads), CPU_SHARE_VARIABLE: str(threads)}
     # Only our user can enter a temporary folder, and so reach the socket.
     with tempfile.TemporaryDirectory(prefix="rollserve-") as private, contextlib.ExitStack() as cleanup:
         link = Link(endpoint := f"ipc://{private}/worker")

@@ -17,6 +17,7 @@ RESET = "reset_rollingbatch"
 TYPED = "typed_items"
 CANCELLED = "cancelled_items"
 PAUSED = "paused_items"
+CPUS = "cpus"  # how many the worker may use in this step
 JOURNALS = "journals"  # in the content; see `journal.py`
 # A property of a request, which the frontend alone may set. Requests share cached prefixes only if theirs are equal.
 TENANT = "cache_tenant"

@@ -11,7 +11,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGES = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
-def check_shape(body: bytes, limits: JsonLimits) -> None:
+def check_shape(body: bytes | bytearray, limits: JsonLimits) -> None:
     """An empty array or object counts as two values. What is not JSON at all is left to the parser."""
     if len(body) < min(_STRIDE, limits.max_json_values) and _count_openings(body) <= limits.max_json_depth:
         return
@@ -24,16 +24,17 @@ def check_shape(body: bytes, limits: JsonLimits) -> None:
             itertools.accumulate(map(_DEPTH_CHANGES.__getitem__, structure.replace(b",", b"")), initial=depth)
         )
         if max(depths) > limits.max_json_depth:
-            raise InvalidRequest(None, f"The body nests deeper than {limits.max_json_depth} levels (max_json_depth)")
+            problem = f"it nests deeper than {limits.max_json_depth} levels (max_json_depth)"
+            raise InvalidRequest(None, f"The body is not valid JSON for this server: {problem}")
         if (depth := depths[-1]) < 0:
             return
 
 
-def _count_openings(text: bytes) -> int:
+def _count_openings(text: bytes | bytearray) -> int:
     return text.count(b"[") + text.count(b"{")
 
 
-def _outside_strings(body: bytes) -> Iterator[bytes]:
+def _outside_strings(body: bytes | bytearray) -> Iterator[bytes]:
     """The brackets and commas that no string encloses, a stride at a time."""
     in_string, open_escape = False, b""
     for start in range(0, len(body), _STRIDE):

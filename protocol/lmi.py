@@ -7,6 +7,8 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 from protocol import generation
 from protocol.generation import ModelLimits, Sampling
 
+PARSE_FAILURE = "Input Parsing failed. "  # how the error for any bad body begins
+
 
 class Parameters(generation.CommonFields):
     max_new_tokens: PositiveInt = 30
@@ -27,11 +29,11 @@ class Parameters(generation.CommonFields):
     add_special_tokens: bool = True
     logprobs: bool = False  # read by the chat formats
 
-    def check_limits(self, limits: ModelLimits) -> None:
+    def check_limits(self, limits: ModelLimits, is_chat: bool = False) -> None:
         super().check_limits(limits)
         limits.check_sequences("best_of", self.best_of)
-        limits.check_logprobs("top_n_tokens", self.top_n_tokens)
-        limits.check_stops("stop_sequences", self.stop_sequences)
+        limits.check_logprobs("top_logprobs" if is_chat else "top_n_tokens", self.top_n_tokens)
+        limits.check_stops("stop" if is_chat else "stop_sequences", self.stop_sequences)
 
     def sampling(self) -> Sampling:
         """`do_sample: false` forces greedy. Otherwise `do_sample: true` or a temperature turns sampling on."""

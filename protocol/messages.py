@@ -93,12 +93,14 @@ Message = Hello | Load | Ready | Call | Reply | Progress | Abandon
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 
 
-def encode(message: Message) -> bytes:
-    frame: bytes = msgpack.packb(vars(message), unicode_errors="replace")
-    return frame
+def encode(message: Message) -> memoryview:
+    """A view, since each copy of a large body holds up every stream."""
+    packer = msgpack.Packer(autoreset=False, unicode_errors="replace", buf_size=2**12)
+    packer.pack(vars(message))
+    return memoryview(packer.getbuffer())
 
 
-def decode(frame: bytes) -> Message:
+def decode(frame: bytes | memoryview) -> Message:
     try:
         return _MESSAGE.validate_python(msgpack.unpackb(frame))
     except ValueError as error:

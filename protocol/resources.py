@@ -6,7 +6,8 @@ from pathlib import Path
 
 import psutil
 
-CPU_BUDGET_VARIABLE = "ROLLSERVE_CPUS"  # the frontend gives each of several workers its share
+CPU_BUDGET_VARIABLE = "ROLLSERVE_CPUS"
+CPU_SHARE_VARIABLE = "ROLLSERVE_CPU_SHARE"  # the frontend sets it for each of several workers
 
 _ROOT = Path("/")
 
@@ -18,8 +19,12 @@ def cpu_budget(root: Path = _ROOT) -> int:
         limit = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if limit and limit[0].isdigit():
             cores = min(cores, int(limit[0]) // int(limit[1]))
-    share = os.environ.get(CPU_BUDGET_VARIABLE, "")
-    return max(1, min(cores, int(share)) if share.isdecimal() else cores)
+    return max(1, min(cores, _count_in(CPU_BUDGET_VARIABLE) or cores))
+
+
+def cpu_share() -> int:
+    """This worker's part of the budget while all of the model's workers are busy."""
+    return min(cpu_budget(), _count_in(CPU_SHARE_VARIABLE) or cpu_budget())
 
 
 def memory_budget(root: Path = _ROOT) -> int:
@@ -45,6 +50,10 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
             group = Path(path.lstrip("/"))
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
             yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _count_in(variable: str) -> int:
+    return int(text) if (text := os.environ.get(variable, "")).isdecimal() else 0
 
 
 def _words(path: Path) -> list[str]:

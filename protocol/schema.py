@@ -11,11 +11,11 @@ from protocol.json_shape import check_shape
 from protocol.settings import JsonLimits
 
 
-def parse_json_object(body: bytes, limits: JsonLimits) -> dict[str, Any]:
+def parse_json_object(body: bytes | bytearray, limits: JsonLimits) -> dict[str, Any]:
     """The parser refuses NaN and lone surrogates."""
     check_shape(body, limits)
     try:
-        value = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        value = pydantic_core.from_json(body[3:] if body.startswith(codecs.BOM_UTF8) else body, allow_inf_nan=False)
     except ValueError as error:
         raise InvalidRequest(None, f"The body is not valid JSON: {error}") from None
     if not isinstance(value, dict):

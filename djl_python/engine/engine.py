@@ -34,7 +34,7 @@ class Engine:
         self.scheduler = scheduler
         self.limits = limits
         self._eos_ids = eos_ids
-        self._team = team
+        self.team = team
         self._sampler = Sampler(limits.vocab_size, team)
         self._thread = ThreadPoolExecutor(1, "engine")
         self._in_flight: Future[list[Pick | None]] | None = None
@@ -94,7 +94,7 @@ class Engine:
 
     def close(self) -> None:
         self._thread.shutdown()
-        self._team.close()
+        self.team.close()
 
     def _compute(self) -> list[Pick | None]:
         self.runner.forward(self._chunks, self._sampler.logits_buffer(len(self._rows)))

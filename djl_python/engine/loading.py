@@ -14,7 +14,7 @@ from djl_python.engine.runners.llama_family import Unsupported
 from djl_python.engine.scheduler import Scheduler
 from protocol.errors import LoadError
 from protocol.generation import GenerationRequest, ModelLimits
-from protocol.resources import cpu_budget, memory_budget
+from protocol.resources import cpu_budget, cpu_share, memory_budget
 from protocol.settings import Options
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _KV_SHARE_OF_MEMORY = 0.25
 
 def load_engine(checkpoint: Checkpoint, options: Options, report: Callable[[str], None] = logger.debug) -> Engine:
     """`report` hears of each stage of the load."""
-    team = Team(options.threads or cpu_budget())
+    team = Team(options.threads or cpu_budget(), options.threads or cpu_share())
     runner = _load_runner(checkpoint, options, team, report)
 
     context = options.max_model_len or runner.context_length
@@ -51,7 +51,7 @@ def load_engine(checkpoint: Checkpoint, options: Options, report: Callable[[str]
     engine.step()
     logger.info(
         "Runner: %s; %d threads; context of %d tokens; KV cache of %d tokens (up to %d MiB)",
-        *(runner.name, team.size, context, blocks * BLOCK_TOKENS),
+        *(runner.name, team.active, context, blocks * BLOCK_TOKENS),
         blocks * BLOCK_TOKENS * runner.kv_bytes_per_token >> 20,
     )
     return engine
@@ -69,4 +69,4 @@ def _load_runner(checkpoint: Checkpoint, options: Options, team: Team, report: C
     # Imported here because torch takes seconds to load.
     from djl_python.engine.runners.own_cache_runner import OwnCacheRunner
 
-    return OwnCacheRunner(checkpoint, team.size, options.trust_remote_code)
+    return OwnCacheRunner(checkpoint, team.active, options.trust_remote_code)

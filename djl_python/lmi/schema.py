@@ -26,7 +26,7 @@ def to_generation_request(request: Request, tokenizer: Tokenizer, limits: ModelL
         raise InvalidRequest("num_beams", "beam search is not supported; sample with best_of instead")
     if max(parameters.n, parameters.best_of) > 1 and request.is_streamed:
         raise InvalidRequest("n" if parameters.n > 1 else "best_of", "must be 1 in a streamed reply")
-    parameters.check_limits(limits)
+    parameters.check_limits(limits, text_input.is_chat)
 
     if request.adapter:
         raise InvalidRequest("adapters", f"there is no adapter {shorten(repr(request.adapter))}")

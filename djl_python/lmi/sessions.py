@@ -17,7 +17,7 @@ _CLOSED_HEADER = "X-Amzn-SageMaker-Closed-Session-Id"
 def answer_session_request(manager: SessionManager, item: Input, limits: JsonLimits) -> Item | None:
     """None if the item is an ordinary request, in a live session or in none."""
     body, session_id = item.get_as_bytes(), item.get_property(_HEADER)
-    match parse_json_object(bytes(body), limits).get("requestType") if b'"requestType"' in body else None:
+    match parse_json_object(body, limits).get("requestType") if b'"requestType"' in body else None:
         case "NEW_SESSION":
             session = manager.create_session()
             expires = datetime.datetime.fromtimestamp(session.expiration_ts, datetime.UTC)

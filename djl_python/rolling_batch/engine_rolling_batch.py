@@ -40,6 +40,8 @@ class EngineRollingBatch(RollingBatch):
             raise ValueError("The engine got a plain call, but serves a rolling batch; set option.rolling_batch=auto")
         if inputs.properties.get(batch.RESET) == "true":
             self.reset()
+        if not self.configs.threads and (cpus := inputs.properties.get(batch.CPUS)):
+            self.generator.engine.team.active = int(cpus)
         known, typed = len(self.positions), batch.split_positions(inputs.properties.get(batch.TYPED))
         items = inputs.get_batches()[known:] if inputs.get_batch_size() > known else []
         # A typed request needs no tokenising, so it skips the parsing threads and keeps its place in line.
@@ -71,7 +73,7 @@ class EngineRollingBatch(RollingBatch):
         self.positions.reset()
 
     def render_chat(self, conversation: Conversation) -> str:
-        return self.info.chat_template.render(conversation)
+        return self.info.render_chat(conversation)
 
     def get_tokenizer(self) -> Any:
         from transformers import AutoTokenizer

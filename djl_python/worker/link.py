@@ -25,14 +25,14 @@ class Link:
         if self._read_ahead:
             return self._read_ahead.popleft()
         with self._lock:
-            return messages.decode(self._socket.recv())
+            return self._read()
 
     def receive_waiting(self) -> list[Message]:
         """The messages that have arrived, with no wait."""
         arrived = []
         with self._lock:
             while self._socket.poll(0):
-                arrived.append(messages.decode(self._socket.recv()))
+                arrived.append(self._read())
         return arrived
 
     def fileno(self) -> int:
@@ -41,3 +41,6 @@ class Link:
     def is_abandoned(self, call_id: int) -> bool:
         self._read_ahead += self.receive_waiting()
         return Abandon(id=call_id) in self._read_ahead
+
+    def _read(self) -> Message:
+        return messages.decode(self._socket.recv(copy=False).buffer)

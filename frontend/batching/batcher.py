@@ -10,6 +10,7 @@ from frontend.failures import Failure, ItemFailed
 from frontend.job import Job
 from frontend.metrics import ModelMetrics
 from frontend.worker import Worker
+from protocol.resources import cpu_budget
 from protocol.settings import Options
 
 
@@ -52,12 +53,19 @@ class Intake:
         self.queue = JobQueue(self.notify)
         self.suspects = JobQueue(self.notify)  # each of these must run alone
         self.reserved = 0  # places in the queue for requests that are still being prepared
-        self.takers: list[Batcher] = []  # those whose worker is up and is not being retired
+        self.takers: list[Batcher] = []  # those whose worker is up, unless it is being retired
+        self.batchers: list[Batcher] = []  # all whose worker is up
+        self._cpus = cpu_budget()
         self._changed = asyncio.Event()
 
     @property
     def waiting(self) -> int:
         return len(self.queue) + len(self.suspects)
+
+    @property
+    def cpus_for_each(self) -> int:
+        """Busy workers split the budget, so an idle or dead one's cores are not wasted."""
+        return max(1, self._cpus // max(1, sum(batcher.load > 0 for batcher in self.batchers)))
 
     def put(self, job: Job) -> None:
         self.queue.put(job, Patience(self.options.predict_timeout, "option.predict_timeout"))

@@ -119,6 +119,8 @@ class RollingBatch(Batcher):
                 job.on_end = job.on_catch_up = self.intake.notify
             if not self._can_resume:
                 job.content = []  # a long generation need not keep its body
+        if self._can_resume:
+            step.properties[batch.CPUS] = str(self.intake.cpus_for_each)
         return step
 
     def _take_suspect(self) -> list[Job]:
@@ -186,7 +188,7 @@ class RollingBatch(Batcher):
         job.count_tokens(item.tokens)
         job.write(item.events if job.is_typed else item.data)
         if item.last:
-            self.finished += not job.has_ended
+            self.finished += 1
             self.paused -= position.is_paused
             job.end()
 

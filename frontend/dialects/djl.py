@@ -6,7 +6,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from frontend.bodies import read_body, work_on_body
+from frontend.bodies import parse_body, read_body, work_on_body
 from frontend.exchange import JobResponse
 from frontend.failures import BadRequest, BatchFailed, Failure, ItemFailed
 from frontend.forms import is_form, read_form
@@ -15,9 +15,12 @@ from frontend.model import ServedModel
 from frontend.operation import Operation
 from frontend.site import site_of
 from protocol import batch
-from protocol.lmi import Parameters
+from protocol.errors import InvalidRequest
+from protocol.lmi import PARSE_FAILURE, Parameters
 from protocol.messages import Content
+from protocol.model_info import ModelInfo
 from protocol.schema import Schema
+from protocol.text.chat import Conversation
 
 # Headers become the call's properties, so a client must not be able to send these.
 _RESERVED_PROPERTIES = {
@@ -31,11 +34,12 @@ _RESERVED_PROPERTIES = {
     "output_formatter",
 }
 _MODEL_FIELDS = "model_name", "model_version"
+_SCREENED_BYTES = 2**20
 
 
 async def invocations(request: Request) -> Response:
     content = await read_content(request)
-    return invoke(request, find_named_model(request, content), content)
+    return await invoke(request, find_named_model(request, content), content)
 
 
 async def predictions(request: Request) -> Response:
@@ -43,7 +47,7 @@ async def predictions(request: Request) -> Response:
     if len(versions := registry.versions(*address)) == 1:
         versions[0].check_room()  # before the body is read
     content = await read_content(request)
-    return invoke(request, registry.find(*address), content)  # found again, since a reload may have come between
+    return await invoke(request, registry.find(*address), content)  # found again, since a reload may have come between
 
 
 class Invocation(Schema):
@@ -86,7 +90,11 @@ def find_named_model(request: Request, content: Content) -> ServedModel:
     return site_of(request).registry.find(*read_model_fields(request, content))
 
 
-def invoke(request: Request, model: ServedModel, content: Content) -> Response:
+async def invoke(request: Request, model: ServedModel, content: Content) -> Response:
+    body = dict(content).get("data", b"")
+    if len(body) > _SCREENED_BYTES and model.text and model.text.is_built_in and not model.text.has_formatters:
+        with model.reserving():
+            await _screen(request, body, model.text.info)
     properties = dict(request.headers.items())
     for attribute in properties.get("x-amzn-sagemaker-custom-attributes", "").split(";"):
         name, equals, value = attribute.partition("=")
@@ -97,6 +105,18 @@ def invoke(request: Request, model: ServedModel, content: Content) -> Response:
     properties = {name: value for name, value in properties.items() if name.lower() not in _RESERVED_PROPERTIES}
     model.submit(job := Job(properties | own_properties(request), content))
     return _HandlerResponse([job])
+
+
+async def _screen(request: Request, body: bytes, model: ModelInfo) -> None:
+    """Refuse here what the built-in handler would refuse for its size: a large body's journey delays a step."""
+    try:
+        match fields := await parse_body(request, body):
+            case {"messages": _}:
+                model.check_chat(await work_on_body(request, lambda: Conversation.read(fields)))
+            case {"inputs": str(prompt)}:
+                model.check_text("inputs", prompt)
+    except InvalidRequest as error:
+        raise ItemFailed(f"{PARSE_FAILURE}{error}") from None
 
 
 def own_properties(request: Request) -> dict[str, str]:

@@ -11,6 +11,8 @@ from protocol.settings import Options
 
 TOLERANCE = 0.01
 
+torch.set_num_threads(1)  # tests run side by side, and torch's idle threads spin
+
 # No size is a multiple of a panel, so every padded edge is exercised.
 TINY = {
     "vocab_size": 301,

@@ -26,12 +26,14 @@ def test_a_disconnect_frees_the_slot(one_slot, path, stream):
     with one_slot.raw_request(path, ENDLESS[path] | {"stream": stream}):
         time.sleep(0.3)
     assert one_slot.invoke({"inputs": "Hi", "parameters": {"max_new_tokens": 1}}).status_code == 200
+    assert one_slot.is_at_rest()
 
 
 def test_a_disconnect_during_prefill_frees_the_slot(one_slot):
     with one_slot.raw_request("/invocations", {"inputs": " cat" * 8000}):
         time.sleep(0.3)
     assert one_slot.invoke({"inputs": "Hi", "parameters": {"max_new_tokens": 1}}).status_code == 200
+    assert one_slot.is_at_rest()
 
 
 def test_a_small_kv_pool_changes_no_answer(smol):
@@ -44,6 +46,7 @@ def test_a_small_kv_pool_changes_no_answer(smol):
         assert "lowered to the 256 tokens" in small.log
         assert "256 tokens" in small.invoke({"inputs": " cat" * 500}).json()["error"]
         squeezed = in_parallel(lambda seed: run(small, seed), range(8))
+        assert small.is_at_rest()
     assert squeezed == in_parallel(lambda seed: run(smol, seed), range(8))
 
 
@@ -54,7 +57,8 @@ def test_distilgpt2_up_to_the_end_of_its_context():
         def cats(count):
             return server.invoke({"inputs": " cat" * count, "parameters": {"max_new_tokens": 5, "details": True}})
 
-        short, at_limit, over = in_parallel(cats, [10, 1023, 1100])
+        short, at_limit, full, over = in_parallel(cats, [10, 1023, 1024, 1100])
+        assert "has 1024 tokens, which leaves no room" in full.json()["error"]
         assert short.json()["generated_text"] == " cat" * 5
         assert [at_limit.json()["details"][key] for key in ("generated_tokens", "finish_reason")] == [1, "length"]
         assert (over.status_code, "1100" in over.text, "1024" in over.text) == (424, True, True)

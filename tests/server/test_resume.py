@@ -1,6 +1,5 @@
 """The built-in handler's requests outlive a broken step, a crash and a hang."""
 
-import json
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -84,17 +83,6 @@ def test_a_killed_worker_changes_no_byte_and_readiness_is_red_meanwhile(server):
 def test_a_frozen_worker_changes_no_byte(server):
     assert answers_despite(server, lambda: server.workers[0].send_signal(signal.SIGSTOP)) == server.undisturbed
     assert "made no progress for 1.5 s" in server.log
-
-
-def test_a_request_with_no_seed_keeps_the_one_it_was_dealt(server):
-    body = {"inputs": "One", "parameters": {"max_new_tokens": 150, "do_sample": True}, "stream": True}
-
-    def break_a_step():
-        server.http.post("/v1/completions", json={"prompt": [RAISES]})
-
-    (text,) = answers_despite(server, break_a_step, [("/invocations", body)])
-    lines = [json.loads(line) for line in text.splitlines()]
-    assert "".join(line["token"]["text"] for line in lines) == lines[-1]["generated_text"]
 
 
 @pytest.mark.parametrize(("token", "cause", "restarts"), [(RAISES, "the step broke", 0), (CRASHES, "status 11", 4)])

@@ -126,7 +126,7 @@ def test_registration_in_the_background(server, register, tmp_path):
     assert (ask(server).status_code, ask(server).json()["message"]) == (503, "Model is not ready: m")
     assert server.http.put("/models/m", params={"min_worker": 2}).status_code == 503
     (tmp_path / "gate").touch()
-    wait_until(lambda: server.http.get("/ping").json()["m"] == {"status": "FAILED"})
+    wait_until(lambda: server.http.get("/ping").json()["m"]["status"] == "FAILED")
     assert server.http.get("/ping").status_code == 200  # only start-up models count
     assert server.metrics()["ModelLoadingError_total", "m"] >= 1
 
@@ -207,7 +207,7 @@ def test_retry_threshold(server, register):
     assert ask(server, exit=1).json()["type"] == "WlmException"
     assert ask(server).status_code == 200
     assert ask(server, exit=1).status_code == 503
-    wait_until(lambda: server.http.get("/ping").json()["m"] == {"status": "FAILED"})
+    wait_until(lambda: server.http.get("/ping").json()["m"]["status"] == "FAILED")
     assert ask(server).json()["message"] == "Model is not ready: m"
     assert "retry_threshold=1" in server.http.get("/models/m").json()[0]["models"][0]["error"]
 

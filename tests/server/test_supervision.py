@@ -6,6 +6,7 @@ import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support import HANDLERS, Server, is_gone, json_lines, wait_until, write_model
@@ -131,6 +132,10 @@ def test_a_signal_drains_within_the_grace_period(tmp_path, grace, how, signals, 
 def test_errors_leave_nothing_behind():
     with Server(HANDLERS / "plain") as server:
         body = json.dumps("raise")
-        assert {server.http.post("/invocations", content=body).status_code for _ in range(500)} == {424}
+        processes, sizes = [psutil.Process(server.process.pid), *server.workers], []
+        for count in (200, 2000):  # benchmarks/overload.py sends 20,000
+            assert {server.http.post("/invocations", content=body).status_code for _ in range(count)} == {424}
+            sizes.append(sum(process.memory_info().rss for process in processes))
+        assert sizes[1] < sizes[0] + 2**20
         assert server.invoke({}).status_code == 201
         assert server.is_at_rest()

@@ -65,7 +65,7 @@ def test_malformed_items(raw):
 
 @given(st.integers(0, 200), st.binary(max_size=4), st.integers(0, 4))
 def test_damaged_bytes_decode_or_raise_a_protocol_error(at, junk, removed):
-    reply = messages.encode(messages.Reply(id=1, properties={"a": "b"}, content=[("data", b"x")]))
+    reply = bytes(messages.encode(messages.Reply(id=1, properties={"a": "b"}, content=[("data", b"x")])))
     for decode, raw in ((messages.decode, reply), (decode_item, encode_map({"data": "x", "code": 400, "last": True}))):
         cut = at % len(raw)
         with contextlib.suppress(ProtocolError):
@@ -93,7 +93,7 @@ packable = st.recursive(
     st.data(),
 )
 def test_a_frame_round_trips_and_no_part_of_it_passes_for_a_whole(message, data):
-    frame = messages.encode(message)
+    frame = bytes(messages.encode(message))
     assert messages.decode(frame) == message
     for damaged in (frame[: data.draw(st.integers(0, len(frame) - 1))], frame + b"\0"):
         with pytest.raises(ProtocolError):

@@ -44,8 +44,9 @@ class Member(NamedTuple):
 class Team:
     """The calling thread and `size - 1` helpers, which sleep between calls."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, active: int | None = None) -> None:
         self.size = size
+        self.active = active or size  # how many of them take part in the next call
         self._counters: Integers = np.zeros(32, np.int64)
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(size - 1)]
         for inbox in self._inboxes:
@@ -61,9 +62,10 @@ class Team:
         # Each call has its own counters, so a helper that wakes after the end finds nothing to do.
         state = np.zeros((self.size + 1, 32), np.int64)
         self._counters = state[-1]
-        for rank, inbox in enumerate([] if alone else self._inboxes, start=1):
-            inbox.put((function, Member(rank, self.size, state[-1], state[rank]), *arguments))
-        function(Member(0, self.size, state[-1], state[0]), *arguments)
+        size = 1 if alone else min(self.active, self.size)
+        for rank, inbox in enumerate(self._inboxes[: size - 1], start=1):
+            inbox.put((function, Member(rank, size, state[-1], state[rank]), *arguments))
+        function(Member(0, size, state[-1], state[0]), *arguments)
 
     def close(self) -> None:
         for inbox in self._inboxes:

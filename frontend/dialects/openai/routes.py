@@ -69,9 +69,7 @@ async def _prepare_completion(request: Request, text: TextModel, fields: dict[st
 async def _prepare_chat(request: Request, text: TextModel, fields: dict[str, Any]) -> _Prepared:
     body = await work_on_body(request, lambda: Chat.read(fields, text.info))
     conversation = await work_on_body(request, lambda: Conversation.read(fields))
-    # Copying megabytes into a prompt would hold the GIL.
-    text.info.check_length("messages", sum(len(message.content) for message in conversation.messages))
-    prompt = await asyncio.to_thread(text.info.chat_template.render, conversation)
+    prompt = await asyncio.to_thread(text.info.render_chat, conversation)
     text.info.check_text("messages", prompt)
     ids = await text.tokenizers.encode_async(prompt, body.add_special_tokens)
     return _Prepared(body, [body.to_generation_request("messages", ids, text.info)], [""])
@@ -83,7 +81,7 @@ async def _generate(request: Request, is_chat: bool) -> Response:
         model, fields = await _find_model(request, content)
         # A handler that takes no typed requests, or that formats chats itself, gets the body as it came.
         if not model.text or (is_chat and model.text.has_formatters):
-            return djl.invoke(request, model, content)
+            return await djl.invoke(request, model, content)
         if isinstance(fields, str):
             raise InvalidRequest(None, fields)
         with model.reserving():
