@@ -15,14 +15,14 @@ import signal
 import sys
 import time
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import NamedTuple
 
 from tests.support import SMOL, Server, wait_until
 
-CLIENTS = 16
+CLIENTS = 24
 WORDS = ["harbour", "night", "owl", "recipe", "seven", "quietly", "under", "the", "a", "lantern", "river", "é", "🦉"]
-HABITS = {"reads": 84, "leaves": 10, "stalls": 4, "stalls for good": 2}
+HABITS = {"reads": 84, "leaves": 10, "stalls": 2, "stalls for good": 1}
 
 
 class Request(NamedTuple):
@@ -76,8 +76,7 @@ def send(server, request, habit, client_timeout):
             return read_answer(reply.readline()), False
         raw = b""
         if habit.startswith("stalls"):
-            wait_until(lambda: server.metric("PausedRequests") or not server.metric("RunningRequests"), 300)
-            time.sleep(client_timeout * (2.5 if habit == "stalls for good" else 0.25))
+            time.sleep(client_timeout * (4 if habit == "stalls for good" else 0.75))
         with contextlib.suppress(http.client.IncompleteRead, ConnectionResetError):
             while chunk := reply.read1():
                 raw += chunk
@@ -90,7 +89,7 @@ def judge(request, expected, answer, is_whole):
         return "equal" if answer == expected else "DIFFERENT"
     if not all(expected.get(key, "").startswith(text) for key, text in answer.items()):
         return "DIFFERENT"
-    return {"reads": "LOST", "leaves": "left"}.get(request.habit, "dropped")
+    return {"stalls for good": "dropped", "leaves": "left"}.get(request.habit, "LOST")
 
 
 def strike(server, how, struck, chance):
@@ -108,7 +107,7 @@ def strike(server, how, struck, chance):
 def run(model=SMOL, requests=1000, faults=24, workers=2, seed=0, client_timeout=20):
     chance, struck = random.Random(seed), set()
     traffic = [make_request(chance) for _ in range(requests)]
-    moments = sorted(chance.sample(range(requests - CLIENTS), faults))
+    moments = set(chance.sample(range(0, requests - CLIENTS, CLIENTS), faults))  # in requests answered
     signals = chance.choices([signal.SIGKILL, signal.SIGSTOP], [2, 1], k=faults)
     settings = {"minWorkers": workers, "option.hang_timeout": 2, "client_timeout": client_timeout}
     with Server(model, settings=settings) as server, ThreadPoolExecutor(CLIENTS) as clients:
@@ -117,9 +116,9 @@ def run(model=SMOL, requests=1000, faults=24, workers=2, seed=0, client_timeout=
             index == "record" and "'error':" in text for each in expected for (index, _), text in each.items()
         )
         replies = [clients.submit(send, server, request, request.habit, client_timeout) for request in traffic]
-        for moment, how in zip(moments, signals, strict=True):
-            replies[moment].result()
-            strike(server, how, struck, chance)
+        for answered, _ in enumerate(as_completed(replies)):
+            if answered in moments:
+                strike(server, signals.pop(), struck, chance)
         verdicts = Counter(
             judge(*pair, *reply.result()) for *pair, reply in zip(traffic, expected, replies, strict=True)
         )

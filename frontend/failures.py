@@ -85,6 +85,10 @@ class WorkerLost(Unavailable):
     """The worker died, hung or spoke nonsense, and must be replaced."""
 
 
+class WorkerKilled(WorkerLost):
+    """By SIGKILL, which comes from outside or from the kernel when memory runs out."""
+
+
 class ItemFailed(Failure):
     """The handler failed this request alone."""
 

@@ -109,7 +109,7 @@ class Replica:
             cause = running.exception() if running.done() else worker.lost.result()
             trace = None if isinstance(cause, WorkerLost) else cause
             logger.error("Worker %d of %s is lost: %s", worker.pid, self._owner.name, cause, exc_info=trace)
-            batcher.interrupt(WorkerLost(str(cause)))
+            batcher.interrupt(cause if isinstance(cause, WorkerLost) else WorkerLost(str(cause)))
             return str(cause)
         finally:
             self.is_up = False

@@ -51,7 +51,7 @@ def run_server(config: ServerConfig, sources: list[ModelSource], console: Consol
 def _calm_garbage_collector() -> None:
     """A step makes several short-lived objects for each stream, which would set off a collection every step."""
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(4000, 4)
 
 
 class _Server:

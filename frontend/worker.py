@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable
 
-from frontend.failures import WorkerLost
+from frontend.failures import WorkerKilled, WorkerLost
 from frontend.link import Link, OpenCall
 from frontend.loading.launch import Launch
 from protocol.errors import LoadError
@@ -89,7 +89,7 @@ async def run_worker(
 async def _watch(process: asyncio.subprocess.Process, link: Link) -> None:
     status = await process.wait()
     cause = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-    link.close(WorkerLost(f"The worker {cause}"))
+    link.close((WorkerKilled if status == -signal.SIGKILL else WorkerLost)(f"The worker {cause}"))
 
 
 async def _relay_log(process: asyncio.subprocess.Process, on_line: Callable[[str], None]) -> None:

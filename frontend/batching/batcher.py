@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from frontend.batching.job_queue import JobQueue, Patience
-from frontend.failures import Failure, ItemFailed
+from frontend.failures import Failure, ItemFailed, WorkerKilled
 from frontend.job import Job
 from frontend.metrics import ModelMetrics
 from frontend.worker import Worker
@@ -70,9 +70,13 @@ class Intake:
     def put(self, job: Job) -> None:
         self.queue.put(job, Patience(self.options.predict_timeout, "option.predict_timeout"))
 
-    def put_back(self, jobs: list[Job], cause: Failure) -> None:
-        """Interrupted jobs go first, in their old order. They may have to wait for a worker to load."""
-        patience = Patience(self.options.model_loading_timeout, "option.model_loading_timeout")
+    def put_back(self, jobs: list[Job], running: list[Job], cause: Failure) -> None:
+        """Interrupted jobs go first, in their old order. Any of those that were `running` may be to blame."""
+        for job in running:
+            job.record.note_failure(isinstance(cause, WorkerKilled))
+        patience = Patience(
+            self.options.model_loading_timeout, "option.model_loading_timeout"
+        )  # a worker may have to load
         for job in reversed(jobs):
             if job.record.is_guilty:
                 self.metrics.count("BlamedRequests")

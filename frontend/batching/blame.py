@@ -1,8 +1,8 @@
 """Which request broke a step? Nobody can tell at once, so each one's record is kept until it is plain.
 
 One failure proves nothing: all go on together. A second one soon after makes them suspects, and each is then tried
-alone while the others wait. A suspect that fails alone twice is guilty. Twice, since a worker may be killed from
-outside at any moment.
+alone while the others wait. A suspect that fails alone twice is guilty. Twice, since a worker may be lost for other
+reasons at any moment; and a worker that was killed is weaker evidence still.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _FIRST_STEPS_TO_CLEAR = 8
 
 @dataclass
 class Record:
-    strikes: int = 0
+    strikes: float = 0
     _good_steps: int = 0
     _steps_to_clear: int = _FIRST_STEPS_TO_CLEAR
 
@@ -26,8 +26,9 @@ class Record:
     def is_guilty(self) -> bool:
         return self.strikes >= _STRIKES_TO_CONVICT
 
-    def note_failure(self) -> None:
-        self.strikes, self._good_steps = self.strikes + 1, 0
+    def note_failure(self, was_killed: bool = False) -> None:
+        self.strikes += 0.5 if was_killed and self.is_suspect else 1
+        self._good_steps = 0
 
     def note_progress(self) -> None:
         """Each clearing takes twice as long as the last, or a request could crash a worker every few tokens."""

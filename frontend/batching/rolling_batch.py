@@ -79,10 +79,8 @@ class RollingBatch(Batcher):
             self.fail(failure)
             return
         positions = [position for position in self._clear() if not position.job.has_ended]
-        for position in positions:
-            if not position.is_paused:
-                position.job.record.note_failure()
-        self.intake.put_back([position.job for position in positions], failure)
+        running = [position.job for position in positions if not position.is_paused]
+        self.intake.put_back([position.job for position in positions], running, failure)
 
     def _has_work(self) -> bool:
         return bool(

@@ -129,12 +129,14 @@ def test_each_request_gets_its_own_output_and_ends_once(seed, capabilities, work
     assert poisonings <= 4 * sum(POISON in client.body for client in clients)
 
 
-@pytest.mark.parametrize(("period", "failures"), [(0, 4), (7, 4), (8, 5), (100, 8), (5000, 14)])
-def test_a_request_that_fails_every_few_steps_is_convicted_too(period, failures):
+@pytest.mark.parametrize(
+    ("period", "was_killed", "failures"), [(0, False, 4), (0, True, 6), (7, False, 4), (8, False, 5), (5000, False, 14)]
+)
+def test_how_many_failures_convict_a_request_that_fails_every_few_steps(period, was_killed, failures):
     record = Record()
     for _ in range(failures):
         assert not record.is_guilty
-        record.note_failure()
+        record.note_failure(was_killed)
         for _ in range(0 if record.is_guilty else period):
             record.note_progress()
     assert record.is_guilty
