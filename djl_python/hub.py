@@ -10,7 +10,7 @@ from djl_python.progress import report_progress
 from protocol.errors import LoadError
 from protocol.settings import Options
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "[0-9]_Dense/*"]
 _WEIGHTS_BY_PREFERENCE = "model*.safetensors", "pytorch_model*.bin"
 
 
@@ -35,7 +35,7 @@ def _download(model_id: str, options: Options, weight_patterns: tuple[str, ...])
                 model_id,
                 revision=options.revision,
                 allow_patterns=[*patterns, weights],
-                ignore_patterns=["*/*"],
+                ignore_patterns=["[!0-9]*/*"],  # sentence-transformers numbers the folders of its modules
                 tqdm_class=_DownloadProgress,
             )
             if any(Path(snapshot).glob(weights)):

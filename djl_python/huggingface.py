@@ -1,6 +1,7 @@
 """The built-in handler. The worker loads and calls it like any other, and users' handlers may wrap its service."""
 
 import inspect
+import logging
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,8 +11,9 @@ from djl_python.engine.checkpoint import Checkpoint
 from djl_python.hub import locate_model
 from djl_python.input_parser import parse_input_with_formatter, parse_request
 from djl_python.inputs import Input
+from djl_python.lmi.embeddings import answer_typed, answer_with_vectors
 from djl_python.lmi.sessions import answer_session_request
-from djl_python.lmi.tasks import choose_task, uses_engine
+from djl_python.lmi.tasks import CLASSIFICATION, EMBEDDING, FEATURES, choose_task, uses_engine
 from djl_python.outputs import Output
 from djl_python.progress import report_progress
 from djl_python.properties_manager.properties import Properties
@@ -20,12 +22,16 @@ from djl_python.request_io import TextInput
 from djl_python.rolling_batch.engine_rolling_batch import EngineRollingBatch
 from djl_python.rolling_batch.rolling_batch import Item, RollingBatch
 from djl_python.session_manager import SessionManager
+from djl_python.text.encoder import Encoder
 from djl_python.utils import rolling_batch_inference
+from protocol.batch import TYPED
 from protocol.compatibility import review_options
 from protocol.errors import LoadError
 from protocol.lmi import PARSE_FAILURE
-from protocol.messages import CAN_CANCEL, CAN_PAUSE, CAN_RESUME, MODEL_FOLDER, TAKES_TYPED_REQUESTS
-from protocol.settings import Options
+from protocol.messages import CAN_CANCEL, CAN_PAUSE, CAN_RESUME, MODEL_FOLDER, TAKES_ENCODINGS, TAKES_TYPED_REQUESTS
+from protocol.settings import EncoderOptions, Options
+
+logger = logging.getLogger(__name__)
 
 ROLLSERVE_CAPABILITIES = {TAKES_TYPED_REQUESTS, CAN_CANCEL, CAN_PAUSE, CAN_RESUME}
 
@@ -36,12 +42,13 @@ def get_rolling_batch_class_from_str(rolling_batch_type: str) -> Callable[..., R
 
 
 class HuggingFaceService:
-    """Serves a rolling batch if `rolling_batch` is set and not `disable`, and a transformers pipeline otherwise."""
+    """Serves a rolling batch if `rolling_batch` is set and not `disable`, and otherwise an embedder or a pipeline."""
 
     def __init__(self) -> None:
         self.initialized = False
         self.rolling_batch: Any = None
         self.hf_pipeline: Any = None
+        self.encoder: Encoder | None = None
         self.adapter_registry: dict[str, Any] = {}
 
     def initialize(self, properties: dict[str, Any]) -> None:
@@ -52,13 +59,17 @@ class HuggingFaceService:
             _honour_or_refuse(properties)
         if backend:
             self.rolling_batch = backend(configs.model_id_or_path, properties)
+        elif (task := choose_task(configs, Checkpoint(self._folder))) == EMBEDDING:
+            self.encoder = Encoder(self._folder, configs, EncoderOptions.parse(properties, "option."), False)
         else:
-            self._load_pipeline()
+            self._load_pipeline(task)
 
         if type(self).parse_input is not HuggingFaceService.parse_input or "parse_input" in vars(self):
             configs.input_formatter = self._call_parse_input
         # transformers takes seconds to import, so its objects are built only if users' code may read them.
-        is_customised = configs.input_formatter or callable(configs.output_formatter) or not self.has_engine
+        is_customised = (
+            configs.input_formatter or callable(configs.output_formatter) or not (self.has_engine or self.encoder)
+        )
         self.input_format_args = {
             "configs": configs,
             "tokenizer": self.tokenizer if is_customised else None,
@@ -78,12 +89,26 @@ class HuggingFaceService:
                 inputs, partial(self.parse_item, call_properties=inputs.properties)
             )
             return output
+        if self.encoder and TYPED in inputs.properties:
+            return answer_typed(self.encoder, inputs)
+        if self.encoder and not self.hf_pipeline:
+            return answer_with_vectors(self.encoder, inputs, self.input_format_args)
         parsed = parse_input_with_formatter(inputs, **self.input_format_args)
         if self.rolling_batch:
             return rolling_batch_inference(parsed, inputs, Output(), self.rolling_batch)
         from djl_python.lmi.pipelines import answer_with_pipeline
 
         return answer_with_pipeline(self.hf_pipeline, self.hf_configs, parsed, inputs.is_batch())
+
+    def add_encoder_to_pipeline(self, properties: dict[str, Any]) -> None:
+        """For TEI's and OpenAI's routes. DJL's go on giving the pipeline's output, also if this fails."""
+        task = getattr(self.hf_pipeline, "task", None)
+        if task in (CLASSIFICATION, "sentiment-analysis", FEATURES) and self.tokenizer:
+            try:
+                own = EncoderOptions.parse(properties, "option.")
+                self.encoder = Encoder(self._folder, self.hf_configs, own, task != FEATURES, self.model)
+            except Exception as error:  # a model that takes more than text can raise anything
+                logger.warning("This model is served on DJL's routes only: %s", error)
 
     def parse_item(self, item: Input, call_properties: dict[str, Any]) -> Request | Item:
         configs = self.hf_configs
@@ -116,9 +141,9 @@ class HuggingFaceService:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return (
-            self.rolling_batch.get_tokenizer() if self.rolling_batch else getattr(self.hf_pipeline, "tokenizer", None)
-        )
+        if self.rolling_batch:
+            return self.rolling_batch.get_tokenizer()
+        return getattr(self.hf_pipeline, "tokenizer", None) if self.hf_pipeline else self._load_with("AutoTokenizer")
 
     @cached_property
     def model_config(self) -> Any:
@@ -129,16 +154,19 @@ class HuggingFaceService:
         """Beside the engine this is a second copy of the weights, loaded on first use."""
         if self.hf_pipeline:
             return self.hf_pipeline.model
-        from transformers import AutoModelForCausalLM
-
-        return AutoModelForCausalLM.from_pretrained(self._folder, trust_remote_code=self.hf_configs.trust_remote_code)
+        return self._load_with("AutoModel" if self.encoder else "AutoModelForCausalLM")
 
     @cached_property
     def _folder(self) -> Path:
         return locate_model(Path(self.hf_configs.model_dir or "."), self.hf_configs)
 
-    def _load_pipeline(self) -> None:
-        task = choose_task(self.hf_configs, Checkpoint(self._folder).config)
+    def _load_with(self, class_name: str) -> Any:
+        import transformers
+
+        kind = getattr(transformers, class_name)
+        return kind.from_pretrained(self._folder, trust_remote_code=self.hf_configs.trust_remote_code)
+
+    def _load_pipeline(self, task: str) -> None:
         report_progress(f"Loading a transformers pipeline for {task}")
         from djl_python.lmi.pipelines import load_pipeline
 
@@ -166,6 +194,7 @@ _service = HuggingFaceService()
 def handle(inputs: Input) -> Output:
     if not _service.initialized:
         _service.initialize(_with_mode_chosen(inputs.get_properties()))
+        _service.add_encoder_to_pipeline(inputs.get_properties())
     return _describe() if inputs.is_empty() else _service.inference(inputs)
 
 
@@ -178,7 +207,7 @@ def _with_mode_chosen(properties: dict[str, Any]) -> dict[str, Any]:
         return properties  # `initialize` refuses it, with no download first
     folder = locate_model(Path(properties["model_dir"]), options)
     rolling = options.rolling_batch if options.is_rolling else "auto"
-    is_rolled = uses_engine(options, Checkpoint(folder).config)
+    is_rolled = uses_engine(options, Checkpoint(folder))
     return properties | {"model_id": str(folder), "rolling_batch": rolling if is_rolled else "disable"}
 
 
@@ -188,7 +217,10 @@ def _describe() -> Output:
     output.add_property("rolling_batch", "true" if backend else "false")
     if not _service.has_engine:
         ROLLSERVE_CAPABILITIES.clear()
-        return output
+        if not (encoder := _service.encoder):
+            return output
+        ROLLSERVE_CAPABILITIES.add(TAKES_ENCODINGS)
+        return output.add(encoder.info.model_dump(), "encoder_info").add(encoder.tokenizer.definition, "tokenizer")
     output.add_property(MODEL_FOLDER, str(backend.folder))
     return output.add(backend.info.model_dump(), "model_info").add(backend.generator.tokenizer.definition, "tokenizer")
 

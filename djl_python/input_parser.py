@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypeVar
 
 from djl_python.encode_decode import decode
@@ -17,8 +16,8 @@ from djl_python.request_io import RequestInput, TextInput
 from protocol.batch import RESET, TENANT
 from protocol.errors import InvalidRequest
 from protocol.lmi import PARSE_FAILURE
+from protocol.model_info import ModelInfo
 from protocol.schema import parse_json_object
-from protocol.text.chat import Conversation
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -96,16 +95,9 @@ def _read_fields(fields: dict[str, Any], configs: Properties, writer: object, kw
     if "messages" in fields:
         if not kwargs.get("rolling_batch"):
             raise InvalidRequest("messages", "a conversation needs the rolling batch")
-        render = getattr(kwargs["rolling_batch"], "render_chat", None) or partial(_render_with, kwargs.get("tokenizer"))
-        return bodies.read_chat(fields, render, writer)
+        info = getattr(kwargs["rolling_batch"], "info", None)
+        return bodies.read_chat(fields, info if isinstance(info, ModelInfo) else None, kwargs.get("tokenizer"), writer)
     return bodies.read_bedrock(fields) if configs.bedrock_compat else bodies.read_prompt(fields)
-
-
-def _render_with(tokenizer: Any, conversation: Conversation) -> str:
-    if tokenizer is None:
-        raise InvalidRequest("messages", "the handler has no tokenizer to render a conversation with")
-    options = conversation.chat_template_kwargs | {"add_generation_prompt": conversation.add_generation_prompt}
-    return str(tokenizer.apply_chat_template(conversation.as_dicts(), tokenize=False, **options))
 
 
 def _choose_adapter(item: Input, fields: dict[str, Any]) -> Any:

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from djl_python.engine.checkpoint import Checkpoint
+from djl_python.engine.encoders import bert_family
 from djl_python.engine.runners.llama_family import Unsupported, read_architecture
 from djl_python.hub import locate_model
-from djl_python.lmi.tasks import choose_task, uses_engine
+from djl_python.lmi.tasks import EMBEDDING, choose_task, uses_engine
 from djl_python.worker.handler import MODEL_PY, choose_entry_point
 from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, Finding, review_options
 from protocol.errors import LoadError
@@ -56,17 +57,19 @@ def _names_in(path: Path) -> set[str]:
 def _expected_runner(model_dir: Path, options: Options) -> str:
     if (options.model_id or "").startswith("s3://"):
         return "known once the model is downloaded"
-    config = Checkpoint(locate_model(model_dir, options, with_weights=False)).config
-    if not uses_engine(options, config):
-        return f"transformers pipeline for {choose_task(options, config)}"
+    checkpoint = Checkpoint(locate_model(model_dir, options, with_weights=False))
+    task = choose_task(options, checkpoint)
+    if task != EMBEDDING and not uses_engine(options, checkpoint):
+        return f"transformers pipeline for {task}"
+    fallback = "transformers" if task == EMBEDDING else "transformers, own cache"
     if options.runner == "transformers":
-        return "transformers, own cache"
+        return fallback
     try:
-        read_architecture(config)
+        (bert_family.read_architecture if task == EMBEDDING else read_architecture)(checkpoint.config)
     except Unsupported as reason:
         if options.runner == "kernels":
             raise LoadError(f"option.runner is kernels, but {reason}") from None
-        return f"transformers, own cache, since {reason}"
+        return f"{fallback}, since {reason}"
     return "CPU kernels"
 
 

@@ -9,30 +9,34 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from frontend import openapi
-from frontend.config.server import ServerSettings
-from frontend.dialects import djl, health, management
-from frontend.dialects.openai import routes as openai_routes
-from frontend.dialects.openai import wire as openai_wire
-from frontend.failures import BadRequest, Failure, MethodNotAllowed, Overloaded, RouteNotFound, Unavailable
+from frontend.dialects import djl, health, management, shared_paths
+from frontend.dialects.openai import embeddings, tokens, wire
+from frontend.dialects.openai import routes as openai
+from frontend.dialects.tei import routes as tei
+from frontend.dialects.tgi import routes as tgi
+from frontend.failures import Failure, MethodNotAllowed, RouteNotFound, Unavailable, Unprocessable
 from frontend.front_door import FrontDoor
-from frontend.operation import Operation
+from frontend.operation import Dialect, Operation
 from frontend.site import Site, site_of
 from protocol import RELEASE
-from protocol.errors import shorten
+from protocol.errors import InvalidRequest, shorten
+
+_INFERENCE = djl, openai, embeddings, tokens, tgi, tei, shared_paths
 
 
 def route_table(serves_inference: bool = True, serves_management: bool = True) -> list[Operation]:
-    inference = [*djl.ROUTES, *openai_routes.ROUTES] if serves_inference else []
-    return [*inference, *health.ROUTES, *(management.ROUTES if serves_management else []), *openapi.ROUTES]
+    modules = [*(_INFERENCE if serves_inference else ()), health, *([management] * serves_management), openapi]
+    return [operation for module in modules for operation in module.ROUTES]
 
 
 def create_app(site: Site) -> ASGIApp:
     routes = route_table(site.serves_inference, site.serves_management)
     app = FastAPI(title="Rollserve", version=RELEASE, openapi_url=None, routes=[*routes])
     app.state.site = site
-    for kind in (Failure, HTTPException, Exception):
+    app.state.dialects = {route.path: route.dialect for route in reversed(routes)}  # a path's first route speaks for it
+    for kind in (Failure, InvalidRequest, HTTPException, Exception):
         app.add_exception_handler(kind, _respond_with_error)
-    return FrontDoor(app, site, _respond_with_error)
+    return FrontDoor(app, routes, site, _respond_with_error)
 
 
 async def _respond_with_error(request: Request, error: Exception) -> Response:
@@ -40,6 +44,8 @@ async def _respond_with_error(request: Request, error: Exception) -> Response:
     match error:
         case Failure():
             failure = error
+        case InvalidRequest():
+            failure = Unprocessable(error)
         case HTTPException(status_code=405):
             failure = MethodNotAllowed(f"{shorten(path)} does not take {request.method}")
         case HTTPException():
@@ -47,17 +53,16 @@ async def _respond_with_error(request: Request, error: Exception) -> Response:
         case _:
             failure = Failure("The server failed; its log has the cause")
     request.state.is_unavailable = isinstance(failure, Unavailable)
-    if path.startswith("/v1/"):
-        status, body = failure.status, openai_wire.error_body(failure)
-    else:
-        status = _configured_status(failure, site_of(request).settings)
-        body = djl.error_body(failure) | {"code": status}
+    dialect, site = _dialect_of(request), site_of(request)
+    status, body = dialect.render_error(failure, site.settings)
+    if dialect.name == "TGI":
+        site.registry.services.metrics.tgi.count_refusal(body["error_type"])
     return Response(json.dumps(body), status, failure.headers, "application/json")
 
 
-def _configured_status(failure: Failure, settings: ServerSettings) -> int:
-    if isinstance(failure, Unavailable):
-        return settings.throttle_error_http_code if isinstance(failure, Overloaded) else settings.wlm_error_http_code
-    if type(failure) is BadRequest:
-        return settings.bad_request_http_code
-    return settings.server_error_http_code if type(failure) is Failure and failure.status == 500 else failure.status
+def _dialect_of(request: Request) -> Dialect:
+    """On a path that several dialects share, the endpoint says which one it found."""
+    path = request.scope["path"]
+    by_path = request.app.state.dialects.get(path, wire.OPENAI if path.startswith("/v1/") else djl.DJL)
+    dialect: Dialect = request.scope["state"].get("dialect", by_path)
+    return dialect

@@ -1,5 +1,7 @@
 """Why a request was not served. Each dialect renders these in its own shape."""
 
+from protocol.errors import InvalidRequest
+
 
 class Failure(Exception):
     """A fault of the server's, or of a request that never reached a handler."""
@@ -24,6 +26,18 @@ class Failure(Exception):
 class BadRequest(Failure):
     status = 400
     djl_type = "BadRequestException"
+
+
+class Unprocessable(BadRequest):
+    """The body is JSON, but breaks a rule."""
+
+    def __init__(self, invalid: InvalidRequest) -> None:
+        super().__init__(str(invalid))
+        self.field, self.code = invalid.field, invalid.code
+
+
+class WrongKind(BadRequest):
+    """The model cannot do what the route is for."""
 
 
 class TooLarge(BadRequest):

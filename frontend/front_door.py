@@ -1,28 +1,35 @@
 """What every request passes before its route, and every response after it."""
 
+import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from frontend.dialects import health
 from frontend.exchange import SERVER_SEND
 from frontend.failures import Failure
+from frontend.operation import Operation
 from frontend.site import Site
 
-_MONITORING_PATHS = {route.path for route in health.ROUTES}  # these are not counted, and answer during a drain
-_OPEN_PATHS = {route.path for route in health.ROUTES if not route.needs_key}
 _PREFLIGHT = JSONResponse({})
 
 
 class FrontDoor:
     """Checks the API key before any routing, so that no route can forget to."""
 
-    def __init__(self, app: FastAPI, site: Site, refuse: Callable[[Request, Failure], Awaitable[Response]]) -> None:
+    def __init__(
+        self,
+        app: FastAPI,
+        routes: list[Operation],
+        site: Site,
+        refuse: Callable[[Request, Failure], Awaitable[Response]],
+    ) -> None:
         self._app, self._site, self._refuse = app, site, refuse
+        self._monitoring = _addresses(route for route in routes if route.is_monitoring)
+        self._open = _addresses(route for route in routes if not route.needs_key)
         settings = site.settings
         self._id_header = settings.request_id_header_key.lower().encode()
         fixed = {
@@ -36,7 +43,12 @@ class FrontDoor:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id = _header(scope, self._id_header) or str(uuid.uuid4()).encode()
         scope[SERVER_SEND], scope["app"] = send, self._app
-        scope["state"] = {"request_id": request_id.decode("latin-1"), "tenant": "", "body_bytes": 0}
+        scope["state"] = {
+            "request_id": request_id.decode("latin-1"),
+            "tenant": "",
+            "body_bytes": 0,
+            "arrived_at": time.monotonic(),
+        }
 
         async def send_completed(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -49,9 +61,10 @@ class FrontDoor:
             await self._admit(scope, receive, send_completed)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
-        site, is_work = self._site, scope["path"] not in _MONITORING_PATHS
+        site, address = self._site, (scope["method"], scope["path"])
+        is_work = address not in self._monitoring
         try:
-            if site.keys and scope["path"] not in _OPEN_PATHS:
+            if site.keys and address not in self._open:
                 scope["state"]["tenant"] = site.keys.identify(_header(scope, b"authorization"))
                 scope["headers"] = [pair for pair in scope["headers"] if pair[0] != b"authorization"]
             if is_work:
@@ -70,7 +83,7 @@ class FrontDoor:
         closing = [(b"connection", b"close")] if self._site.traffic.is_draining else []
         common = [pair for pair in ((self._id_header, request_id), *self._headers, *closing) if pair[0] not in own]
         start["headers"] = [*start["headers"], *common]
-        if scope["path"] not in _MONITORING_PATHS:
+        if (scope["method"], scope["path"]) not in self._monitoring:
             self._count(start["status"], scope["state"].get("is_unavailable", False))
 
     def _count(self, status: int, is_unavailable: bool) -> None:
@@ -85,6 +98,10 @@ class FrontDoor:
         # A client that left, or that has no key, must not be able to fail `/ping`.
         elif 400 <= status < 499 and not (status == 401 and self._site.keys):
             error_rates.note("any")
+
+
+def _addresses(routes: Iterable[Operation]) -> set[tuple[str, str]]:
+    return {(method, route.path) for route in routes for method in route.methods or ()}
 
 
 def _header(scope: Scope, wanted: bytes) -> bytes:

@@ -26,6 +26,8 @@ class Job:
         self.is_typed = is_typed
         self.seed = secrets.randbits(31)
         self.changed = changed or Wakeup()
+        self.input_tokens = 0  # of a typed request
+        self.is_patient = False  # it may wait in the queue for as long as a worker is up
         self.journal = Journal()
         self.record = Record()
         self.unread_limit = MAX_UNREAD_BYTES

@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from frontend.config.model import ModelSettings
 from frontend.failures import WaitedTooLong
 from frontend.job import Job
+from frontend.tgi_metrics import TgiMetrics
 from protocol import batch
 
 logger = logging.getLogger(__name__)
@@ -93,6 +94,7 @@ class Metrics:
                 *((name, text, buckets) for name, (text, _, buckets) in _PER_REQUEST.items()),
             )
         }
+        self.tgi = TgiMetrics(registry, lambda name: sum(_combined(sum, each, name) for each in self.watchers.values()))
         self.count("DJLServingStart")
 
     def count(self, name: str) -> None:
@@ -187,6 +189,7 @@ class ModelMetrics:
 
     def observe_job(self, job: Job) -> None:
         now = time.monotonic()
+        self.server.tgi.observe_job(job, now)
         if isinstance(job.failure, WaitedTooLong):
             self.count("RollingBatchTimeout")
         if job.started_at is None:

@@ -14,30 +14,18 @@ from frontend.batching.rolling_batch import RollingBatch
 from frontend.config.model import ModelConfig, ModelSource
 from frontend.config.server import ServerConfig
 from frontend.failures import Failure, Overloaded, Unavailable
+from frontend.handshake import EncoderModel, TextModel, read_encoder_model, read_text_model
 from frontend.job import Job
 from frontend.loading.launch import in_thread, prepare, resolve
 from frontend.metrics import Metrics, ModelMetrics
 from frontend.pool import WorkerPool
-from frontend.tokenizer_pool import TokenizerPool
+from protocol.encoder_info import EncoderKind
 from protocol.errors import LoadError
-from protocol.messages import CAN_RESUME, HAS_FORMATTERS, MODEL_FOLDER, TAKES_TYPED_REQUESTS, Ready
-from protocol.model_info import ModelInfo
-from protocol.resources import cpu_budget
-from protocol.settings import Options
-from protocol.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 State = Literal["PENDING", "READY", "FAILED"]
-
-
-class TextModel(NamedTuple):
-    """What a dialect needs to make typed requests."""
-
-    info: ModelInfo
-    tokenizers: TokenizerPool
-    has_formatters: bool
-    is_built_in: bool
+Kind = Literal["generator"] | EncoderKind
 
 
 class Services(NamedTuple):
@@ -59,7 +47,9 @@ class ServedModel:
         self.last_crash = ""
         self.config: ModelConfig | None = None
         self.pool: WorkerPool | None = None
-        self.text: TextModel | None = None  # None if the handler takes only raw bodies
+        # With neither of these, the handler takes only raw bodies.
+        self.text: TextModel | None = None
+        self.encoder: EncoderModel | None = None
         self._services = services
         self._crashes = 0
         self._scratch: Path | None = None
@@ -75,6 +65,10 @@ class ServedModel:
     @property
     def can_serve(self) -> bool:
         return bool(self.state == "READY" and self.pool and (self.pool.workers_up or not self.pool.min_workers))
+
+    @property
+    def kind(self) -> Kind | None:
+        return "generator" if self.text else self.encoder.info.kind if self.encoder else None
 
     @property
     def aliases(self) -> list[str]:
@@ -137,8 +131,8 @@ class ServedModel:
             intake.notify()
 
     def submit(self, *jobs: Job) -> None:
-        """Queue all the jobs, or none."""
-        self.check_room(len(jobs))
+        """Queue all the jobs, or none. Those of one encoding are admitted as one, or a large one would never fit."""
+        self.check_room(1 if self.encoder else len(jobs))
         pool = self.ready_pool()
         for job in jobs:
             job.observer, job.unread_limit = pool.intake.metrics.observe_job, pool.settings.max_unread_size
@@ -168,7 +162,8 @@ class ServedModel:
         metrics, prepared = ModelMetrics(self._services.metrics, self.name, self.config.settings), time.monotonic()
         self.pool = WorkerPool(self.name, launch, metrics, report, self._note_crash)
         await self.pool.start()
-        self.text = _read_text_model(self.pool.ready, self.config.options)
+        if ready := self.pool.ready:
+            self.text, self.encoder = read_text_model(ready, self.config.options), read_encoder_model(ready)
         self.state = "READY"
         metrics.set("DownloadModel", (prepared - began) * 1e6)
         metrics.set("LoadModel", (time.monotonic() - prepared) * 1e6)
@@ -193,19 +188,6 @@ class ServedModel:
         logger.error("%s has failed. %s", self.name, self.failure)
         self._stopping = asyncio.create_task(self._release(Unavailable(f"Model is not ready: {self.name}")))
         self._services.on_failed()
-
-
-def _read_text_model(ready: Ready | None, options: Options) -> TextModel | None:
-    if not ready or TAKES_TYPED_REQUESTS not in ready.capabilities:
-        return None
-    content = dict(ready.content)
-    try:
-        info, tokenizer = ModelInfo.model_validate_json(content["model_info"]), Tokenizer(content["tokenizer"])
-    except (KeyError, ValueError) as error:
-        raise LoadError(f"A handler of typed requests must return model_info and tokenizer: {error}") from None
-    info = info.model_copy(update=options.request_limits())
-    is_built_in = CAN_RESUME in ready.capabilities and MODEL_FOLDER in ready.properties
-    return TextModel(info, TokenizerPool(tokenizer, cpu_budget()), HAS_FORMATTERS in ready.capabilities, is_built_in)
 
 
 def _watch(pool: WorkerPool, metrics: ModelMetrics) -> None:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from pydantic.json_schema import models_json_schema
+from fastapi.openapi.docs import get_swagger_ui_html
+from pydantic import TypeAdapter
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from frontend.dialects.djl import DJL
 from frontend.operation import Operation
 from frontend.site import site_of
 from protocol import RELEASE
@@ -17,21 +19,33 @@ async def _serve_document(request: Request) -> Response:
     return JSONResponse(describe(request.app.routes, bool(site_of(request).keys)))
 
 
-ROUTES = [Operation("GET", "/openapi.json", _serve_document, "This document")]
+async def _serve_docs(request: Request) -> Response:
+    if "text/html" in request.headers.get("accept", ""):
+        return get_swagger_ui_html(openapi_url="openapi.json", title="Rollserve")
+    return await _serve_document(request)
+
+
+ROUTES = [
+    Operation(DJL, "GET", "/docs", _serve_docs, "This document; in a browser, as a page", reply=_Json),
+    Operation(DJL, "GET", "/openapi.json", _serve_document, "This document", reply=_Json),
+]
 
 
 def describe(operations: list[Operation], has_keys: bool) -> _Json:
-    models = dict.fromkeys(operation.body for operation in operations if operation.body)
-    references, definitions = models_json_schema(
-        [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
+    kinds = [
+        kind for each in operations for kind in (each.body, each.reply, each.event, each.dialect.error_shape) if kind
+    ]
+    found, definitions = TypeAdapter.json_schemas(
+        [(kind, "validation", TypeAdapter(kind)) for kind in dict.fromkeys(kinds)],
+        ref_template="#/components/schemas/{model}",
     )
+    schemas = {kind: schema for (kind, _), schema in found.items()}
     paths: dict[str, _Json] = {}
     for operation in operations:
         for method in operation.listed_methods:
-            entry = _describe_operation(operation)
+            entry = _describe_operation(operation, schemas)
             if operation.body and method not in ("GET", "DELETE"):
-                schema = references[operation.body, "validation"]
-                entry["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
+                entry["requestBody"] = {"required": True, "content": _as_json(schemas[operation.body])}
             if has_keys and operation.needs_key:
                 entry["security"] = [{"apiKey": []}]
             paths.setdefault(operation.path_format, {})[method.lower()] = entry
@@ -46,7 +60,7 @@ def describe(operations: list[Operation], has_keys: bool) -> _Json:
     }
 
 
-def _describe_operation(operation: Operation) -> _Json:
+def _describe_operation(operation: Operation, schemas: dict[Any, _Json]) -> _Json:
     in_query = operation.query.model_json_schema()["properties"] if operation.query else {}
     parameters = [
         *(
@@ -55,5 +69,20 @@ def _describe_operation(operation: Operation) -> _Json:
         ),
         *({"name": name, "in": "query", "schema": schema} for name, schema in in_query.items()),
     ]
-    responses = {"200": {"description": "Success"}, "default": {"description": "An error that names its cause"}}
-    return {"summary": operation.summary, "parameters": parameters, "responses": responses}
+    content = _as_json(schemas[operation.reply]) if operation.reply else {}
+    if operation.event:
+        content["text/event-stream"] = {"schema": {"type": "string"}, "x-event-data": schemas[operation.event]}
+    responses = {
+        "2XX": {"description": "Success"} | ({"content": content} if content else {}),
+        "default": {"description": "An error", "content": _as_json(schemas[operation.dialect.error_shape])},
+    }
+    return {
+        "summary": operation.summary,
+        "tags": [operation.dialect.name],
+        "parameters": parameters,
+        "responses": responses,
+    }
+
+
+def _as_json(schema: _Json) -> _Json:
+    return {"application/json": {"schema": schema}}

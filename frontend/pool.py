@@ -9,9 +9,11 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from frontend.batching.batcher import Batcher, Intake
+from frontend.batching.encoder_calls import EncoderCalls
 from frontend.batching.plain_calls import ConcurrentCalls, PlainCalls
 from frontend.batching.rolling_batch import RollingBatch
 from frontend.failures import Failure, Unavailable
+from frontend.handshake import read_encoder_info
 from frontend.loading.launch import Launch
 from frontend.metrics import ModelMetrics
 from frontend.replica import Replica
@@ -23,6 +25,7 @@ from protocol.resources import cpu_budget
 logger = logging.getLogger(__name__)
 
 _SECONDS_AFTER_FAILED_GROWTH = 30
+_RAW_CALLS_IN_A_BATCH = 32
 
 
 class WorkerPool:
@@ -64,7 +67,9 @@ class WorkerPool:
     async def start(self) -> None:
         await self._add()  # alone at first, so that a model is downloaded and compiled once
         threads = self._launch.environment.get("OMP_NUM_THREADS", "")
-        is_plain = isinstance(self.replicas[0].batcher, PlainCalls)
+        encoder = read_encoder_info(self.ready) if self.ready else None
+        # An embedder uses every core by itself.
+        is_plain = isinstance(self.replicas[0].batcher, PlainCalls) and not (encoder and encoder.batches_raw_calls)
         if is_plain and threads.isdecimal() and self.settings.max_workers is None:
             self.max_workers = max(self.max_workers, cpu_budget() // max(1, int(threads)))
         await self.scale(self.min_workers, self.max_workers)
@@ -115,7 +120,11 @@ class WorkerPool:
             return ConcurrentCalls(self.intake)
         if ready.properties.get("rolling_batch", str(options.is_rolling)).lower() == "true":
             return RollingBatch(options.max_rolling_batch_size, self.intake)
-        return PlainCalls(settings.batch_size, self.intake, settings.max_batch_delay / 1000)
+        size, delay = settings.batch_size, settings.max_batch_delay / 1000 if settings.batch_size > 1 else 0
+        if encoder := read_encoder_info(ready):
+            size = _RAW_CALLS_IN_A_BATCH if size == 1 and encoder.batches_raw_calls else size
+            return EncoderCalls(size, self.intake, delay, encoder.max_batch_tokens)
+        return PlainCalls(size, self.intake, delay)
 
     def note_crash(self, cause: str) -> None:
         self._on_crash(cause)

@@ -3,11 +3,11 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from frontend.config.model import ModelSource
 from frontend.failures import BadRequest, Conflict, ModelNotFound, Unavailable
-from frontend.model import ServedModel, Services
+from frontend.model import Kind, ServedModel, Services
 from frontend.traffic import SHUTTING_DOWN
 from protocol.errors import shorten
 
@@ -80,10 +80,15 @@ class Registry:
             return found
         raise ModelNotFound(f"Model not found: {shorten(name)}" + (f" version {shorten(version)}" if version else ""))
 
-    def find(self, name: str | None, version: str | None = None) -> ServedModel:
-        """With no name, the only start-up model. With no version, those that can serve take turns."""
+    def find(self, name: str | None, version: str | None = None, kinds: Sequence[Kind] = ()) -> ServedModel:
+        """With no name, the only start-up model, of the first of `kinds` that the server has.
+
+        With no version, those that can serve take turns.
+        """
         if not name:
-            names = {model.name for model in self if model.source.is_startup} or {model.name for model in self}
+            of_kind = ([model for model in self if model.kind == kind] for kind in kinds)
+            models = next(filter(None, of_kind), self._models)
+            names = {model.name for model in models if model.source.is_startup} or {model.name for model in models}
             if len(names) != 1:
                 raise BadRequest(f"Name a model; this server has {', '.join(sorted(names)) or 'none'}")
             (name,) = names

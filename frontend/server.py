@@ -152,9 +152,12 @@ class _Server:
     def _example_command(self, listener: Listener) -> str:
         models = list(self._registry)
         first = next((model for model in models if model.text and not model.text.has_formatters), None)
+        first = first or next((model for model in models if model.kind == "embedding"), None)
         if not first:
             return shlex.join(listener.curl("/ping"))  # only the handler knows what body it takes
         path = f"/predictions/{quote(first.name)}" if len(models) > 1 else "/invocations"
-        body = json.dumps({"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}})
+        body = json.dumps(
+            {"inputs": "The capital of France is"} | ({"parameters": {"max_new_tokens": 20}} if first.text else {})
+        )
         command = shlex.join([*listener.curl(path), "-H", "Content-Type: application/json", "-d", body])
         return command + (' -H "Authorization: Bearer $KEY"' if self._config.api_keys else "")

@@ -7,6 +7,8 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
+from protocol.text.tool_calls import TOOL_FORMATS
+
 logger = logging.getLogger(__name__)
 
 BUILT_IN_HANDLER = "djl_python.huggingface"
@@ -26,7 +28,7 @@ _OFF = {"", "none", "false"}
 
 # These change results or memory. By option: the values that ask for nothing, and why others cannot be honoured.
 _NO_QUANTIZING = _OFF, "weights are served as the checkpoint stores them"
-_NO_PARSING = _OFF, "tool calls and reasoning are not parsed"
+_NO_PARSING = _OFF, "reasoning is not parsed"
 _REFUSED: dict[str, tuple[set[str], str]] = {
     "quantize": _NO_QUANTIZING,
     "quantization": _NO_QUANTIZING,
@@ -39,8 +41,7 @@ _REFUSED: dict[str, tuple[set[str], str]] = {
     "kv_cache_dtype": ({"", "auto"}, "keys and values are kept in float32"),
     "enable_lora": (_OFF, "LoRA adapters are not supported"),
     "pipeline_parallel_degree": ({"", "1"}, "a model is not split into stages"),
-    "enable_auto_tool_choice": _NO_PARSING,
-    "tool_call_parser": _NO_PARSING,
+    "tool_call_parser": ({*_OFF, *TOOL_FORMATS}, f"the formats that we parse are {', '.join(TOOL_FORMATS)}"),
     "enable_reasoning": _NO_PARSING,
     "reasoning_parser": _NO_PARSING,
     "rope_scaling": (_OFF, "put it in the model's config.json"),
@@ -75,7 +76,7 @@ _HINTS = {
     "swap_space",
 }
 
-FOREIGN_OPTIONS = {*_REFUSED, *_HINTS, "tensor_parallel_degree", "mpi_mode"}
+FOREIGN_OPTIONS = {*_REFUSED, *_HINTS, "tensor_parallel_degree", "mpi_mode", "enable_auto_tool_choice"}
 
 
 class Finding(NamedTuple):

@@ -6,7 +6,8 @@ import msgpack
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from protocol.errors import InvalidRequest, shorten
-from protocol.schema import Schema, as_list
+from protocol.grammar import Constraints, Grammar
+from protocol.schema import as_list
 from protocol.settings import RequestLimits
 
 # Longer prompts are refused unread, since tokenising megabytes takes seconds.
@@ -40,15 +41,17 @@ class Sampling(BaseModel):
     repetition_penalty: RepetitionPenalty = 1.0  # on prompt and output
     frequency_penalty: CountPenalty = 0.0  # on output
     presence_penalty: CountPenalty = 0.0  # on output
+    share_penalty: CountPenalty = 0.0  # times a token's share of prompt and output
     temperature: Temperature = 0.0  # 0 is greedy
     min_p: MinP = 0.0
     top_k: TopK = 0  # 0 and -1 are off
     top_p: Share = 1.0
     typical_p: Share = 1.0
     seed: Seed = 0
+    seeds_each_sequence: bool = False  # sequence i draws as a lone one with the seed `seed + i` would
 
 
-class CommonFields(Schema):
+class CommonFields(Constraints):
     """Request fields that LMI and OpenAI spell and default alike."""
 
     n: SequenceCount = 1
@@ -87,10 +90,17 @@ class GenerationRequest(BaseModel):
     ignore_eos: bool = False
     stop_strings: StopStrings = []
     keep_stop_string: bool = False
+    stops_only_at_token_ends: bool = False
     skip_special_tokens: bool = True
+    grammar: Grammar | None = None
     top_logprobs: TopLogprobs = 0
+    filtered_logprobs: bool = False  # of the distribution that was sampled from, not of the raw logits
     score_prompt: bool = False
     tenant: str = Field("", exclude=True)  # it travels as a property, like that of a raw body
+
+    @property
+    def input_tokens(self) -> int:
+        return len(self.prompt_ids)
 
     def encode(self) -> bytes:
         packed: bytes = msgpack.packb(self.model_dump())
@@ -112,11 +122,17 @@ class TokenEvent(NamedTuple):
     id: int
     text: str  # what the answer grows by: held back while it may begin a stop string, empty for a skipped token
     piece: str  # the token's own text
-    logprob: float | None  # from the raw logits; None for the first token of a scored prompt
+    logprob: float | None  # None for the first token of a scored prompt
     top: tuple[Alternative, ...] = ()
     finish_reason: FinishReason | None = None
     special: bool = False
     in_prompt: bool = False
+
+
+def mean_logprob(events: list[TokenEvent]) -> float:
+    """Of the answer. It is what `best_of` ranks by, on TGI's and OpenAI's routes."""
+    logprobs = [event.logprob or 0.0 for event in events if not event.in_prompt]
+    return sum(logprobs) / max(1, len(logprobs))
 
 
 validate_events = TypeAdapter(list[TokenEvent]).validate_python
@@ -136,6 +152,10 @@ class ModelLimits(RequestLimits):
 
     max_model_len: int
     vocab_size: int
+
+    @property
+    def max_input_tokens(self) -> int:
+        return min(self.max_model_len - 1, self.max_prompt_tokens or self.max_model_len)
 
     def check_sequences(self, field: str, count: int) -> None:
         _check_most(field, count, self.max_n, "answers", "max_n")

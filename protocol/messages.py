@@ -16,6 +16,7 @@ CAN_CANCEL = "cancel"
 CAN_PAUSE = "pause"
 CAN_RESUME = "resume"  # counts only beside the two above
 TAKES_TYPED_REQUESTS = "typed_requests"
+TAKES_ENCODINGS = "encodings"
 # What the worker adds, from what it finds in the handler.
 HAS_FORMATTERS = "formatters"
 IS_CONCURRENT = "concurrent"

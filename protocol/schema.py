@@ -11,14 +11,17 @@ from protocol.json_shape import check_shape
 from protocol.settings import JsonLimits
 
 
-def parse_json_object(body: bytes | bytearray, limits: JsonLimits) -> dict[str, Any]:
+def parse_json(body: bytes | bytearray, limits: JsonLimits) -> Any:
     """The parser refuses NaN and lone surrogates."""
     check_shape(body, limits)
     try:
-        value = pydantic_core.from_json(body[3:] if body.startswith(codecs.BOM_UTF8) else body, allow_inf_nan=False)
+        return pydantic_core.from_json(body[3:] if body.startswith(codecs.BOM_UTF8) else body, allow_inf_nan=False)
     except ValueError as error:
         raise InvalidRequest(None, f"The body is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
+
+
+def parse_json_object(body: bytes | bytearray, limits: JsonLimits) -> dict[str, Any]:
+    if not isinstance(value := parse_json(body, limits), dict):
         raise InvalidRequest(None, "The body must be a JSON object")
     return value
 
@@ -44,3 +47,12 @@ class Schema(BaseModel):
 def as_list(value: object) -> object:
     """For a field that takes one string or several."""
     return [value] if isinstance(value, str) else value
+
+
+def as_batch(value: Any) -> list[Any]:
+    """For a field that takes a text or token ids, or a list of either."""
+    is_single = not (isinstance(value, list) and value and isinstance(value[0], str | list))
+    batch: list[Any] = [value] if is_single else value
+    if not all(isinstance(one, str) or (isinstance(one, list) and set(map(type, one)) <= {int}) for one in batch):
+        raise ValueError("must be a string, a list of token ids, or a list of either")
+    return batch

@@ -80,6 +80,16 @@ class RequestLimits(Settings):
         return self.model_dump(include=set(RequestLimits.model_fields))
 
 
+class EncoderOptions(Settings):
+    """Apart from `Options`, since handlers of users' own have their own meanings for such names."""
+
+    pooling: Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"] | None = None
+    normalize: bool = True
+    auto_truncate: bool = True
+    max_batch_tokens: int = Field(1024, ge=1, le=2**20)
+    max_client_batch_size: PositiveInt = 32
+
+
 class Options(RequestLimits):
     """Keys that begin with `option.`."""
 
@@ -108,6 +118,8 @@ class Options(RequestLimits):
     task: str | None = None
     enable_streaming: Annotated[Literal["false", "true", "huggingface"], BeforeValidator(_lower)] = "false"
     enable_stateful_sessions: bool = True
+    tool_call_parser: str | None = None
+    grammar_timeout: Seconds = 10
 
     runner: Literal["auto", "kernels", "transformers"] = "auto"
     threads: int | None = Field(None, ge=1, le=1024)

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from protocol.errors import LoadError
 
 # numpy has no bfloat16, so 16-bit floats are handled as their bits.
 STORAGE_TYPES = {"BF16": np.uint16, "F16": np.uint16, "F32": np.float32}
+
+Container = TypeVar("Container")
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,13 @@ class Tensor:
         return np.asarray(np.memmap(self.path, STORAGE_TYPES[self.dtype], "r", self.offset, self.shape))
 
     def floats(self) -> Floats:
+        return self.widen(self.stored())
+
+    def widen(self, stored: NDArray[Any]) -> Floats:
+        """Any part of `stored()` as float32."""
         if self.dtype == "BF16":
-            return (self.stored().astype(np.uint32) << 16).view(np.float32)
-        return self.stored().view(np.float16 if self.dtype == "F16" else np.float32).astype(np.float32)
+            return (stored.astype(np.uint32) << 16).view(np.float32)
+        return stored.view(np.float16 if self.dtype == "F16" else np.float32).astype(np.float32)
 
 
 class Checkpoint:
@@ -56,18 +62,24 @@ class Checkpoint:
             files = {"model.safetensors"}
         else:
             files = set(self.read_json("model.safetensors.index.json").get("weight_map", {}).values())
-        return {name: tensor for file in sorted(files) for name, tensor in _list_tensors(self.folder / file).items()}
+        return {name: tensor for file in sorted(files) for name, tensor in list_tensors(self.folder / file).items()}
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
+        return self.read_json_as(dict, name)
+
+    def read_json_as(self, kind: type[Container], name: str) -> Container:
         path = self.folder / name
         try:
-            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-        except (ValueError, TypeError) as error:
-            raise LoadError(f"{path} is not a JSON object: {error}") from None
+            value = json.loads(path.read_bytes()) if path.is_file() else kind()
+        except ValueError as error:
+            raise LoadError(f"{path} is not JSON: {error}") from None
+        if not isinstance(value, kind):
+            raise LoadError(f"{path} is not a JSON {'object' if kind is dict else 'array'}")
+        return value
 
 
-def _list_tensors(path: Path) -> dict[str, Tensor]:
+def list_tensors(path: Path) -> dict[str, Tensor]:
     try:
         size = path.stat().st_size
         with path.open("rb") as file:

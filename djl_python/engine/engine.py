@@ -9,7 +9,7 @@ from djl_python.engine.kernels.team import Team
 from djl_python.engine.runners.base import Runner
 from djl_python.engine.sampler import Pick, Row, Sampler
 from djl_python.engine.scheduler import Scheduler
-from djl_python.engine.sequence import Chunk, Sequence
+from djl_python.engine.sequence import Chunk, Constraint, Sequence
 from protocol.generation import FinishReason, GenerationRequest, ModelLimits
 
 _SECONDS_BETWEEN_PROGRESS = 0.2
@@ -33,7 +33,7 @@ class Engine:
         self.runner = runner
         self.scheduler = scheduler
         self.limits = limits
-        self._eos_ids = eos_ids
+        self.eos_ids = eos_ids
         self.team = team
         self._sampler = Sampler(limits.vocab_size, team)
         self._thread = ThreadPoolExecutor(1, "engine")
@@ -46,15 +46,24 @@ class Engine:
     def is_idle(self) -> bool:
         return all(sequence.is_paused for sequence in chain(self.scheduler.running, self.scheduler.waiting))
 
-    def add(self, request: GenerationRequest) -> list[Sequence]:
+    def add(
+        self, request: GenerationRequest, constraint: Constraint | None = None, shares_prefill: bool = True
+    ) -> list[Sequence]:
+        """Without `shares_prefill` the sequences may be given different tokens before the next step."""
         self.limits.check(request)
-        sequences = [Sequence(request, index, self._eos_ids) for index in range(request.sequences)]
-        for sequence in sequences:
+        sequences = [
+            Sequence(request, index, self.eos_ids, constraint.copy() if constraint else None)
+            for index in range(request.sequences)
+        ]
+        if shares_prefill:
+            sequences[0].followers = sequences[1:]
+        for sequence in sequences[:1] if shares_prefill else sequences:
             self.scheduler.add(sequence)
         return sequences
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence early. A step in flight is still using its blocks, so they are freed on `collect`."""
+        sequence.is_removed = True
         if self._in_flight:
             self._removed.append(sequence)
         else:
@@ -62,9 +71,13 @@ class Engine:
 
     def launch(self) -> None:
         if not self._in_flight and (chunks := self.scheduler.schedule()):
-            self._chunks = chunks
-            self._rows = [Row(chunk.sequence, position + 1) for chunk in chunks for position in chunk.logit_positions]
-            self._in_flight = self._thread.submit(self._compute)
+            self._chunks, self._rows = chunks, []
+            places = [(chunk.sequence, position + 1) for chunk in chunks for position in chunk.logit_positions]
+            for source, (sequence, position) in enumerate(places):
+                self._rows.append(row := Row(sequence, position, source))
+                if sequence.followers and not row.in_prompt:
+                    self._rows += [Row(follower, position, source) for follower in sequence.followers]
+            self._in_flight = self._thread.submit(self._compute, len(places))
 
     def collect(self, on_progress: Callable[[], None] = lambda: None) -> list[Result]:
         """Wait for the step in flight, if there is one. A long step calls `on_progress` for as long as it advances."""
@@ -78,11 +91,12 @@ class Engine:
             picks = self._in_flight.result()
             for chunk in self._chunks:
                 self.scheduler.complete(chunk)
-            return [
-                self._record(row, pick)
-                for row, pick in zip(self._rows, picks, strict=True)
-                if row.sequence not in self._removed
-            ]
+            wanted = [(row, pick) for row, pick in zip(self._rows, picks, strict=True) if not row.sequence.is_removed]
+            results = [self._record(row, pick) for row, pick in wanted]
+            for chunk in self._chunks:
+                if chunk.sequence.followers and chunk.end == len(chunk.sequence.request.prompt_ids):
+                    self._fork(chunk.sequence)
+            return results
         finally:
             self._in_flight = None
             while self._removed:
@@ -96,12 +110,19 @@ class Engine:
         self._thread.shutdown()
         self.team.close()
 
-    def _compute(self) -> list[Pick | None]:
-        self.runner.forward(self._chunks, self._sampler.logits_buffer(len(self._rows)))
+    def _compute(self, logit_rows: int) -> list[Pick | None]:
+        self.runner.forward(self._chunks, self._sampler.logits_buffer(logit_rows))
         return self._sampler.sample(self._rows)
+
+    def _fork(self, leader: Sequence) -> None:
+        while leader.followers:
+            follower = leader.followers.pop()
+            follower.skip_to(len(follower.tokens))
+            if not follower.is_removed and self.scheduler.fork(leader, follower):
+                self.runner.fork(leader, follower)
 
     def _record(self, row: Row, pick: Pick | None) -> Result:
         finish_reason = row.sequence.append(pick.token) if pick and not row.in_prompt else None
         if finish_reason or not pick:
-            self._removed.append(row.sequence)
+            self.remove(row.sequence)
         return Result(row.sequence, pick, row.in_prompt, finish_reason)

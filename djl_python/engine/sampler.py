@@ -17,14 +17,22 @@ from djl_python.engine.sequence import Sequence
 
 MIN_LOGPROB = -9999.0  # JSON has no -inf
 
+_ROWS_AT_ONCE = 64
+_MOST_TIES = 32
+
 
 class Row(NamedTuple):
     sequence: Sequence
     position: int  # of the token that the logits predict
+    source: int  # its row in the buffer. They rise through a step, and a prompt's first answers share one.
 
     @property
     def in_prompt(self) -> bool:
         return self.position < len(self.sequence.request.prompt_ids)
+
+    @property
+    def is_filtered(self) -> bool:
+        return self.sequence.request.filtered_logprobs and not self.in_prompt
 
 
 class Pick(NamedTuple):
@@ -44,7 +52,9 @@ class Sampler:
         self._vocab_size = vocab_size
         self._team = team
         self._width = round_up(vocab_size, sampling.GROUP)
-        self._logits = self._adjusted = allocate(0, self._width)
+        self._logits = allocate(0, self._width)
+        self._adjusted = allocate(_ROWS_AT_ONCE, self._width)
+        self._masks = allocate(_ROWS_AT_ONCE, self._width // 8, dtype=np.uint8)
         self._candidates = sampling.Candidates(
             allocate(team.size, self._width, dtype=np.int64), *(allocate(team.size, self._width) for _ in range(3))
         )
@@ -52,49 +62,59 @@ class Sampler:
     def logits_buffer(self, rows: int) -> Floats:
         """Where a runner writes its logits. Columns past the vocabulary are padding."""
         if rows > len(self._logits):
-            self._logits, self._adjusted = allocate(2 * rows, self._width), allocate(2 * rows, self._width)
+            self._logits = allocate(2 * rows, self._width)
         return self._logits[:rows]
 
     def sample(self, rows: list[Row]) -> list[Pick | None]:
         """Pick from the buffer, or score the given token inside a prompt. None stands for logits that are broken."""
-        if not rows:
-            return []
-        logits = self._logits[: len(rows)]
-        logits[:, self._vocab_size :] = -np.inf
+        if rows:
+            self._logits[: rows[-1].source + 1, self._vocab_size :] = -np.inf
+        starts = range(0, len(rows), _ROWS_AT_ONCE)
+        return [pick for start in starts for pick in self._sample_some(rows[start : start + _ROWS_AT_ONCE])]
+
+    def _sample_some(self, rows: list[Row]) -> list[Pick | None]:
         settings = np.array([self._prepare(index, row) for index, row in enumerate(rows)], np.float64)
         tokens, normalizers = np.empty(len(rows), np.int64), np.empty(len(rows), np.float64)
-        arguments = logits, self._adjusted, settings, self._candidates, tokens, normalizers
+        arguments = self._logits, self._adjusted, self._masks, settings, self._candidates, tokens, normalizers
         self._team.run(sampling.sample, *arguments, alone=len(rows) == 1)
-        return [
-            _describe(row, logits[index, : self._vocab_size], token, normalizer) if token >= 0 else None
-            for index, (row, token, normalizer) in enumerate(
-                zip(rows, tokens.tolist(), normalizers.tolist(), strict=True)
-            )
-        ]
+        picks: list[Pick | None] = []
+        for index, (row, token, normalizer) in enumerate(zip(rows, tokens.tolist(), normalizers.tolist(), strict=True)):
+            scores = self._adjusted[index] if row.is_filtered else self._logits[row.source]
+            picks.append(_describe(row, scores[: self._vocab_size], token, normalizer) if token >= 0 else None)
+        return picks
 
     def _prepare(self, index: int, row: Row) -> tuple[float, ...]:
-        """The kernel's settings for a row, with its adjusted logits written if it needs any."""
+        """The kernel's settings for a row, with its adjusted logits and its mask written if it needs any."""
         if row.in_prompt:
-            return 0, 0, 1, 0, 1, 0, False
+            return row.source, 0, 0, 1, 0, 1, 0, False, False, False
         sequence, settings = row.sequence, row.sequence.request.sampling
         is_adjusted = bool(
             settings.logit_bias
             or settings.repetition_penalty != 1
             or settings.frequency_penalty
             or settings.presence_penalty
+            or settings.share_penalty
             or sequence.generated < sequence.request.min_new_tokens
+            or row.is_filtered
         )
         if is_adjusted:
-            self._adjusted[index] = self._logits[index]
+            self._adjusted[index] = self._logits[row.source]
             _adjust(self._adjusted[index], sequence)
-        draw = uniform(settings.seed, sequence.index, row.position)
+        if sequence.constraint:
+            allowed = np.frombuffer(sequence.constraint.allowed(), np.uint8)[: self._masks.shape[1]]
+            self._masks[index, : len(allowed)] = allowed
+        stream = (
+            (settings.seed + sequence.index, 0) if settings.seeds_each_sequence else (settings.seed, sequence.index)
+        )
         filters = settings.top_k, settings.top_p, settings.min_p, settings.typical_p
-        return settings.temperature, *filters, draw, is_adjusted
+        flags = is_adjusted, bool(sequence.constraint), row.is_filtered
+        return row.source, settings.temperature, *filters, uniform(*stream, row.position), *flags
 
 
 def _adjust(scores: Floats, sequence: Sequence) -> None:
     settings = sequence.request.sampling
-    if sequence.generated < sequence.request.min_new_tokens:
+    must_end = sequence.constraint and sequence.constraint.is_complete
+    if sequence.generated < sequence.request.min_new_tokens and not must_end:
         scores[list(sequence.ending_ids)] = -np.inf
     if settings.logit_bias:
         scores[list(settings.logit_bias)] += np.array(list(settings.logit_bias.values()), np.float32)
@@ -104,6 +124,9 @@ def _adjust(scores: Floats, sequence: Sequence) -> None:
     if sequence.generated and (settings.frequency_penalty or settings.presence_penalty):
         output, counts = np.unique(sequence.tokens[-sequence.generated :], return_counts=True)
         scores[output] -= counts * settings.frequency_penalty + settings.presence_penalty
+    if settings.share_penalty:
+        present, counts = np.unique(sequence.tokens, return_counts=True)
+        scores[present] -= counts * (settings.share_penalty / len(sequence.tokens))
 
 
 def _describe(row: Row, logits: Floats, picked: int, normalizer: float) -> Pick:
@@ -112,7 +135,12 @@ def _describe(row: Row, logits: Floats, picked: int, normalizer: float) -> Pick:
 
     best: list[int] = []
     if count := min(row.sequence.request.top_logprobs, len(logits)):
-        best = np.argpartition(logits, -count)[-count:].tolist()
+        if row.is_filtered:  # what was ruled out is not listed, and a tie is not broken
+            kept = np.flatnonzero(logits > -np.inf)
+            least = np.partition(logits[kept], -count)[-count] if len(kept) > count else -np.inf
+            best = [*kept[logits[kept] > least].tolist(), *kept[logits[kept] == least][: count + _MOST_TIES].tolist()]
+        else:
+            best = np.argpartition(logits, -count)[-count:].tolist()
         best.sort(key=lambda token: (-logits.item(token), token))
     token = row.sequence.tokens[row.position] if row.in_prompt else picked
     return Pick(token, logprob(token), [(token, logprob(token)) for token in best])

@@ -26,6 +26,19 @@ class Scheduler:
         """The sequence, at its longest, must fit the pool alone."""
         self.waiting.append(sequence)
 
+    def fork(self, leader: Sequence, follower: Sequence) -> bool:
+        """Start `follower` on the prompt that `leader` has computed: the same full blocks, and one of its own.
+
+        The caller fills that one. False if there is no room, and the follower waits its turn like any other.
+        """
+        shared = leader.blocks[: leader.computed // self.pool.block_tokens]
+        if (blocks := self.pool.acquire(shared, self._blocks_needed(follower) - len(shared))) is None:
+            self.add(follower)
+            return False
+        follower.blocks, follower.computed = blocks, leader.computed
+        self.running.insert(self.running.index(leader) + 1, follower)
+        return True
+
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self._vacate(sequence)

@@ -1,17 +1,47 @@
 """A sequence of tokens being extended, and the part of it that one step computes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, Self
 
 from protocol.generation import FinishReason, GenerationRequest
 
 
+class Constraint(Protocol):
+    """Says which tokens may come next. It allows an end only through EOS."""
+
+    @property
+    def is_complete(self) -> bool:
+        """Nothing but EOS may follow."""
+
+    @property
+    def error(self) -> str: ...
+
+    def allowed(self) -> bytes:
+        """A bit for each token, lowest first. All are clear after an error."""
+
+    def advance(self, token: int) -> None: ...
+
+    def copy(self) -> Self: ...
+
+
 class Sequence:
-    def __init__(self, request: GenerationRequest, index: int = 0, eos_ids: frozenset[int] = frozenset()) -> None:
+    def __init__(
+        self,
+        request: GenerationRequest,
+        index: int = 0,
+        eos_ids: frozenset[int] = frozenset(),
+        constraint: Constraint | None = None,
+    ) -> None:
         self.request = request
         self.index = index  # among the request's sequences
         self.tokens = list(request.prompt_ids)
-        self.ending_ids = frozenset(request.stop_ids) | (frozenset() if request.ignore_eos else eos_ids)
+        self.ending_ids = frozenset(request.stop_ids) | (
+            frozenset() if request.ignore_eos and not constraint else eos_ids
+        )
+        self.constraint = constraint
+        # The request's other sequences wait here, outside the scheduler, until this one has computed the prompt.
+        self.followers: list[Sequence] = []
+        self.is_removed = False
         self._eos_ids = eos_ids
 
         self.is_paused = False
@@ -34,6 +64,8 @@ class Sequence:
         self.tokens.append(token)
         if token in self.ending_ids:
             return "eos_token" if token in self._eos_ids else "stop_sequence"
+        if self.constraint:
+            self.constraint.advance(token)
         return "length" if self.generated >= self.request.max_new_tokens else None
 
     def skip_to(self, position: int) -> None:

@@ -1,6 +1,5 @@
 """The bodies that the built-in handler takes: LMI's own, a conversation, and Bedrock's."""
 
-from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field, PositiveInt
@@ -8,6 +7,8 @@ from pydantic import AliasChoices, Field, PositiveInt
 from djl_python.request_io import TextInput
 from protocol import generation
 from protocol.errors import InvalidRequest
+from protocol.grammar import Constraints
+from protocol.model_info import ModelInfo
 from protocol.schema import Schema
 from protocol.text.chat import Conversation
 
@@ -16,6 +17,7 @@ _REST_OF_THE_CONTEXT = 2**31
 _SHARED_WITH_CHAT = (
     *("top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "n", "logit_bias", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *Constraints.model_fields,
 )
 
 
@@ -49,18 +51,36 @@ def read_prompt(fields: dict[str, Any]) -> TextInput:
     return TextInput(input_text=body.inputs, parameters=parameters | {"stream": body.stream})
 
 
-def read_chat(fields: dict[str, Any], render: Callable[[Conversation], str], configured_format: object) -> TextInput:
+def read_chat(fields: dict[str, Any], model: ModelInfo | None, tokenizer: Any, configured_format: object) -> TextInput:
+    """`model` is our engine's. Another backend has only transformers' `tokenizer`."""
     conversation, body = Conversation.read(fields), _Chat.parse(fields)
-    if fields.get("response_format") not in (None, {"type": "text"}):
-        raise InvalidRequest("response_format", "is not supported")
+    grammar = Constraints.parse(fields).to_grammar()
+    if not model and (grammar or conversation.tools):
+        raise InvalidRequest(grammar.field if grammar else "tools", "is not supported by this handler")
     streamed = "sse_chat" if configured_format in ("sse", "sse_chat") else "jsonlines_chat"
     return TextInput(
-        input_text=render(conversation),
+        input_text=model.render_chat(conversation) if model else _render_with(tokenizer, conversation),
         parameters=body.model_dump()
         | {name: fields[name] for name in _SHARED_WITH_CHAT if fields.get(name) is not None},
         server_parameters={"add_special_tokens": False},
         is_chat=True,
+        tool_use=conversation.plan(model.chat_template.tool_format, grammar) if model else None,
         output_formatter=None if callable(configured_format) else streamed if body.stream else "json_chat",
+    )
+
+
+def _render_with(tokenizer: Any, conversation: Conversation) -> str:
+    if tokenizer is None:
+        raise InvalidRequest("messages", "the handler has no tokenizer to render a conversation with")
+    continues = conversation.continue_final_message
+    ending = {
+        "add_generation_prompt": conversation.add_generation_prompt and not continues,
+        "continue_final_message": continues,
+    }
+    return str(
+        tokenizer.apply_chat_template(
+            conversation.as_dicts(), tokenize=False, **conversation.chat_template_kwargs | ending
+        )
     )
 
 

@@ -25,15 +25,7 @@ def is_streamed_out(output: TextGenerationOutput) -> bool:
 
 
 def chat_completion(output: TextGenerationOutput) -> dict[str, Any]:
-    choices = [
-        {
-            "index": index,
-            "message": {"role": "assistant", "content": sequence.text},
-            "logprobs": _logprobs(output, sequence, range(len(sequence.tokens))),
-            "finish_reason": sequence.finish_reason,
-        }
-        for index, sequence in sorted(output.sequences.items())
-    ]
+    choices = [_whole_choice(output, index, sequence) for index, sequence in sorted(output.sequences.items())]
     prompt, generated = output.count_prompt_tokens(), sum(len(each.tokens) for each in output.sequences.values())
     usage = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
     return _envelope(output, "chat.completion") | {"choices": choices, "usage": usage}
@@ -44,13 +36,31 @@ def next_chat_chunk(output: TextGenerationOutput) -> dict[str, Any] | None:
     token, index, is_first, is_last = sequence.get_next_token()
     if token is None:
         return None
+    delta, reason = {"content": token.text}, sequence.finish_reason if is_last else None
+    if tool_use := output.input.tool_use:
+        reader = sequence.tool_reader = sequence.tool_reader or tool_use.reader(_id_seed(output, 0))
+        delta = reader.finish(token.text) if is_last else reader.push(token.text)
+        reason = tool_use.finish_reason(reader, reason)
     choice = {
         "index": 0,
-        "delta": {"content": token.text} | ({"role": "assistant"} if is_first else {}),
+        "delta": delta | ({"role": "assistant"} if is_first else {}),
         "logprobs": _logprobs(output, sequence, range(index, index + 1)),
-        "finish_reason": sequence.finish_reason if is_last else None,
+        "finish_reason": reason,
     }
     return _envelope(output, "chat.completion.chunk") | {"choices": [choice]}
+
+
+def _whole_choice(output: TextGenerationOutput, index: int, sequence: Sequence) -> dict[str, Any]:
+    said, reason = {"content": sequence.text}, sequence.finish_reason
+    if tool_use := output.input.tool_use:
+        (reader := tool_use.reader(_id_seed(output, index))).finish(sequence.text)
+        said, reason = reader.message(), tool_use.finish_reason(reader, reason)
+    logprobs = _logprobs(output, sequence, range(len(sequence.tokens)))
+    return {"index": index, "message": {"role": "assistant"} | said, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _id_seed(output: TextGenerationOutput, index: int) -> str:
+    return f"{output.input.client_request_id} {output.created} {output.prompt_token_count} {index}"
 
 
 def _envelope(output: TextGenerationOutput, kind: str) -> dict[str, Any]:

@@ -78,7 +78,7 @@ def _call_with_response(function: Callable[..., Any], output: TextGenerationOutp
 def _as_openai(output: TextGenerationOutput, reply: dict[str, Any]) -> dict[str, Any]:
     is_chat = output.input.is_chat
     for choice in reply["choices"]:
-        if choice["finish_reason"] not in (None, "length"):
+        if choice["finish_reason"] not in (None, "length", "tool_calls"):
             choice["finish_reason"] = "stop"
         if not is_chat:
             choice["text"] = (choice.pop("message", None) or choice.pop("delta"))["content"]

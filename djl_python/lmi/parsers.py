@@ -1,4 +1,4 @@
-"""Threads that read new requests, so that a long prompt stalls no step."""
+"""Threads that prepare new requests, so that a long prompt, a slow formatter or a large grammar stalls no step."""
 
 import threading
 import time
@@ -14,10 +14,11 @@ _THREADS = 2
 
 
 class Parsers:
-    """They run users' input formatters. One that never returns fails its request, and its thread is replaced."""
+    """Work that passes the timeout fails its request, and its thread is replaced."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, option: str) -> None:
         self._timeout = timeout
+        self._option = option  # that sets it
         self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
         self._deadlines: dict[Future[Any], float] = {}  # of the running ones
         for _ in range(_THREADS):
@@ -31,7 +32,7 @@ class Parsers:
     def fail_overdue(self) -> None:
         for future, deadline in self._deadlines.copy().items():
             if time.monotonic() > deadline and self._claim(future):
-                future.set_exception(TimeoutError(f"It took more than {self._timeout:g} s (option.predict_timeout)"))
+                future.set_exception(TimeoutError(f"It took more than {self._timeout:g} s ({self._option})"))
                 self._start_thread()
 
     def _start_thread(self) -> None:

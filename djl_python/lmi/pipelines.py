@@ -12,12 +12,12 @@ from djl_python.encode_decode import encode
 from djl_python.errors import explain, status_of
 from djl_python.input_parser import ParsedInput
 from djl_python.inputs import Input
+from djl_python.lmi.answers import join_answers
 from djl_python.lmi.tasks import GENERATION, SEQUENCE_TO_SEQUENCE
 from djl_python.outputs import Output
 from djl_python.properties_manager.properties import Properties
 from djl_python.request import Request
 from djl_python.streaming_utils import StreamingUtils
-from protocol.batch import reply_header_key
 from protocol.errors import LoadError
 from protocol.resources import cpu_budget
 
@@ -71,14 +71,7 @@ def answer_with_pipeline(pipeline: Any, configs: Properties, parsed: ParsedInput
         Output().error(parsed.errors[position]) if position in parsed.errors else _encode(results[position], item)
         for position, item in enumerate(parsed.batch)
     ]
-    if not is_batch:
-        return answers[0]
-    output = Output()
-    for position, answer in enumerate(answers):
-        output.add(answer.content.value_at(0), "data", position)
-        for name, value in (answer.properties | {"status": answer.code}).items():
-            output.add_property(reply_header_key(position, name), value)
-    return output
+    return join_answers(answers, is_batch)
 
 
 def _run_grouped(pipeline: Any, configs: Properties, requests: dict[int, Request]) -> dict[int, Any]:

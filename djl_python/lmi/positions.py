@@ -4,13 +4,18 @@ import contextlib
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from djl_python.input_parser import describe_parse_error
 from djl_python.lmi.parsers import Parsers
-from djl_python.lmi.replies import Replier
+from djl_python.lmi.replies import Replier, TypedReplier
 from djl_python.rolling_batch.rolling_batch import Item, failed_item, unfinished
 from djl_python.text.generator import Generation, Generator
+from djl_python.text.grammars import Matcher
+from protocol.errors import InvalidRequest
 from protocol.journal import Journal
+from protocol.settings import Options
 
 # How long a step waits for new requests to be parsed. A slower parse joins a later step.
 _PARSE_WAIT_WHILE_BUSY = 0.002
@@ -24,14 +29,16 @@ Parsed = Future[Replier | Item]
 class _Position:
     parsed: Parsed
     journal: Journal | None  # what it has delivered elsewhere; None if the frontend keeps no journal
+    compiled: Future[Matcher] | None = None  # its grammar
     started: tuple[Replier, Generation] | None = None
     ending: Item | None = None  # the last item, if it does not come from the engine
 
 
 class Positions:
-    def __init__(self, generator: Generator, parsers: Parsers) -> None:
+    def __init__(self, generator: Generator, options: Options) -> None:
+        self.parsers = Parsers(options.predict_timeout, "option.predict_timeout")
+        self._compilers = Parsers(options.grammar_timeout, "option.grammar_timeout")
         self._generator = generator
-        self._parsers = parsers
         self._positions: list[_Position] = []
 
     def __len__(self) -> int:
@@ -71,37 +78,41 @@ class Positions:
 
     def _start_parsed(self, newcomers: list[Parsed]) -> None:
         unstarted = [position for position in self._positions if not (position.started or position.ending)]
-        self._parsers.fail_overdue()
-        if self._generator.engine.is_idle:
-            wait(newcomers or [position.parsed for position in unstarted], _PARSE_WAIT_WHILE_IDLE)
-        elif newcomers:
-            wait(newcomers, _PARSE_WAIT_WHILE_BUSY)
+        for threads in (self.parsers, self._compilers):
+            threads.fail_overdue()
+        is_idle = self._generator.engine.is_idle
+        patience = _PARSE_WAIT_WHILE_IDLE if is_idle else _PARSE_WAIT_WHILE_BUSY
+        if is_idle or newcomers:
+            pending: list[Future[Any]] = [position.compiled or position.parsed for position in unstarted]
+            wait(newcomers or pending, patience)
         for position in unstarted:
-            if not position.parsed.done():
-                continue
             try:
-                parsed = position.parsed.result()
-                if isinstance(parsed, dict):
-                    position.ending = parsed
-                else:
-                    self._start(position, parsed)
+                if position.parsed.done():
+                    self._start_if_compiled(position, position.parsed.result(), patience)
             except Exception as error:
-                self._end(position, failed_item(describe_parse_error(error)))
+                self._end(position, _refusal(position, error))
 
-    def _start(self, position: _Position, replier: Replier) -> None:
-        if position.journal:
-            replier.keep_journal(position.journal.memo)
-        position.started = replier, (generation := self._generator.start(replier.request))
-        if position.journal and (delivered := position.journal.read_events()):
-            self._generator.fast_forward(generation, delivered)
-            # A formatter's state follows from the tokens that it has seen. The client already has this output.
-            if "error" in (item := replier.render(delivered)):
-                self._end(position, item)
-        position.journal = None
+    def _start_if_compiled(self, position: _Position, parsed: Replier | Item, patience: float) -> None:
+        if isinstance(parsed, dict):
+            position.ending = parsed
+            return
+        if position.journal and not position.compiled:
+            parsed.keep_journal(position.journal.memo)
+        if (grammar := parsed.request.grammar) and not position.compiled:
+            position.compiled = self._compilers.submit(partial(self._generator.grammars.compile, grammar))
+            wait([position.compiled], patience)
+        if position.compiled and not position.compiled.done():
+            return
+        constraint = position.compiled.result() if position.compiled else None
+        delivered, position.journal = position.journal.read_events() if position.journal else [], None
+        position.started = parsed, self._generator.start(parsed.request, constraint, delivered)
+        # A formatter's state follows from the tokens that it has seen. The client already has this output.
+        if delivered and "error" in (item := parsed.render(delivered)):
+            self._end(position, item)
 
     def _end(self, position: _Position, ending: Item) -> Item:
         position.ending = ending
-        position.parsed.cancel()
+        (position.compiled or position.parsed).cancel()
         if position.started:
             self._generator.cancel(position.started[1])
         return ending
@@ -117,3 +128,13 @@ class Positions:
         if "error" in item:
             return self._end(position, item)
         return item | {"last": not generation.unfinished, "tokens": sum(not event.in_prompt for event in events)}
+
+
+def _refusal(position: _Position, error: Exception) -> Item:
+    """For a typed request, bad input is 400 and begins with its field. LMI's is 424."""
+    replier = position.parsed.result() if position.compiled else None
+    if isinstance(error, TimeoutError) and replier and not isinstance(replier, dict) and replier.request.grammar:
+        error = InvalidRequest(replier.request.grammar.field, f"cannot be compiled: {error}")
+    if isinstance(replier, TypedReplier) and isinstance(error, InvalidRequest):
+        return failed_item(str(error), 400)
+    return failed_item(describe_parse_error(error))

@@ -6,6 +6,7 @@ import logging
 from djl_python.request import Request
 from protocol.errors import InvalidRequest, shorten
 from protocol.generation import GenerationRequest, ModelLimits
+from protocol.grammar import Constraints
 from protocol.lmi import Parameters
 from protocol.text.tokenizer import Tokenizer
 
@@ -17,9 +18,11 @@ _KNOWN = {*Parameters.model_fields, "stop", "ignore_eos"}
 
 def to_generation_request(request: Request, tokenizer: Tokenizer, limits: ModelLimits) -> GenerationRequest:
     """Check the input, and write its parameters back in their checked form, for formatters to read."""
-    text_input = request.request_input
+    text_input, tool_use = request.request_input, request.request_input.tool_use
     parameters = Parameters.parse(text_input.parameters | request.parameters)
-    text_input.parameters |= parameters.model_dump(include=set(text_input.parameters), exclude_unset=True)
+    text_input.parameters |= parameters.model_dump(
+        include=text_input.parameters.keys() - Constraints.model_fields.keys(), exclude_unset=True
+    )
     if unknown := sorted(map(str, text_input.parameters.keys() - _KNOWN)):
         _warn_once(shorten(repr(unknown)))
     if parameters.num_beams > 1:
@@ -45,7 +48,8 @@ def to_generation_request(request: Request, tokenizer: Tokenizer, limits: ModelL
         ignore_eos=parameters.ignore_eos_token,
         stop_strings=parameters.stop_sequences,
         keep_stop_string=parameters.include_stop_str_in_output,
-        skip_special_tokens=parameters.skip_special_tokens,
+        skip_special_tokens=parameters.skip_special_tokens and not tool_use,
+        grammar=tool_use.grammar if tool_use else parameters.to_grammar(),
         top_logprobs=parameters.top_n_tokens,
         score_prompt=parameters.decoder_input_details,
         tenant=text_input.tenant,

@@ -1,39 +1,43 @@
 """Which task a model is for, and whether the built-in handler rolls it or gives it to a pipeline."""
 
-from typing import Any
-
+from djl_python.engine.checkpoint import Checkpoint
 from protocol.errors import LoadError
 from protocol.settings import Options
 
 GENERATION, SEQUENCE_TO_SEQUENCE = "text-generation", "text2text-generation"
+EMBEDDING, CLASSIFICATION, FEATURES = "text-embedding", "text-classification", "feature-extraction"
 
 _TASK_BY_ENDING = {
     "ForCausalLM": GENERATION,
     "LMHeadModel": GENERATION,
     "ForConditionalGeneration": SEQUENCE_TO_SEQUENCE,
-    "ForSequenceClassification": "text-classification",
+    "ForSequenceClassification": CLASSIFICATION,
     "ForTokenClassification": "token-classification",
     "ForQuestionAnswering": "question-answering",
     "ForMaskedLM": "fill-mask",
     "ForImageClassification": "image-classification",
     "ForObjectDetection": "object-detection",
-    "Model": "feature-extraction",
+    "Model": FEATURES,
 }
 
 
-def choose_task(options: Options, config: dict[str, Any]) -> str:
+def choose_task(options: Options, checkpoint: Checkpoint) -> str:
     if options.task:
-        return options.task
+        is_embedding = options.task == "sentence-similarity" or (options.task == FEATURES and options.async_mode)
+        return EMBEDDING if is_embedding else options.task
+    config = checkpoint.config
     architecture = (config.get("architectures") or ["ForCausalLM"])[0]
     task = next((task for ending, task in _TASK_BY_ENDING.items() if architecture.endswith(ending)), None)
+    if task != CLASSIFICATION and (checkpoint.folder / "modules.json").is_file():  # saved by sentence-transformers
+        return EMBEDDING
     if task is None:
         raise LoadError(f"The task of a {architecture} is not known; set option.task")
     return GENERATION if task == SEQUENCE_TO_SEQUENCE and not config.get("is_encoder_decoder") else task
 
 
-def uses_engine(options: Options, config: dict[str, Any]) -> bool:
+def uses_engine(options: Options, checkpoint: Checkpoint) -> bool:
     """Text generation rolls, unless the file asks for DJL's plain or streaming calls."""
-    if choose_task(options, config) != GENERATION:
+    if choose_task(options, checkpoint) != GENERATION:
         return False
     if options.async_mode or options.is_rolling:
         return True

@@ -8,7 +8,6 @@ from typing import Any
 
 from djl_python.hub import locate_model
 from djl_python.inputs import Input
-from djl_python.lmi.parsers import Parsers
 from djl_python.lmi.positions import Parsed, Positions
 from djl_python.lmi.replies import FormattedReplier, Replier, TypedReplier
 from djl_python.lmi.schema import to_generation_request
@@ -21,7 +20,6 @@ from djl_python.utils import add_items
 from protocol import batch
 from protocol.generation import GenerationRequest
 from protocol.journal import decode_journals
-from protocol.text.chat import Conversation
 
 
 class EngineRollingBatch(RollingBatch):
@@ -31,8 +29,7 @@ class EngineRollingBatch(RollingBatch):
         super().__init__(Properties.parse(properties | {"model_id": str(model_id_or_path)}, "option."))
         self.folder = locate_model(Path(self.configs.model_dir or "."), self.configs)
         self.generator, self.info = load_generator(self.folder, self.configs)
-        self._parsers = Parsers(self.configs.predict_timeout)
-        self.positions = Positions(self.generator, self._parsers)
+        self.positions = Positions(self.generator, self.configs)
         self._reported = 0, 0
 
     def step(self, inputs: Input, parse: Callable[[Input], Request | Item]) -> Output:
@@ -63,17 +60,14 @@ class EngineRollingBatch(RollingBatch):
         return items
 
     def preprocess_requests(self, requests: list[Request]) -> list[Parsed]:
-        return [self._parsers.submit(partial(self._prepare, request)) for request in requests]
+        return [self.positions.parsers.submit(partial(self._prepare, request)) for request in requests]
 
     def parse_later(self, parse: Callable[[Input], Request | Item], item: Input) -> Parsed:
-        return self._parsers.submit(lambda: self._prepare(parse(item)))
+        return self.positions.parsers.submit(lambda: self._prepare(parse(item)))
 
     def reset(self) -> None:
         super().reset()
         self.positions.reset()
-
-    def render_chat(self, conversation: Conversation) -> str:
-        return self.info.render_chat(conversation)
 
     def get_tokenizer(self) -> Any:
         from transformers import AutoTokenizer

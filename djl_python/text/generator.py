@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 from djl_python.engine.engine import Engine, Result
 from djl_python.engine.sampler import Pick
-from djl_python.engine.sequence import Sequence
+from djl_python.engine.sequence import Constraint, Sequence
 from djl_python.progress import report_progress
+from djl_python.text.grammars import Grammars
 from djl_python.text.transcript import Transcript
 from protocol.generation import GenerationRequest, TokenEvent
 from protocol.text.tokenizer import Tokenizer
@@ -32,18 +33,22 @@ class Generator:
     def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
         self.engine = engine
         self.tokenizer = tokenizer
+        self.grammars = Grammars(tokenizer, engine.limits.vocab_size, engine.eos_ids)
         self._owners: dict[Sequence, Generation] = {}
 
-    def start(self, request: GenerationRequest) -> Generation:
-        sequences = self.engine.add(request)
+    def start(
+        self, request: GenerationRequest, constraint: Constraint | None, delivered: list[TokenEvent]
+    ) -> Generation:
+        """`delivered` are the events that another worker has already sent."""
+        sequences = self.engine.add(request, constraint, shares_prefill=all(event.in_prompt for event in delivered))
         generation = Generation({each: Transcript(self.tokenizer, request, each.index) for each in sequences})
         self._owners |= dict.fromkeys(sequences, generation)
         if request.score_prompt:
             generation.events.append(generation.unfinished[sequences[0]].prompt_event(request.prompt_ids[0]))
+        self._fast_forward(generation, delivered)
         return generation
 
-    def fast_forward(self, generation: Generation, delivered: list[TokenEvent]) -> None:
-        """Bring a generation that has just started to where another worker left it."""
+    def _fast_forward(self, generation: Generation, delivered: list[TokenEvent]) -> None:
         by_index = {sequence.index: (sequence, transcript) for sequence, transcript in generation.unfinished.items()}
         scored = [event for event in delivered if event.in_prompt]
         if scored:
@@ -73,7 +78,11 @@ class Generator:
     def _transcribe(self, result: Result, generation: Generation) -> None:
         transcript = generation.unfinished[result.sequence]
         if result.pick is None:
-            generation.error = "No token can be picked: the model's logits are NaN, or every token is ruled out"
+            fault = result.sequence.constraint.error if result.sequence.constraint else ""
+            cause = (
+                f"the grammar failed: {fault}" if fault else "the model's logits are NaN, or every token is ruled out"
+            )
+            generation.error = f"No token can be picked: {cause}"
             self.cancel(generation)
         elif result.in_prompt:
             generation.events.append(transcript.prompt_event(result.pick.token, result.pick))

@@ -22,14 +22,16 @@ def load_generator(folder: Path, options: Options) -> tuple[Generator, ModelInfo
     checkpoint = Checkpoint(folder)
     described = options.request_limits() | {
         "sampling_defaults": _sampling_defaults(checkpoint),
+        "default_max_tokens": checkpoint.generation_config.get("max_new_tokens"),
+        "takes_grammars": True,
         "chat_template": _chat_template(checkpoint, options),
     }
-    tokenizer = _load_tokenizer(checkpoint.folder, options.trust_remote_code)
+    tokenizer = load_tokenizer(checkpoint.folder, options.trust_remote_code)
     engine = load_engine(checkpoint, options, report_progress)
     return Generator(engine, tokenizer), ModelInfo.model_validate(engine.limits.model_dump() | described)
 
 
-def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
     try:
         if (folder / "tokenizer.json").is_file():
             return Tokenizer((folder / "tokenizer.json").read_bytes())
@@ -58,7 +60,7 @@ def _chat_template(checkpoint: Checkpoint, options: Options) -> ChatTemplate:
         except (OSError, ValueError) as error:
             raise LoadError(f"Cannot read the chat template (option.chat_template): {error}") from None
     named = {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
-    return ChatTemplate(source=source, special_tokens=named)
+    return ChatTemplate(source=source, special_tokens=named, tool_call_parser=(options.tool_call_parser or "").lower())
 
 
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:

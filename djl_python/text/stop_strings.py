@@ -2,7 +2,9 @@
 
 
 class StopStrings:
-    def __init__(self, stops: list[str], keep: bool) -> None:
+    def __init__(self, stops: list[str], keep: bool, only_at_ends: bool = False) -> None:
+        """With `only_at_ends`, a stop string counts only where a piece ends."""
+        self._only_at_ends = only_at_ends
         self._stops = stops
         self._keep = keep
         self._tail = ""  # the end of the text so far, where it may be the start of a stop string
@@ -13,7 +15,7 @@ class StopStrings:
             return piece, False
         text, sent = self._tail + piece, len(self._tail) if self._keep else 0
         # The match that ends first wins, so the result does not depend on how the text was cut into pieces.
-        if matches := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
+        if matches := [(start + len(stop), start) for stop in self._stops if (start := self._find(text, stop)) >= 0]:
             end, start = min(matches)
             self._tail = ""
             return text[sent : end if self._keep else start], True
@@ -24,6 +26,9 @@ class StopStrings:
     def flush(self) -> str:
         """The text still held back when the answer ends for another reason."""
         return "" if self._keep else self._tail
+
+    def _find(self, text: str, stop: str) -> int:
+        return text.find(stop, max(0, len(text) - len(stop)) if self._only_at_ends else 0)
 
 
 def _start_of_partial_match(text: str, stop: str) -> int:

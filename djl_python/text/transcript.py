@@ -18,7 +18,7 @@ class Transcript:
         context = [token for token in request.prompt_ids[-_CONTEXT_TOKENS:] if token not in self._skipped]
         self._answer = Detokenizer(tokenizer, context)
         self._prompt = Detokenizer(tokenizer, [])
-        self._stops = StopStrings(request.stop_strings, request.keep_stop_string)
+        self._stops = StopStrings(request.stop_strings, request.keep_stop_string, request.stops_only_at_token_ends)
         self._generated = 0
 
     def prompt_event(self, token: int, pick: Pick | None = None) -> TokenEvent:
@@ -39,7 +39,10 @@ class Transcript:
             text += self._answer.flush()
 
         if self._generated >= self._request.min_new_tokens:
-            text, is_stopped = self._stops.push(text)
+            if self._request.stops_only_at_token_ends and self._request.keep_stop_string:
+                is_stopped = self._stops.push(piece)[1]  # so a skipped token's own text can be a stop string too
+            else:
+                text, is_stopped = self._stops.push(text)
             finish_reason = "stop_sequence" if is_stopped else finish_reason
         if finish_reason:
             text += self._stops.flush()

@@ -68,7 +68,10 @@ class Intake:
         return max(1, self._cpus // max(1, sum(batcher.load > 0 for batcher in self.batchers)))
 
     def put(self, job: Job) -> None:
-        self.queue.put(job, Patience(self.options.predict_timeout, "option.predict_timeout"))
+        self.queue.put(
+            job,
+            Patience(self.options.predict_timeout, "option.predict_timeout", lambda: job.is_patient and self.takers),
+        )
 
     def put_back(self, jobs: list[Job], running: list[Job], cause: Failure) -> None:
         """Interrupted jobs go first, in their old order. Any of those that were `running` may be to blame."""

@@ -14,6 +14,7 @@ from frontend.job import Job
 class Patience(NamedTuple):
     seconds: float
     option: str  # the one that sets it
+    is_renewed: Callable[[], object] = lambda: False
 
 
 class _Wait(NamedTuple):
@@ -35,17 +36,21 @@ class JobQueue:
     def longest_wait(self) -> float:
         return time.monotonic() - next(iter(self._waits.values())).since if self._waits else 0
 
+    @property
+    def first(self) -> Job | None:
+        return next(iter(self._waits), None)
+
     def put(self, job: Job, patience: Patience, in_front: bool = False) -> None:
-        deadline = asyncio.get_running_loop().call_later(patience.seconds, _expire, job, patience)
-        self._waits[job] = _Wait(time.monotonic(), deadline)
+        self._waits[job] = _Wait(time.monotonic(), self._set_deadline(job, patience))
         self._waits.move_to_end(job, last=not in_front)
         job.on_end, job.on_catch_up = partial(self._remove, job), None
         self._on_change()
 
-    def take(self, limit: int) -> list[Job]:
+    def take(self, limit: int, is_wanted: Callable[[Job], bool] = lambda job: True) -> list[Job]:
+        """From the front, up to the first that is not wanted."""
         jobs: list[Job] = []
-        while self._waits and len(jobs) < limit:
-            jobs.append(job := next(iter(self._waits)))
+        while len(jobs) < limit and (job := self.first) and is_wanted(job):
+            jobs.append(job)
             job.started_at = job.started_at or time.monotonic()
             self._remove(job)
         return jobs
@@ -60,6 +65,11 @@ class JobQueue:
         job.on_end = None
         self._on_change()
 
+    def _set_deadline(self, job: Job, patience: Patience) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(patience.seconds, self._expire, job, patience)
 
-def _expire(job: Job, patience: Patience) -> None:
-    job.end(WaitedTooLong(f"The request waited {patience.seconds:g} s ({patience.option}) and got no place"))
+    def _expire(self, job: Job, patience: Patience) -> None:
+        if patience.is_renewed():
+            self._waits[job] = self._waits[job]._replace(deadline=self._set_deadline(job, patience))
+        else:
+            job.end(WaitedTooLong(f"The request waited {patience.seconds:g} s ({patience.option}) and got no place"))

@@ -19,34 +19,38 @@ class PlainCalls(Batcher):
     def __init__(self, capacity: int, intake: Intake, delay: float) -> None:
         super().__init__(capacity, intake)
         self._delay = delay
-        self._jobs: list[Job] = []
+        self.jobs: list[Job] = []
 
     @property
     def load(self) -> int:
-        return self.capacity if self._jobs else 0  # nothing can join a call in flight
+        return self.capacity if self.jobs else 0  # nothing can join a call in flight
 
     async def run(self, worker: Worker) -> None:
-        intake, queue = self.intake, self.intake.queue
+        intake = self.intake
         while True:
-            await intake.until(lambda: queue and self in intake.takers)
-            if len(queue) < self.capacity:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(self._delay - queue.longest_wait):
-                        await intake.until(lambda: not 0 < len(queue) < self.capacity)
-            self._jobs = queue.take(self.capacity if self in intake.takers else 0)
-            if self._jobs and self.capacity > 1:
-                intake.metrics.observe_dynamic_batch(len(self._jobs))
-            if len(self._jobs) == 1:
-                await _relay(self._jobs[0], worker, intake.hang_timeout)
-            elif self._jobs:
-                _distribute(await worker.call(*_join(self._jobs), intake.hang_timeout), self._jobs)
-            self.finished += len(self._jobs)
-            self._jobs = []
+            await intake.until(lambda: intake.waiting and self in intake.takers)
+            await self.serve_next(worker)
+            self.finished += len(self.jobs)
+            self.jobs = []
             intake.notify()
 
+    async def serve_next(self, worker: Worker) -> None:
+        intake, queue = self.intake, self.intake.queue
+        if self._delay and len(queue) < self.capacity:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._delay - queue.longest_wait):
+                    await intake.until(lambda: not 0 < len(queue) < self.capacity)
+        self.jobs = queue.take(self.capacity if self in intake.takers else 0, lambda job: not job.is_typed)
+        if self.jobs and self.capacity > 1:
+            intake.metrics.observe_dynamic_batch(len(self.jobs))
+        if len(self.jobs) == 1:
+            await _relay(self.jobs[0], worker, intake.hang_timeout)
+        elif self.jobs:
+            _distribute(await worker.call(*_join(self.jobs), intake.hang_timeout), self.jobs)
+
     def fail(self, failure: Failure) -> None:
-        while self._jobs:
-            self._jobs.pop().end(failure)
+        while self.jobs:
+            self.jobs.pop().end(failure)
 
 
 class ConcurrentCalls(Batcher):

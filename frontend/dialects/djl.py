@@ -3,16 +3,18 @@
 import json
 from typing import Any
 
+from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import Response
 
 from frontend.bodies import parse_body, read_body, work_on_body
+from frontend.config.server import ServerSettings
 from frontend.exchange import JobResponse
-from frontend.failures import BadRequest, BatchFailed, Failure, ItemFailed
+from frontend.failures import BadRequest, BatchFailed, Failure, ItemFailed, Overloaded, Unavailable, Unprocessable
 from frontend.forms import is_form, read_form
 from frontend.job import Job
 from frontend.model import ServedModel
-from frontend.operation import Operation
+from frontend.operation import Dialect, Operation
 from frontend.site import site_of
 from protocol import batch
 from protocol.errors import InvalidRequest
@@ -39,7 +41,7 @@ _SCREENED_BYTES = 2**20
 
 async def invocations(request: Request) -> Response:
     content = await read_content(request)
-    return await invoke(request, find_named_model(request, content), content)
+    return await invoke(request, site_of(request).registry.find(*read_model_fields(request, content)), content)
 
 
 async def predictions(request: Request) -> Response:
@@ -48,6 +50,29 @@ async def predictions(request: Request) -> Response:
         versions[0].check_room()  # before the body is read
     content = await read_content(request)
     return await invoke(request, registry.find(*address), content)  # found again, since a reload may have come between
+
+
+def _render_error(failure: Failure, settings: ServerSettings) -> tuple[int, dict[str, Any]]:
+    status = failure.status
+    if isinstance(failure, Unavailable):
+        status = settings.throttle_error_http_code if isinstance(failure, Overloaded) else settings.wlm_error_http_code
+    elif type(failure) in (BadRequest, Unprocessable):
+        status = settings.bad_request_http_code
+    elif type(failure) is Failure and status == 500:
+        status = settings.server_error_http_code
+    return status, error_body(failure) | {"code": status}
+
+
+class DjlError(BaseModel):
+    """The server's own errors have a `type` and a `message`, and a handler's an `error`."""
+
+    code: int | None = None
+    type: str | None = None
+    message: str | None = None
+    error: str | None = None
+
+
+DJL = Dialect("DJL", DjlError, _render_error)
 
 
 class Invocation(Schema):
@@ -60,10 +85,19 @@ class Invocation(Schema):
 
 _METHODS = "POST GET PUT PATCH DELETE"
 ROUTES = [
-    Operation(_METHODS, "/invocations", invocations, "Call the model's handler", Invocation),
-    Operation(_METHODS, "/predictions/{name}", predictions, "Call a model by name", Invocation),
-    Operation(_METHODS, "/predictions/{name}/{version}", predictions, "Call one version of a model", Invocation),
-    Operation("POST GET", "/models/{name}/invoke", predictions, "Call a model by name, as SageMaker does", Invocation),
+    Operation(DJL, _METHODS, "/invocations", invocations, "Call the model's handler", body=Invocation),
+    Operation(DJL, _METHODS, "/predictions/{name}", predictions, "Call a model by name", body=Invocation),
+    Operation(
+        DJL, _METHODS, "/predictions/{name}/{version}", predictions, "Call one version of a model", body=Invocation
+    ),
+    Operation(
+        DJL,
+        "POST GET",
+        "/models/{name}/invoke",
+        predictions,
+        "Call a model by name, as SageMaker does",
+        body=Invocation,
+    ),
 ]
 
 
@@ -81,13 +115,10 @@ async def read_content(request: Request) -> Content:
     return [(name, value) for name, value in query if name != "data" or not body] + content
 
 
-def read_model_fields(request: Request, content: Content) -> list[str | None]:
+def read_model_fields(request: Request, content: Content) -> tuple[str | None, str | None]:
     fields = {name: value.decode(errors="replace") for name, value in reversed(content) if name in _MODEL_FIELDS}
-    return [fields.get(name) or request.headers.get(name) for name in _MODEL_FIELDS]
-
-
-def find_named_model(request: Request, content: Content) -> ServedModel:
-    return site_of(request).registry.find(*read_model_fields(request, content))
+    name, version = (fields.get(key) or request.headers.get(key) for key in _MODEL_FIELDS)
+    return name, version
 
 
 async def invoke(request: Request, model: ServedModel, content: Content) -> Response:

@@ -1,9 +1,14 @@
 """Readiness, liveness and the metrics. None of them calls a worker."""
 
+from functools import partial
+from typing import Any, Literal
+
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from frontend.dialects.djl import DJL
+from frontend.dialects.framing import Shape
 from frontend.model import ServedModel
 from frontend.operation import Operation
 from frontend.site import Site, site_of
@@ -27,6 +32,11 @@ async def ping(request: Request) -> Response:
     return JSONResponse({model.name: _report(model, trouble) for model in models}, status)
 
 
+async def health(request: Request) -> Response:
+    is_ready = (await ping(request)).status_code == 200
+    return Response() if is_ready else JSONResponse({"error": "unhealthy", "error_type": "healthcheck"}, 503)
+
+
 async def live(request: Request) -> Response:
     """Loading, replacing a worker, overload and draining all pass by themselves. What fails here does not."""
     site = site_of(request)
@@ -41,10 +51,33 @@ async def metrics(request: Request) -> Response:
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
+class ModelHealth(Shape):
+    status: Literal["Healthy", "Unhealthy", "PENDING", "FAILED"]
+    error: str | None = None
+
+
+class Liveness(Shape):
+    status: Literal["Alive", "FAILED"]
+    error: str | None = None
+
+
+_probe = partial(Operation, needs_key=False, is_monitoring=True)
+_PROBES = DJL._replace(name="Health", error_shape=dict[str, Any])
 ROUTES = [
-    Operation("GET POST", "/ping", ping, "Readiness: 200 when every start-up model can serve", needs_key=False),
-    Operation("GET", "/live", live, "Liveness: 200 unless the server needs a restart", needs_key=False),
-    *(Operation("GET", path, metrics, "Metrics, as Prometheus text") for path in ("/metrics", "/server/metrics")),
+    _probe(
+        _PROBES,
+        "GET POST",
+        "/ping",
+        ping,
+        "Readiness: 200 when every start-up model can serve",
+        reply=dict[str, ModelHealth],
+    ),
+    _probe(_PROBES, "GET", "/live", live, "Liveness: 200 unless the server needs a restart", reply=Liveness),
+    *(_probe(_PROBES, "GET", path, health, "Readiness, as TGI and TEI give it") for path in ("/health", "/")),
+    *(
+        Operation(_PROBES, "GET", path, metrics, "Metrics, as Prometheus text", is_monitoring=True)
+        for path in ("/metrics", "/server/metrics")
+    ),
 ]
 
 

@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, Response
 from frontend.bodies import parse_body, read_body
 from frontend.config.model import ModelSource, WorkerCount
 from frontend.config.startup import default_name
+from frontend.dialects.djl import DJL
 from frontend.dialects.management_access import check_access, check_model_url
 from frontend.failures import BadRequest, Failure, ModelNotFound
 from frontend.model import ServedModel
@@ -24,6 +25,7 @@ from protocol.schema import Schema
 
 logger = logging.getLogger(__name__)
 
+_MANAGEMENT = DJL._replace(name="Management")
 _PAGE_SIZE = 100
 _MAX_BODY = 2**16
 _KEYS = {"min_worker": "minWorkers", "max_worker": "maxWorkers"}
@@ -134,12 +136,19 @@ def _route(
         try:
             in_body = await parse_body(request, body) if body.strip() else {}
             return await handle(request, dict(request.query_params) | in_body)
-        except InvalidRequest as error:
-            raise BadRequest(str(error)) from None
         except LoadError as error:
             raise (ModelNotFound if error.status == 404 else Failure)(str(error), error.status) from None
 
-    return Operation(methods, path, endpoint, summary, body=None if methods == "GET" else schema, query=schema)
+    return Operation(
+        _MANAGEMENT,
+        methods,
+        path,
+        endpoint,
+        summary,
+        body=None if methods == "GET" else schema,
+        query=schema,
+        reply=list[dict[str, Any]] if handle is describe else dict[str, Any],
+    )
 
 
 ROUTES = [

@@ -1,19 +1,25 @@
 """Turn a conversation into a prompt, with the model's chat template."""
 
+import contextlib
 import datetime
 import json
+import re
 from functools import cached_property
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, Self
 
 import jinja2
 import jinja2.ext
 import jinja2.sandbox
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from protocol.errors import InvalidRequest, shorten
 from protocol.schema import Schema
+from protocol.text.tool_calls import TOOL_FORMATS
+from protocol.text.tools import ToolOffer, detect_format, spell_out
 
 MAX_MESSAGES = 10_000
+
+_UNFINISHED = "ROLLSERVE_CONTINUES_HERE"
 
 
 class Message(Schema):
@@ -22,7 +28,16 @@ class Message(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
 
-    @field_validator("content", mode="before")
+    @model_validator(mode="after")
+    def _parse_arguments(self) -> Self:
+        """On the wire a call's arguments are JSON text, but templates expect the object."""
+        calls = (self.model_extra or {}).get("tool_calls")
+        for call in calls if isinstance(calls, list) else ():
+            with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        return self
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, Any]])
     @classmethod
     def _join_parts(cls, content: Any) -> Any:
         if not isinstance(content, list):
@@ -32,19 +47,22 @@ class Message(Schema):
         return "\n".join(part["text"] for part in content)
 
 
-class Conversation(Schema):
+class Conversation(ToolOffer):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     @classmethod
     def read(cls, fields: dict[str, Any]) -> "Conversation":
-        if fields.get("tools") and fields.get("tool_choice") != "none":
-            raise InvalidRequest("tools", "tool calls are not supported")
-        for name in ("continue_final_message", "chat_template"):
-            if fields.get(name):
-                raise InvalidRequest(name, "is not supported")
-        return cls.parse(fields)
+        if fields.get("chat_template"):
+            raise InvalidRequest("chat_template", "is not supported")
+        if fields.get("functions"):
+            raise InvalidRequest("functions", "is not supported; send tools instead")
+        conversation = cls.parse(fields | {"tools": None} if fields.get("tool_choice") == "none" else fields)
+        if conversation.continue_final_message and fields.get("add_generation_prompt"):
+            raise InvalidRequest("continue_final_message", "cannot be combined with add_generation_prompt")
+        return conversation
 
     def as_dicts(self) -> list[dict[str, Any]]:
         """Templates know no `developer`, which is OpenAI's newer name for `system`."""
@@ -56,16 +74,41 @@ class ChatTemplate(BaseModel):
 
     source: str | None = None
     special_tokens: dict[str, str] = {}  # as in {"bos_token": "<s>"}
+    tool_call_parser: str | None = None  # the operator's choice
+
+    @cached_property
+    def knows_tools(self) -> bool:
+        return bool(re.search(r"\btools\b", self.source or ""))
+
+    @property
+    def tool_format(self) -> str | None:
+        if self.tool_call_parser in TOOL_FORMATS:
+            return self.tool_call_parser
+        return detect_format(self.source or "") if self.knows_tools else "hermes"
 
     def render(self, conversation: Conversation) -> str:
         """The result holds its own special tokens, so the tokenizer must add none."""
         if self.source is None:
             raise InvalidRequest("messages", "the model has no chat template; set option.chat_template")
-        given = {"messages": conversation.as_dicts(), "add_generation_prompt": conversation.add_generation_prompt}
         try:
-            return self._compiled.render(self.special_tokens | conversation.chat_template_kwargs | given)
+            text = self._compiled.render(
+                self.special_tokens | conversation.chat_template_kwargs | self._given(conversation)
+            )
+            return text[: text.rindex(_UNFINISHED)] if conversation.continue_final_message else text
         except Exception as error:  # a template can raise anything on input that it did not expect
             raise InvalidRequest("messages", f"the chat template failed: {shorten(str(error), 300)}") from None
+
+    def _given(self, conversation: Conversation) -> dict[str, Any]:
+        messages = conversation.as_dicts()
+        tools = [tool.model_dump(exclude_none=True) for tool in conversation.tools]
+        if tools and not self.knows_tools:
+            messages = spell_out(messages, tools)
+        if conversation.continue_final_message:
+            messages[-1]["content"] += _UNFINISHED
+        prompts = conversation.add_generation_prompt and not conversation.continue_final_message
+        # Some templates ask whether `tools` is none, which an undefined name is not.
+        offered = tools or conversation.chat_template_kwargs.get("tools")
+        return {"messages": messages, "add_generation_prompt": prompts, "tools": offered}
 
     @cached_property
     def _compiled(self) -> jinja2.Template:

@@ -1,9 +1,23 @@
 """The model's tokenizer, through the `tokenizers` library alone."""
 
 import functools
+import itertools
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import tokenizers
+
+Side = Literal["left", "right"]
+
+
+class Span(NamedTuple):
+    """A token, and where it stands in the text's UTF-8 bytes."""
+
+    id: int
+    text: str
+    start: int
+    stop: int
+    is_added: bool  # by the tokenizer, so it stands nowhere
 
 
 class Tokenizer:
@@ -16,6 +30,8 @@ class Tokenizer:
         # Some files were saved with these on, and would cut or pad prompts silently.
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._cutting: dict[tuple[int, Side], tokenizers.Tokenizer] = {}
+        self.vocab_size: int = self._backend.get_vocab_size()
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
 
@@ -30,6 +46,41 @@ class Tokenizer:
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
+    def encode_for_encoder(self, texts: list[str], limit: int, cut: Side | None) -> tuple[list[int], list[int]]:
+        """The ids and type ids of a text or a pair. A pair loses tokens from its longer side."""
+        source = [texts[0] if len(texts) == 1 else tuple(texts)]
+        (encoding,) = self._backend.encode_batch_fast(source)
+        if cut and len(encoding) > limit:
+            (encoding,) = self._cutting_at(limit, cut).encode_batch_fast(source)
+        return encoding.ids, encoding.type_ids
+
+    def spans(self, text: str, add_special_tokens: bool = True) -> list[Span]:
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        offsets = list(itertools.accumulate((len(character.encode()) for character in text), initial=0))
+        return [
+            Span(
+                token,
+                self.name_of(token) if part is None else text[start:stop],
+                offsets[start],
+                offsets[stop],
+                part is None,
+            )
+            for token, (start, stop), part in zip(encoding.ids, encoding.offsets, encoding.sequence_ids, strict=True)
+        ]
+
+    def name_of(self, token: int) -> str:
+        """As the vocabulary spells it."""
+        return self._backend.id_to_token(token) or ""
+
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
+
+    def _cutting_at(self, limit: int, side: Side) -> tokenizers.Tokenizer:
+        """Truncation is a setting of a backend, so each kind has its own."""
+        if (limit, side) not in self._cutting:
+            backend = tokenizers.Tokenizer.from_buffer(self.definition)
+            backend.no_padding()
+            backend.enable_truncation(limit, direction=side)
+            self._cutting[limit, side] = backend
+        return self._cutting[limit, side]

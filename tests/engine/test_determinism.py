@@ -94,3 +94,24 @@ def test_prompt_scores_equal_the_logprobs_of_generation(folder, alone):
         (picks,) = generate(engine, [scored])
     assert len(picks) == len(whole)
     assert picks[117:-1] == alone[0]
+
+
+@pytest.mark.parametrize(("length", "pool"), [(64, 4096), (45, 4096), (45, 96)])
+def test_samples_that_share_a_prefill_equal_those_that_do_not(folder, length, pool):
+    def sample(engine, shares_prefill):
+        picks = {
+            sequence: [] for sequence in engine.add(request(3, length, new_tokens=6, sequences=4), None, shares_prefill)
+        }
+        most_blocks = 0
+        while not engine.is_idle:
+            for result in engine.step():
+                picks[result.sequence].append(result.pick)
+            most_blocks = max(most_blocks, engine.scheduler.pool.in_use)
+        return list(picks.values()), most_blocks
+
+    with open_engine(folder, enable_prefix_caching=False, kv_cache_tokens=pool) as engine:
+        admitted = engine.scheduler.tokens_admitted
+        shared, blocks = sample(engine, True)
+        if pool == 4096:
+            assert (engine.scheduler.tokens_admitted - admitted, blocks) == (length, length // 32 + 4)
+        assert (shared, engine.scheduler.pool.in_use) == (sample(engine, False)[0], 0)

@@ -12,8 +12,11 @@ from frontend.batching.rolling_step import Step, read_items
 from frontend.job import Job
 from protocol import batch
 from protocol.generation import GenerationRequest, Sampling, decode_events
+from protocol.grammar import Grammar
 
 OWL = {10813: 20, 116: 20, 226: 20, 227: 20, 2644: 20}  # pieces of characters that span tokens, and " cat"
+
+GRAMMARS = [None, None, Grammar(field="regex", regex="(é|🦉| cat){3}[0-9]{4}")]
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +51,8 @@ steps = st.sets(st.integers(0, 40), min_size=3)
 
 
 @settings(max_examples=60)
-@given(st.integers(0, 99), st.integers(1, 3), st.booleans(), st.integers(0, 6), steps, steps)
-def test_typed_events_are_those_of_an_undisturbed_run(service, seed, sequences, keeps, minimum, cuts, pauses):
+@given(st.integers(0, 99), st.integers(1, 3), st.booleans(), st.integers(0, 6), steps, steps, st.sampled_from(GRAMMARS))
+def test_typed_events_are_those_of_an_undisturbed_run(service, seed, sequences, keeps, minimum, cuts, pauses, grammar):
     request = GenerationRequest(
         prompt_ids=list(range(500, 512)),
         max_new_tokens=20,
@@ -60,6 +63,7 @@ def test_typed_events_are_those_of_an_undisturbed_run(service, seed, sequences, 
         keep_stop_string=keeps,
         top_logprobs=2,
         score_prompt=True,
+        grammar=grammar,
     )
     undisturbed, disturbed = (Job({}, [("data", request.encode())], is_typed=True) for _ in range(2))
     assert run(service, disturbed, cuts, pauses) == run(service, undisturbed)

@@ -26,7 +26,7 @@ def pick(rows, eos_ids=frozenset(), **fields):
             GenerationRequest(prompt_ids=PROMPT, max_new_tokens=9, sampling=sampling, **fields), 0, eos_ids
         )
         sequence.tokens += OUTPUT
-        targets.append(Row(sequence, len(sequence.tokens)))
+        targets.append(Row(sequence, len(sequence.tokens), index))
     return SAMPLER.sample(targets)
 
 

@@ -41,9 +41,9 @@ def test_every_route_but_health_needs_the_key(server, tiny_folder, authorization
             for method in route.methods:
                 reply = http.request(method, re.sub(r"{\w+}", tiny_folder.name, route.path_format))
                 if (reply.status_code, reply.headers.get("www-authenticate")) != (401, "Bearer"):
-                    open_paths.add(route.path)
+                    open_paths.add((method.replace("HEAD", "GET"), route.path))
         assert http.get("/no/such/route").status_code == 401
-    assert open_paths == {"/ping", "/live"}
+    assert open_paths == {("POST", "/ping"), *(("GET", path) for path in ("/ping", "/live", "/health", "/"))}
 
 
 def test_openais_client_with_either_key_and_a_wrong_one(server):

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import transformers
+from huggingface_hub import InferenceClient
 
 from tests.support import GPT2, SMOL, Server, in_parallel, json_lines, sse_events, write_model
 
@@ -217,12 +218,18 @@ def test_a_task_from_the_architecture(server, register):
         "/invocations", content="inputs\ngood\nbad", headers={"Content-Type": "text/csv", "Accept": "text/csv"}
     )
     assert [line.split(",")[0] for line in reply.text.split()] == ["label", "POSITIVE", "NEGATIVE"]
+    (expected,) = server.invoke({"inputs": "So so"}).json()
+    best, other = InferenceClient(server.url).text_classification("So so")
+    assert (best.label, best.score, other.score) == pytest.approx(
+        (expected["label"], expected["score"], 1 - best.score), abs=1e-5
+    )
 
 
 def test_a_named_task_and_an_unknown_one(server, register):
     assert "option.task=juggling" in register(model_id=SENTIMENT, task="juggling").json()["message"]
     assert register(model_id=SENTIMENT, task="feature-extraction").is_success
     assert len(server.invoke({"inputs": "a"}).json()[0][0]) == 768
+    assert len(server.http.post("/embed", json={"inputs": "a"}).json()[0]) == 768
 
 
 def test_an_encoder_decoder_model(server, register, tmp_path, gpt2_folder):

@@ -63,6 +63,11 @@ def test_distilgpt2_up_to_the_end_of_its_context():
         assert [at_limit.json()["details"][key] for key in ("generated_tokens", "finish_reason")] == [1, "length"]
         assert (over.status_code, "1100" in over.text, "1024" in over.text) == (424, True, True)
 
+        twins = server.http.post(
+            "/v1/completions", json={"prompt": "The recipe needs", "n": 2, "temperature": 0}
+        ).json()
+        assert twins["choices"][0]["text"] == twins["choices"][1]["text"]  # each got a cache of its own
+
         # These two ids are the bytes of U+2028, at which some clients split lines.
         bias = {"logit_bias": {447: 100, 101: 99}, "frequency_penalty": 2, "max_new_tokens": 40}
         streamed = server.invoke({"inputs": "A", "parameters": bias, "stream": True})

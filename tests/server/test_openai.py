@@ -1,5 +1,7 @@
 """`/v1/completions` and `/v1/models`, through OpenAI's own client."""
 
+import statistics
+
 import openai
 import pytest
 
@@ -132,7 +134,7 @@ BAD_FIELDS = [
     {"stop_token_ids": [-1]},
     {"stop": [""]},
     {"n": 0},
-    {"best_of": 3},
+    {"best_of": 129},
     {"suffix": "end"},
     {"model": 5},
     {"stream_options": {"include_usage": True}},
@@ -154,3 +156,25 @@ def test_an_overflow_gives_both_numbers(client):
     with pytest.raises(openai.BadRequestError, match=r"8190 prompt tokens and 5 new ones .* 8192") as caught:
         complete(client, " cat" * 8190)
     assert caught.value.code == "context_length_exceeded"
+
+
+def test_best_of_keeps_the_likeliest(client):
+    fields = {"temperature": 1.5, "seed": 2, "logprobs": 0}
+    ranked = sorted(
+        complete(client, n=4, **fields).choices, key=lambda each: -statistics.mean(each.logprobs.token_logprobs)
+    )
+    best = complete(client, n=2, best_of=4, **fields)
+    assert [(each.index, each.text) for each in best.choices] == [(0, ranked[0].text), (1, ranked[1].text)]
+    assert best.usage.completion_tokens == 20
+
+
+def test_the_tokenizers_routes(smol):
+    reply = smol.http.post("/tokenize", json={"prompt": " cat cat", "return_token_strs": True}).json()
+    assert reply == {"count": 2, "max_model_len": 8192, "tokens": [CAT, CAT], "token_strs": ["Ġcat", "Ġcat"]}
+    assert smol.http.post("/detokenize", json={"tokens": [CAT, 2]}).json() == {"prompt": " cat<|im_end|>"}
+    assert smol.http.post("/detokenize", json={"tokens": [-1]}).json()["error"]["param"] == "tokens"
+    assert smol.http.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
+
+    chat = {"messages": [{"role": "assistant", "content": "One, two,"}], "continue_final_message": True}
+    ids = smol.http.post("/tokenize", json=chat).json()["tokens"]
+    assert smol.http.post("/detokenize", json={"tokens": ids}).json()["prompt"].endswith("assistant\nOne, two,")

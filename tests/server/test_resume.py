@@ -26,6 +26,11 @@ REQUESTS = [
     ),
     ("/invocations", {"inputs": "One", "parameters": LMI | {"best_of": 3}}),
     ("/v1/completions", OPENAI | {"prompt": ["One", "Two"], "n": 2}),
+    ("/generate", {"inputs": "One", "parameters": LMI | {"top_k": 50}}),
+    (
+        "/generate_stream",
+        {"inputs": "One", "parameters": LMI | {"grammar": {"type": "regex", "value": "([a-z]+[0-9]){99}"}}},
+    ),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Causal attention over paged keys and values. Prefill and decode are the same code.
+"""Attention over paged keys and values. Prefill and decode are the same code.
 
 A task is one KV head against a span of one sequence's new tokens, with all the query heads that share it.
 The softmax runs online over stretches that start at multiples of `STRETCH`, and values are summed block by
@@ -92,6 +92,7 @@ def attend(
     table: Integers,
     position: int,
     window: int,
+    visible: int,
     group: int,
     inputs: Floats,
     outputs: Floats,
@@ -100,7 +101,7 @@ def attend(
 ) -> None:
     """Attend for the tokens from `position` on. Rows of `inputs` begin with their scaled queries, head after head.
 
-    A token sees the last `window` positions, its own included.
+    A token sees the last `window` positions, its own included. In an encoder it sees the first `visible` too.
     """
     head_size, rows = pages.keys.shape[4], len(inputs) * group
     queries, scores, weighted = scratch.queries[rank, :rows], scratch.scores[rank, :rows], scratch.weighted[rank, :rows]
@@ -114,7 +115,7 @@ def attend(
         store(totals[row], 0, broadcast(0.0))
         peaks[row, 0] = _NO_PEAK
 
-    end = position + len(inputs)
+    end = max(position + len(inputs), visible)
     for start in range(max(0, position + 1 - window) // STRETCH * STRETCH, end, STRETCH):
         length = min(STRETCH, end - start)
         # The key pass prefetches this stretch's values, and the value pass the next stretch's keys.
@@ -124,7 +125,7 @@ def attend(
             multiply(queries, pages.keys[block, layer, head, part], scores[:, offset:], OVERWRITE, upcoming)
         width = (length + LANES - 1) // LANES * LANES
         for row in range(rows):
-            seen = position + row // group + 1 - start
+            seen = max(position + row // group + 1, visible) - start
             _weigh(scores[row, :width], seen - window, seen, peaks[row], totals[row], weighted[row])
         for offset in range(0, length, BLOCK_TOKENS):
             values = pages.values[table[(start + offset) // BLOCK_TOKENS], layer, head]

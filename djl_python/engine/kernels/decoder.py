@@ -142,7 +142,7 @@ def forward(
             table, position = batch.tables[batch.table_starts[first] :], batch.positions[first]
             window, group = model.windows[layer], model.query_heads // kv_heads
             queries, results = state.qkv[first:end], attended[first:end]
-            attend(pages, layer, head, table, position, window, group, queries, results, scratch, member.rank)
+            attend(pages, layer, head, table, position, window, 0, group, queries, results, scratch, member.rank)
         project(member, attended, model.attention_out[layer], model.attention_out_bias[layer], hidden, ADD)
 
         _normalize(member, hidden, model.mlp_norm[layer], model.epsilon, normed)

@@ -10,7 +10,7 @@ from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.panels import OVERWRITE, STRANDS, address, multiply, widen
 from djl_python.engine.kernels.team import Member, phase
-from djl_python.engine.kernels.vectors import exp, load, maximum, store
+from djl_python.engine.kernels.vectors import Vector, exp, fma, load, maximum, store, where_less
 
 Packed = NDArray[Any]  # [panels, depth / STRANDS, STRANDS, panel row], in one of the formats of `panels`
 
@@ -80,3 +80,22 @@ def project_gated(member: Member, inputs: Floats, matrix: Packed, bias: Floats, 
         for row in range(end - first):
             gate, up = load(spare[row], 0), load(spare[row], LANES)
             store(outputs[first + row], panel * LANES, gate / (1.0 + exp(0.0 - maximum(gate, -88.0))) * up)
+
+
+@kernel
+def _gelu(x: Vector) -> Vector:
+    """x times the normal distribution up to x, by formula 7.1.26 of Abramowitz and Stegun, good to 1e-7."""
+    t = 1.0 / fma(maximum(x, 0.0 - x), 0.3275911 / 2**0.5, 1.0)
+    series = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
+    tail = 0.5 * series * t * exp(-0.5 * x * x)
+    return x * where_less(x, 0.0, tail, 1.0 - tail)
+
+
+@kernel
+def project_gelu(member: Member, inputs: Floats, matrix: Packed, bias: Floats, outputs: Floats) -> None:
+    for task in phase(member, _count_blocks(inputs) * len(matrix)):
+        first, end, panel = _locate(task, inputs, matrix)
+        _multiply_panel(inputs[first:end], matrix, bias, panel, outputs[first:end, panel * PANEL :], OVERWRITE)
+        for row in range(first, end):
+            for column in range(panel * PANEL, (panel + 1) * PANEL, LANES):
+                store(outputs[row], column, _gelu(load(outputs[row], column)))

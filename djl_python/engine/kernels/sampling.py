@@ -14,13 +14,23 @@ from djl_python.engine.kernels.compiler import entry_point, kernel
 from djl_python.engine.kernels.host import LANES
 from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.kernels.team import Member, join, phase
-from djl_python.engine.kernels.vectors import broadcast, exp, lane_max, lane_sum, load, maximum, store, where_less
+from djl_python.engine.kernels.vectors import (
+    broadcast,
+    exp,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    store,
+    where_bit,
+    where_less,
+)
 
 # Rows are padded with -inf to a multiple of this. A group whose best score is too low is skipped whole.
 GROUP = 64
 
-# Columns of the settings, one row for each row of logits.
-TEMPERATURE, TOP_K, TOP_P, MIN_P, TYPICAL_P, UNIFORM, IS_ADJUSTED = range(7)
+# Columns of the settings, one row for each token to pick.
+SOURCE, TEMPERATURE, TOP_K, TOP_P, MIN_P, TYPICAL_P, UNIFORM, IS_ADJUSTED, IS_MASKED, IS_FILTERED = range(10)
 
 
 class Candidates(NamedTuple):
@@ -117,6 +127,29 @@ def _rank_by_typicality(keys: Floats, weights: Floats, count: int) -> None:
 
 
 @kernel
+def _mask(scores: Floats, allowed: NDArray[np.uint8], target: Floats) -> None:
+    for index in range(0, len(scores), LANES):
+        bits = np.int64(allowed[index // 8])
+        if LANES == 16:
+            bits |= np.int64(allowed[index // 8 + 1]) << 8
+        store(target, index, where_bit(bits, load(scores, index), -np.inf))
+
+
+@kernel
+def _keep_only(
+    scores: Floats, ids: Integers, spare: Floats, peak: np.float32, temperature: float, total: float
+) -> None:
+    """Turn `scores` into the logprobs of the distribution that is sampled from."""
+    normalizer = math.log(total)
+    for index in range(len(ids)):
+        spare[index] = (scores[ids[index]] - peak) / temperature - normalizer
+    for index in range(0, len(scores), LANES):
+        store(scores, index, broadcast(-np.inf))
+    for index in range(len(ids)):
+        scores[ids[index]] = spare[index]
+
+
+@kernel
 def _pick(scores: Floats, peak: np.float32, settings: NDArray[np.float64], candidates: Candidates, rank: int) -> int:
     ids, keys, weights = candidates.ids[rank], candidates.keys[rank], candidates.weights[rank]
     group_peaks, groups = candidates.group_peaks[rank], len(scores) // GROUP
@@ -155,7 +188,10 @@ def _pick(scores: Floats, peak: np.float32, settings: NDArray[np.float64], candi
         _rank_by_typicality(keys, weights, count)
         count = _keep_best(ids, keys, weights, count, settings[TYPICAL_P] * _total(weights, count))
 
-    left = settings[UNIFORM] * _total(weights, count)
+    total = _total(weights, count)
+    if settings[IS_FILTERED]:
+        _keep_only(scores, ids[:count], keys, peak, temperature, total)
+    left = settings[UNIFORM] * total
     for index in range(count):
         left -= weights[index]
         if left < 0:
@@ -168,6 +204,7 @@ def sample(
     member: Member,
     logits: Floats,
     adjusted: Floats,
+    masks: NDArray[np.uint8],
     settings: NDArray[np.float64],
     candidates: Candidates,
     tokens: Integers,
@@ -175,16 +212,20 @@ def sample(
 ) -> None:
     """Pick from each row of `logits`, or of `adjusted` where the settings say so; -1 if nothing can be picked.
 
-    A row's raw logits minus its normalizer are its logprobs.
+    A row's logits minus its normalizer are its logprobs. For a filtered row that holds of `adjusted` instead.
     """
     group_peaks = candidates.group_peaks[member.rank]
     for row in phase(member, len(tokens)):
-        scores = logits[row]
+        scores = logits[int(settings[row, SOURCE])]
         peak = _find_peaks(scores, group_peaks)
         normalizers[row] = _log_sum_exp(scores, peak)
-        if settings[row, IS_ADJUSTED]:
+        if settings[row, IS_MASKED]:
+            _mask(adjusted[row] if settings[row, IS_ADJUSTED] else scores, masks[row], adjusted[row])
+        if settings[row, IS_ADJUSTED] or settings[row, IS_MASKED]:
             scores = adjusted[row]
             peak = _find_peaks(scores, group_peaks)
         is_sound = math.isfinite(normalizers[row]) and math.isfinite(peak)
         tokens[row] = _pick(scores, peak, settings[row], candidates, member.rank) if is_sound else -1
+        if settings[row, IS_FILTERED]:
+            normalizers[row] = 0.0 if settings[row, TEMPERATURE] else _log_sum_exp(scores, peak)
     join(member)

@@ -109,6 +109,17 @@ def where_less(_: Any, left: Any, right: Any, if_less: Any, otherwise: Any) -> A
     return _VECTOR(left, right, if_less, otherwise), _lanewise(emit)
 
 
+@instruction
+def where_bit(_: Any, bits: Any, if_set: Any, otherwise: Any) -> Any:
+    """Lane `i` goes by bit `i` of an integer."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        flags = builder.bitcast(builder.trunc(arguments[0], ir.IntType(LANES)), ir.VectorType(ir.IntType(1), LANES))
+        return builder.select(flags, arguments[1], emit_broadcast(builder, arguments[2]))
+
+    return _VECTOR(types.int64, _VECTOR, types.float32), emit
+
+
 def _fold(combine: Callable[..., Any]) -> Callable[..., Any]:
     """Reduce the lanes to one float, as a fixed tree."""
 

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.sequence import Chunk
+from djl_python.engine.sequence import Chunk, Sequence
 
 
 class Runner(Protocol):
@@ -20,6 +20,9 @@ class Runner(Protocol):
 
     def reserve(self, blocks: int) -> None:
         """Make room for a pool of this many blocks. Called once, before `forward`."""
+
+    def fork(self, leader: Sequence, follower: Sequence) -> None:
+        """Give `follower` whatever it does not yet share of the state that `leader` has computed."""
 
     def forward(self, chunks: list[Chunk], logits: Floats) -> None:
         """Compute the chunks, and write a row of `logits` for each of their `logit_positions`, in order."""

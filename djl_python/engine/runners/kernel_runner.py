@@ -12,7 +12,7 @@ from djl_python.engine.kernels.projection import BLOCK_ROWS
 from djl_python.engine.kernels.team import Team
 from djl_python.engine.runners.llama_family import read_architecture
 from djl_python.engine.runners.packing import pack_model
-from djl_python.engine.sequence import Chunk
+from djl_python.engine.sequence import Chunk, Sequence
 
 
 class KernelRunner:
@@ -54,6 +54,11 @@ class KernelRunner:
 
     def reserve(self, blocks: int) -> None:
         self._pages = attention.allocate_pages(blocks, self._shape.layers, self._shape.kv_heads, self._shape.head_size)
+
+    def fork(self, leader: Sequence, follower: Sequence) -> None:
+        index, filled = divmod(leader.computed, attention.BLOCK_TOKENS)
+        for pages in self._pages if filled else ():
+            pages[follower.blocks[index]] = pages[leader.blocks[index]]
 
     def forward(self, chunks: list[Chunk], logits: Floats) -> None:
         batch = self._pack(chunks)

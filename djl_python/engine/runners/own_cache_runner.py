@@ -1,5 +1,6 @@
 """Any causal language model of transformers, one sequence at a time, each with the model's native cache."""
 
+import copy
 import inspect
 from typing import Any
 
@@ -9,7 +10,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.sequence import Chunk
+from djl_python.engine.sequence import Chunk, Sequence
 from protocol.errors import LoadError
 
 _CONTEXT_KEYS = "max_position_embeddings", "max_seq_len", "seq_length"
@@ -55,6 +56,10 @@ class OwnCacheRunner:
 
     def reserve(self, blocks: int) -> None:
         """Blocks only count tokens here. That is enough to bound the native caches."""
+
+    @torch.inference_mode()
+    def fork(self, leader: Sequence, follower: Sequence) -> None:
+        follower.native_cache = copy.deepcopy(leader.native_cache)
 
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk], logits: Floats) -> None:

@@ -19,7 +19,7 @@ Layout = dict[str, Integers]
 
 
 def pack_model(tensors: dict[str, Tensor], shape: Architecture, report: Callable[[str], None]) -> Model:
-    packer = _Packer(tensors, shape.layers, report)
+    packer = Packer(tensors, [f"model.layers.{layer}." for layer in range(shape.layers)], report)
     hidden, queries, keys = shape.hidden_size, shape.query_heads * shape.head_size, shape.kv_heads * shape.head_size
     gates = np.arange(shape.mlp_size) // LANES * PANEL + np.arange(shape.mlp_size) % LANES
 
@@ -65,11 +65,12 @@ def _width(layout: Layout) -> int:
     return round_up(max(int(columns[-1]) for columns in layout.values()) + 1, PANEL)
 
 
-class _Packer:
-    def __init__(self, tensors: dict[str, Tensor], layers: int, report: Callable[[str], None]) -> None:
+class Packer:
+    def __init__(self, tensors: dict[str, Tensor], layers: list[str], report: Callable[[str], None]) -> None:
+        """`layers` are the prefixes of their tensors' names."""
         if not tensors:
             raise Unsupported("the weights are not in safetensors files")
-        self.layers = [f"model.layers.{layer}." for layer in range(layers)]
+        self.layers = layers
         self._tensors = tensors
         self._report = report
         self._packed = 0

@@ -6,12 +6,14 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from frontend.dialects import framing
 from frontend.dialects.openai import wire
 from frontend.dialects.openai.schema import Generation, StreamOptions
 from frontend.exchange import JobResponse
 from frontend.failures import Failure
 from frontend.job import Job
-from protocol.generation import GenerationRequest, TokenEvent, decode_events
+from protocol.generation import TokenEvent, decode_events, mean_logprob
+from protocol.text.tools import ToolUse
 
 
 @dataclass
@@ -29,15 +31,13 @@ class _GenerationResponse(JobResponse):
     kind: ClassVar[str]
     streamed_kind: ClassVar[str]
 
-    def __init__(
-        self, jobs: list[Job], requests: list[GenerationRequest], body: Generation, model: str, echoes: list[str]
-    ) -> None:
+    def __init__(self, jobs: list[Job], body: Generation, model: str, echoes: list[str]) -> None:
         super().__init__(jobs)
         self.asked = body
         self._options = body.stream_options or StreamOptions()
-        self._choices = [_Choice(index, echoes[index // body.n]) for index in range(len(jobs) * body.n)]
+        self._choices = [_Choice(index, echoes[index // body.sequences]) for index in range(len(jobs) * body.sequences)]
         self._begun = 0
-        self._prompt_tokens = sum(len(request.prompt_ids) for request in requests)
+        self._prompt_tokens = sum(job.input_tokens for job in jobs)
         self._completion_tokens = 0
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -53,12 +53,10 @@ class _GenerationResponse(JobResponse):
     def render_logprobs(self, choice: _Choice) -> dict[str, Any]: ...
 
     def head(self) -> tuple[int, dict[str, str]]:
-        if self.asked.stream:
-            return 200, {"content-type": "text/event-stream", "x-accel-buffering": "no"}
-        return 200, {"content-type": "application/json"}
+        return 200, framing.STREAM_HEADERS if self.asked.stream else framing.JSON_HEADERS
 
     def render_chunk(self, job_index: int, chunk: bytes) -> bytes:
-        choices = self._choices[job_index * self.asked.n : (job_index + 1) * self.asked.n]
+        choices = self._choices_of(job_index)
         rendered = b""
         for event in decode_events(chunk):
             if event.in_prompt:
@@ -71,12 +69,23 @@ class _GenerationResponse(JobResponse):
 
     def render_end(self) -> bytes:
         if not self.asked.stream:
-            return wire.dump(self._envelope | {"choices": list(map(self._take, self._choices)), "usage": self._usage()})
+            best = [choice for job_index in range(len(self.jobs)) for choice in self._best_of(job_index)]
+            choices = [self._take(choice) | {"index": index} for index, choice in enumerate(best)]
+            return framing.dump(self._envelope | {"choices": choices, "usage": self._usage()})
         usage = self._envelope | {"choices": [], "usage": self._usage()}
-        return (wire.event(usage) if self._options.include_usage else b"") + wire.DONE
+        return (framing.event(usage) if self._options.include_usage else b"") + wire.DONE
 
     def render_late_failure(self, failure: Failure) -> bytes:
-        return wire.event(wire.error_body(failure)) + wire.DONE
+        return framing.event(wire.error_body(failure)) + wire.DONE
+
+    def _choices_of(self, job_index: int) -> list[_Choice]:
+        return self._choices[job_index * self.asked.sequences : (job_index + 1) * self.asked.sequences]
+
+    def _best_of(self, job_index: int) -> list[_Choice]:
+        choices = self._choices_of(job_index)
+        if len(choices) > self.asked.n:
+            choices.sort(key=lambda choice: -mean_logprob(choice.events))
+        return choices[: self.asked.n]
 
     def _add(self, choice: _Choice, event: TokenEvent) -> None:
         if self.asked.max_tokens == 0:
@@ -102,7 +111,7 @@ class _GenerationResponse(JobResponse):
         chunk = self._envelope | {"choices": [self._take(choice)]}
         if self._options.include_usage:
             chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
-        return wire.event(chunk)
+        return framing.event(chunk)
 
     def _take(self, choice: _Choice) -> dict[str, Any]:
         text = self.render_text(
@@ -142,6 +151,11 @@ class CompletionResponse(_GenerationResponse):
 class ChatResponse(_GenerationResponse):
     id_prefix, kind, streamed_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, jobs: list[Job], body: Generation, model: str, tool_use: ToolUse | None) -> None:
+        super().__init__(jobs, body, model, [""])
+        self._tool_use = tool_use
+        self._readers = [tool_use.reader(uuid.uuid4().hex) for _ in range(body.sequences)] if tool_use else []
+
     def render_event(self, choice: _Choice) -> bytes:
         if choice.has_begun or self.asked.alternatives is None:
             return super().render_event(choice)
@@ -151,7 +165,15 @@ class ChatResponse(_GenerationResponse):
 
     def render_text(self, choice: _Choice, text: str) -> dict[str, Any]:
         role = {} if choice.has_begun else {"role": "assistant"}
-        return {"delta" if self.asked.stream else "message": role | {"content": text}}
+        said = {"content": text}
+        if self._tool_use and (text or choice.finish_reason):
+            reader = self._readers[choice.index]
+            delta = reader.finish(text) if choice.finish_reason else reader.push(text)
+            said = delta if self.asked.stream else reader.message()
+            choice.finish_reason = self._tool_use.finish_reason(reader, choice.finish_reason)
+        elif self._tool_use:
+            said = {}
+        return {"delta" if self.asked.stream else "message": role | said}
 
     def render_logprobs(self, choice: _Choice) -> dict[str, Any]:
         entries = [

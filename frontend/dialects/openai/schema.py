@@ -8,18 +8,14 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, field_val
 from protocol import generation
 from protocol.errors import InvalidRequest
 from protocol.generation import GenerationRequest, ModelLimits
+from protocol.grammar import Grammar
 from protocol.model_info import ModelInfo
-from protocol.schema import Schema
+from protocol.schema import Schema, as_batch
 
 MAX_PROMPTS = 256
 
 # Fields that would change the answer, with the value that does not. Any other is refused rather than ignored.
-_NOT_SUPPORTED = {
-    "suffix": "",
-    "use_beam_search": False,
-    "response_format": {"type": "text"},
-    "structured_outputs": {},
-}
+_NOT_SUPPORTED = {"suffix": "", "use_beam_search": False}
 
 
 class StreamOptions(Schema):
@@ -45,6 +41,10 @@ class Generation(generation.CommonFields):
     stream_options: StreamOptions | None = None
 
     @property
+    def sequences(self) -> int:
+        return self.best_of or self.n
+
+    @property
     def alternatives(self) -> int | None:
         """How many to list for each token; None if logprobs are not wanted at all."""
         raise NotImplementedError
@@ -63,6 +63,7 @@ class Generation(generation.CommonFields):
 
     def check_limits(self, limits: ModelLimits) -> None:
         super().check_limits(limits)
+        limits.check_sequences("best_of", self.sequences)
         limits.check_stops("stop", self.stop)
         limits.check_logprobs(self.alternatives_field, self.alternatives or 0)
 
@@ -74,10 +75,14 @@ class Generation(generation.CommonFields):
                 "min_tokens",
                 "must be at most max_tokens",
             ),
-            (self.best_of not in (None, self.n), "best_of", "is supported only when it equals n"),
+            (self.sequences < self.n, "best_of", "must be at least n"),
+            (self.sequences > self.n and self.stream, "best_of", "must equal n in a stream"),
         ]
 
-    def to_generation_request(self, prompt_field: str, prompt_ids: list[int], model: ModelInfo) -> GenerationRequest:
+    def to_generation_request(
+        self, prompt_field: str, prompt_ids: list[int], grammar: Grammar | None, model: ModelInfo
+    ) -> GenerationRequest:
+        model.check_grammar(grammar)
         least = max(1, self.max_tokens or 0)  # an echo alone still takes a step, whose token is not shown
         kept = max(1, model.max_model_len - least) if self.truncate_prompt_tokens < 0 else self.truncate_prompt_tokens
         prompt_ids = prompt_ids[-kept:]
@@ -85,15 +90,18 @@ class Generation(generation.CommonFields):
         model.check_room("max_tokens", prompt_ids, least)
         return GenerationRequest(
             prompt_ids=prompt_ids,
-            max_new_tokens=room if self.max_tokens is None else least,
+            max_new_tokens=min(room, max(model.default_max_tokens or room, self.min_tokens))
+            if self.max_tokens is None
+            else least,
             min_new_tokens=min(self.min_tokens, room),
-            sequences=self.n,
+            sequences=self.sequences,
             sampling=self.to_sampling(self.temperature, secrets.randbits(63) if self.seed is None else self.seed),
             stop_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             stop_strings=self.stop,
             keep_stop_string=self.include_stop_str_in_output,
             skip_special_tokens=self.skip_special_tokens,
+            grammar=grammar,
             top_logprobs=self.alternatives or 0,
             score_prompt=self.echo and self.alternatives is not None,
         )
@@ -114,12 +122,8 @@ class Completion(Generation):
     @field_validator("prompt", mode="before", json_schema_input_type=str | list[str] | list[int] | list[list[int]])
     @classmethod
     def _as_prompts(cls, prompt: Any) -> Any:
-        is_single = not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list))
-        prompts = [prompt] if is_single else prompt
-        if len(prompts) > MAX_PROMPTS:
+        if len(prompts := as_batch(prompt)) > MAX_PROMPTS:
             raise ValueError(f"has {len(prompts)} prompts; the limit is {MAX_PROMPTS}")
-        if not all(isinstance(one, str) or (isinstance(one, list) and set(map(type, one)) <= {int}) for one in prompts):
-            raise ValueError("must be a string, a list of token ids, or a list of either")
         return prompts
 
     def _rules(self) -> list[tuple[object, str, str]]:

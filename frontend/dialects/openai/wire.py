@@ -1,32 +1,37 @@
-"""OpenAI's framing and errors."""
+"""OpenAI's errors and end marker."""
 
-import json
 from typing import Any
 
-from frontend.failures import Failure, ModelNotFound, Unauthorized
-from protocol.errors import InvalidRequest
+from frontend.dialects.framing import Shape
+from frontend.failures import Failure, ItemFailed, ModelNotFound, Unauthorized, Unprocessable
+from frontend.operation import Dialect
 
 DONE = b"data: [DONE]\n\n"
 
-# ASCII only: some clients split lines at U+2028, or decode byte by byte.
-_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+
+class OpenAiErrorDetail(Shape):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
 
 
-def dump(value: Any) -> bytes:
-    return _ENCODER.encode(value).encode()
-
-
-def event(value: Any) -> bytes:
-    return b"data: %s\n\n" % dump(value)
+class OpenAiError(Shape):
+    error: OpenAiErrorDetail
 
 
 def error_body(failure: Failure) -> dict[str, Any]:
     param, code = None, None
-    if isinstance(failure.__cause__, InvalidRequest):
-        param, code = failure.__cause__.field, failure.__cause__.code
+    if isinstance(failure, Unprocessable):
+        param, code = failure.field, failure.code
+    elif isinstance(failure, ItemFailed) and failure.status == 400 and ": " in failure.message:
+        param = failure.message.partition(":")[0]
     elif isinstance(failure, ModelNotFound):
         param, code = "model", "model_not_found"
     elif isinstance(failure, Unauthorized):
         code = "invalid_api_key"
     kind = "invalid_request_error" if failure.status < 424 else "server_error"
     return {"error": {"message": failure.message, "type": kind, "param": param, "code": code}}
+
+
+OPENAI = Dialect("OpenAI", OpenAiError, lambda failure, _: (failure.status, error_body(failure)))

@@ -1,0 +1,1 @@
+"""Models that read a whole input at once: embedders, classifiers and rerankers."""

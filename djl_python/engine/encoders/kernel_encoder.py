@@ -1,0 +1,104 @@
+"""The BERT family on our CPU kernels."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from djl_python.engine.checkpoint import Checkpoint, Tensor
+from djl_python.engine.encoders.bert_family import first_position, read_architecture, with_berts_names
+from djl_python.engine.encoders.head import Dense, Head
+from djl_python.engine.kernels import attention, encoder
+from djl_python.engine.kernels.host import PANEL
+from djl_python.engine.kernels.memory import Floats, allocate, round_up
+from djl_python.engine.kernels.team import Team
+from djl_python.engine.runners.llama_family import Unsupported
+from djl_python.engine.runners.packing import Packer
+from protocol.encoding import EncoderInput
+
+
+class KernelEncoder:
+    name = "CPU kernels"
+
+    def __init__(self, checkpoint: Checkpoint, threads: int, classifies: bool, report: Callable[[str], None]) -> None:
+        self._shape = shape = read_architecture(checkpoint.config)
+        self._tensors = with_berts_names(checkpoint.tensors)
+        packer = Packer(self._tensors, [f"encoder.layer.{layer}." for layer in range(shape.layers)], report)
+        self._first_position = first_position(checkpoint.config)
+        kinds = ["word", "position"] + ["token_type"] * ("embeddings.token_type_embeddings.weight" in self._tensors)
+        tables = [self._matrix(packer, f"embeddings.{kind}_embeddings") for kind in kinds]
+        self._tables = [(table, np.array(table.stored())) for table in tables]
+        dense = shape.classifier.items() if classifies else ()
+        self.classifier = Head(layers=[self._dense(packer, name, activation) for name, activation in dense])
+        self._model = self._pack(packer)
+        self._team = Team(threads)
+        self._scratch = attention.allocate_scratch(threads, 1, shape.width // shape.heads)
+        self._reserve(0, 0)
+
+    def run(self, inputs: list[EncoderInput]) -> list[Floats]:
+        """Each input's token states, which the next call overwrites."""
+        lengths = np.array([len(each.ids) for each in inputs])
+        blocks, ends = -(-lengths // attention.BLOCK_TOKENS), np.cumsum(lengths)
+        rows, block_count = int(ends[-1]), int(blocks.sum())
+        if rows > len(self._state.hidden) or block_count > len(self._pages.keys):
+            self._reserve(max(2 * rows, len(self._state.hidden)), max(2 * block_count, len(self._pages.keys)))
+        positions = np.arange(rows) - np.repeat(ends - lengths, lengths)
+        batch = encoder.Batch(
+            positions,
+            np.repeat(lengths, lengths),
+            np.repeat(np.cumsum(blocks) - blocks, lengths),
+            np.arange(block_count),
+            np.append(np.flatnonzero(positions % attention.SPAN_ROWS == 0), rows),
+        )
+        ids, type_ids = (np.concatenate([each[column] for each in inputs]) for column in (0, 1))
+        hidden = self._state.hidden[:rows, : self._shape.width]
+        hidden[:] = 0
+        for (table, stored), indices in zip(
+            self._tables, (ids, positions + self._first_position, type_ids), strict=False
+        ):
+            hidden += table.widen(stored.take(indices, 0, mode="clip"))  # some models know one token type only
+        self._team.run(encoder.encode, self._model, self._pages, batch, self._state, self._scratch)
+        return np.split(hidden, ends[:-1])
+
+    def _reserve(self, rows: int, blocks: int) -> None:
+        shape = self._shape
+        widths = shape.width, 3 * shape.width, shape.width, shape.inner_width
+        self._state = encoder.Activations(*(allocate(rows, round_up(width, PANEL) + PANEL) for width in widths))
+        self._pages = attention.allocate_pages(blocks, 1, shape.heads, shape.width // shape.heads)
+
+    def _pack(self, packer: Packer) -> encoder.Model:
+        width, inner = self._shape.width, self._shape.inner_width
+
+        def norm(module: str) -> Floats:
+            return np.stack([packer.tensor(f"{module}.{part}", width).floats() for part in ("weight", "bias")])
+
+        qkv = {
+            f"attention.self.{part}": np.arange(width) + at * width for at, part in enumerate(("query", "key", "value"))
+        }
+        out, up, down = (
+            {name: np.arange(size)}
+            for name, size in (
+                ("attention.output.dense", width),
+                ("intermediate.dense", inner),
+                ("output.dense", width),
+            )
+        )
+        return encoder.Model(
+            self._shape.epsilon,
+            norm("embeddings.LayerNorm"),
+            *(packer.matrices(packer.layers, qkv, width), packer.biases(qkv)),
+            *(packer.matrices(packer.layers, out, width), packer.biases(out)),
+            np.stack([norm(f"{layer}attention.output.LayerNorm") for layer in packer.layers]),
+            *(packer.matrices(packer.layers, up, width), packer.biases(up)),
+            *(packer.matrices(packer.layers, down, inner), packer.biases(down)),
+            np.stack([norm(f"{layer}output.LayerNorm") for layer in packer.layers]),
+        )
+
+    def _matrix(self, packer: Packer, module: str) -> Tensor:
+        """One with any number of rows."""
+        if not (found := self._tensors.get(f"{module}.weight")):
+            raise Unsupported(f"the checkpoint has no {module}.weight")
+        return packer.tensor(f"{module}.weight", found.shape[0], self._shape.width)
+
+    def _dense(self, packer: Packer, module: str, activation: str) -> Dense:
+        weight = self._matrix(packer, module).floats()
+        return Dense(weight, packer.tensor(f"{module}.bias", len(weight)).floats(), activation)

@@ -1,0 +1,109 @@
+"""A BERT-family encoder over inputs that lie end to end with no padding, in a single call."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from djl_python.engine.kernels.attention import Pages, Scratch, attend, remember
+from djl_python.engine.kernels.compiler import entry_point, kernel
+from djl_python.engine.kernels.host import LANES
+from djl_python.engine.kernels.memory import Floats, Integers
+from djl_python.engine.kernels.panels import ADD, OVERWRITE
+from djl_python.engine.kernels.projection import Packed, project, project_gelu
+from djl_python.engine.kernels.team import Member, join, phase
+from djl_python.engine.kernels.vectors import broadcast, fma, lane_sum, load
+
+
+class Model(NamedTuple):
+    """A norm is `[2, width]`: weight and bias. Arrays from `qkv` on have a leading layer axis."""
+
+    epsilon: float
+    embedding_norm: Floats
+    qkv: Packed
+    qkv_bias: Floats
+    attention_out: Packed
+    attention_out_bias: Floats
+    attention_norm: Floats
+    up: Packed
+    up_bias: Floats
+    down: Packed
+    down_bias: Floats
+    mlp_norm: Floats
+
+
+class Batch(NamedTuple):
+    """The first three have an entry for each token."""
+
+    positions: Integers
+    lengths: Integers  # of the token's input
+    first_blocks: Integers  # an input's blocks follow one another
+    blocks: Integers  # 0, 1, 2, ...
+    span_starts: Integers  # first row of each attention span, then the row count
+
+
+class Activations(NamedTuple):
+    hidden: Floats
+    qkv: Floats
+    attended: Floats
+    inner: Floats
+
+
+@kernel
+def _layer_norm(member: Member, hidden: Floats, norm: Floats, epsilon: float) -> None:
+    """The width is a multiple of `LANES`."""
+    size = norm.shape[1]
+    for index in phase(member, len(hidden)):
+        row, sums, squares = hidden[index], broadcast(0.0), broadcast(0.0)
+        for column in range(0, size, LANES):
+            sums = sums + load(row, column)
+        mean = np.float32(lane_sum(sums) / size)
+        for column in range(0, size, LANES):
+            squares = fma(load(row, column) - mean, load(row, column) - mean, squares)
+        scale = np.float32(1.0 / math.sqrt(lane_sum(squares) / size + epsilon))
+        for column in range(size):
+            row[column] = (row[column] - mean) * scale * norm[0, column] + norm[1, column]
+
+
+@entry_point
+def encode(member: Member, model: Model, pages: Pages, batch: Batch, state: Activations, scratch: Scratch) -> None:
+    """From summed embeddings in `state.hidden` to the last layer's output there. Each layer overwrites the pages."""
+    rows, heads, size, spans = (
+        len(batch.positions),
+        pages.keys.shape[2],
+        pages.keys.shape[4],
+        len(batch.span_starts) - 1,
+    )
+    hidden, attended, inner = state.hidden[:rows], state.attended[:rows], state.inner[:rows]
+    query_scale, only_layer, group = np.float32(1.0 / math.sqrt(size)), 0, 1
+
+    _layer_norm(member, hidden, model.embedding_norm, model.epsilon)
+    for layer in range(len(model.qkv)):
+        project(member, hidden, model.qkv[layer], model.qkv_bias[layer], state.qkv, OVERWRITE)
+        for row in phase(member, rows):
+            qkv, table = state.qkv[row], batch.blocks[batch.first_blocks[row] :]
+            for column in range(heads * size):
+                qkv[column] *= query_scale
+            for head in range(heads):
+                key = qkv[(heads + head) * size :]
+                remember(pages, only_layer, head, table, batch.positions[row], key, key[heads * size :])
+
+        for task in phase(member, spans * heads):
+            span, head = divmod(task, heads)
+            first, end = batch.span_starts[span], batch.span_starts[span + 1]
+            table, position, length = (
+                batch.blocks[batch.first_blocks[first] :],
+                batch.positions[first],
+                batch.lengths[first],
+            )
+            queries, results = state.qkv[first:end], attended[first:end]
+            attend(
+                pages, only_layer, head, table, position, length, length, group, queries, results, scratch, member.rank
+            )
+        project(member, attended, model.attention_out[layer], model.attention_out_bias[layer], hidden, ADD)
+        _layer_norm(member, hidden, model.attention_norm[layer], model.epsilon)
+
+        project_gelu(member, hidden, model.up[layer], model.up_bias[layer], inner)
+        project(member, inner, model.down[layer], model.down_bias[layer], hidden, ADD)
+        _layer_norm(member, hidden, model.mlp_norm[layer], model.epsilon)
+    join(member)

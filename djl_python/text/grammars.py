@@ -1,0 +1,101 @@
+"""Structured output through llguidance: from a request's grammar to the engine's constraint."""
+
+import functools
+import json
+import threading
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+
+from protocol.errors import InvalidRequest, shorten
+from protocol.grammar import Grammar
+from protocol.text.tokenizer import Tokenizer
+
+_CACHED_GRAMMARS = 64
+# With free whitespace a model can pad its JSON for ever.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Matcher:
+    def __init__(self, backend: LLMatcher) -> None:
+        self._backend = backend
+
+    @property
+    def is_complete(self) -> bool:
+        return self._backend.is_stopped()
+
+    @property
+    def error(self) -> str:
+        return shorten(" ".join(self._backend.get_error().split()), 400)
+
+    def allowed(self) -> bytes:
+        bits = self._backend.compute_bitmask()
+        # After an error the library allows EOS, which would look like success.
+        return bytes(len(bits)) if self._backend.is_error() else bits
+
+    def advance(self, token: int) -> None:
+        self._backend.consume_token(token)
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._backend.deep_copy())
+
+
+class Grammars:
+    """Safe to use from any thread. The library compiles without the GIL, and bounds its own work."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        self._arguments = tokenizer, vocab_size, sorted(eos_ids)
+        self._vocabulary: LLTokenizer | None = None
+        self._lock = threading.Lock()
+        self.compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def _compile(self, grammar: Grammar) -> Matcher:
+        """The result is shared, so sequences take copies."""
+        try:
+            limits = LLParserLimits(verbose_errors=False)
+            matcher = Matcher(LLMatcher(self._load_vocabulary(), _to_lark(grammar), log_level=0, limits=limits))
+            matcher.allowed()  # some faults show only now
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequest(grammar.field, f"cannot be compiled: {shorten(str(error), 400)}") from None
+        if matcher.error:
+            raise InvalidRequest(grammar.field, f"cannot be compiled: {matcher.error}")
+        return matcher
+
+    def _load_vocabulary(self) -> LLTokenizer:
+        """On first use, since it would delay every start."""
+        with self._lock:
+            tokenizer, vocab_size, eos_ids = self._arguments
+            if not eos_ids:
+                raise ValueError("the model has no EOS token to end the answer with")
+            self._vocabulary = self._vocabulary or LLTokenizer(tokenizer.definition.decode(), vocab_size, eos_ids)
+            return self._vocabulary
+
+
+def _to_lark(grammar: Grammar) -> str:
+    """Each schema is a rule of its own, so its `$ref`s mean what they did."""
+    rules: dict[str, str] = {}
+    if grammar.json_schema is not None:
+        rules["value"] = _json_rule(grammar.json_schema)
+    if grammar.regex is not None:
+        rules["pattern"] = f"/{regex_to_lark(grammar.regex) or '(?:)'}/"
+    if grammar.choice:
+        rules["choice"] = " | ".join(map(_literal, grammar.choice))
+    if grammar.calls:
+        rules["calls"] = '"[" call (", " call)* "]"' if grammar.allows_several_calls else '"[" call "]"'
+    rules = {"start": " | ".join(rules)} | rules
+    if grammar.calls:
+        heads = [_literal(f'{{"name": {_literal(name)}, "arguments": ') for name, _ in grammar.calls]
+        rules["call"] = " | ".join(f'{head} arguments_{index} "}}"' for index, head in enumerate(heads))
+        rules |= {f"arguments_{index}": _json_rule(schema) for index, (_, schema) in enumerate(grammar.calls)}
+    return "\n".join(f"{name}: {body}" for name, body in rules.items())
+
+
+def _json_rule(text: str) -> str:
+    schema: Any = json.loads(text)
+    if not isinstance(schema, dict):
+        raise ValueError("a schema must be a JSON object")
+    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

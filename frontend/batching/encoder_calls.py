@@ -1,0 +1,48 @@
+"""Serve an encoder. Whatever waits when the worker comes free shares the next call, up to a budget of tokens."""
+
+from frontend.batching.batcher import Intake
+from frontend.batching.plain_calls import PlainCalls
+from frontend.failures import BatchFailed, Failure, ItemFailed
+from frontend.job import Job
+from frontend.worker import Worker, error_text
+from protocol import batch
+
+
+class EncoderCalls(PlainCalls):
+    """Raw bodies, from DJL's routes, take their turns as plain calls."""
+
+    def __init__(self, capacity: int, intake: Intake, delay: float, token_budget: int) -> None:
+        super().__init__(capacity, intake, delay)
+        self._token_budget = token_budget
+
+    async def serve_next(self, worker: Worker) -> None:
+        self.jobs = self.intake.suspects.take(1) or self._take_typed()
+        if not self.jobs:
+            await super().serve_next(worker)
+            return
+        self.intake.metrics.observe_dynamic_batch(len(self.jobs))
+        properties = {batch.TYPED: batch.join_positions(list(range(len(self.jobs))))}
+        reply = await worker.call(properties, [job.content[0] for job in self.jobs], self.intake.hang_timeout)
+        if reply.code != 200 or len(reply.content) != len(self.jobs):
+            self.interrupt(BatchFailed(error_text(reply)))
+            return
+        for job, (key, value) in zip(self.jobs, reply.content, strict=True):
+            job.write(value if key == "data" else b"")
+            job.end(None if key == "data" else ItemFailed(value.decode(errors="replace")))
+
+    def interrupt(self, failure: Failure) -> None:
+        """Encoding has no side effects, so it can be done again."""
+        again = [job for job in self.jobs if job.is_typed and not job.has_ended]
+        self.jobs = [job for job in self.jobs if not job.is_typed]
+        self.fail(failure)
+        self.intake.put_back(again, again, failure)
+
+    def _take_typed(self) -> list[Job]:
+        taken = 0
+
+        def fits(job: Job) -> bool:
+            nonlocal taken
+            taken += job.input_tokens
+            return job.is_typed and (taken <= self._token_budget or taken == job.input_tokens)
+
+        return self.intake.queue.take(batch.MAX_POSITIONS, fits)

@@ -1,0 +1,31 @@
+"""JSON and server-sent events, as every typed dialect writes them."""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+from starlette.responses import Response
+
+STREAM_HEADERS = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
+JSON_HEADERS = {"content-type": "application/json"}
+
+# ASCII only: some clients split lines at U+2028, or decode byte by byte.
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+
+
+class Shape(BaseModel):
+    """Describes a reply in the OpenAPI document. Replies themselves are built as dicts, which is faster."""
+
+    model_config = ConfigDict(extra="forbid", protected_namespaces=(), defer_build=True)
+
+
+def dump(value: Any) -> bytes:
+    return _ENCODER.encode(value).encode()
+
+
+def event(value: Any) -> bytes:
+    return b"data: %s\n\n" % dump(value)
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(dump(value), status, JSON_HEADERS)

@@ -1,0 +1,68 @@
+"""`/generate` and `/generate_stream`, and TGI's side of the shared paths."""
+
+from functools import partial
+from typing import Any
+
+from starlette.responses import Response
+
+from frontend.bodies import work_on_body
+from frontend.dialects.framing import JSON_HEADERS, dump
+from frontend.dialects.openai.schema import MAX_PROMPTS
+from frontend.dialects.tgi import shapes
+from frontend.dialects.tgi.replies import GenerateResponse
+from frontend.dialects.tgi.schema import Generate
+from frontend.dialects.tgi.wire import TGI
+from frontend.dialects.typed_call import Call, typed_endpoint
+from frontend.operation import Operation
+from protocol.resources import cpu_budget
+from protocol.text.tokenizer import Tokenizer
+
+
+async def generate(call: Call, stream: bool | None = None) -> Response:
+    """`stream` is None on `/`, the only route on which the body decides."""
+    info, tokenizers = call.generator.info, call.generator.tokenizers
+    with call.model.reserving():
+        body = await call.parse(Generate)
+        body.stream = body.stream if stream is None else stream
+        body.check(info, call.model.aliases)
+        ids = await tokenizers.encode_async(body.text_to_encode(info))
+        typed = await work_on_body(call.request, lambda: body.to_generation_request(ids, info))
+    (job,) = call.submit([typed], is_patient=True)
+    return GenerateResponse(job, body, typed, tokenizers.special_ids, call.request.state.arrived_at, stream is None)
+
+
+async def tokenize(call: Call) -> Response:
+    def render(tokenizer: Tokenizer) -> bytes:
+        spans = tokenizer.spans(text)
+        return dump(
+            [
+                {"id": id, "text": "" if is_added else piece, "start": start, "stop": stop}
+                for id, piece, start, stop, is_added in spans
+            ]
+        )
+
+    with call.model.reserving():
+        text = (await call.parse(Generate)).inputs
+        call.generator.info.check_text("inputs", text)
+        return Response(await call.generator.tokenizers.run(len(text), render), headers=JSON_HEADERS)
+
+
+def describe(call: Call) -> dict[str, Any]:
+    info = call.generator.info
+    return {
+        "model_pipeline_tag": "text-generation",
+        "max_best_of": info.max_n,
+        "max_stop_sequences": info.max_stop_sequences,
+        "max_input_tokens": info.max_input_tokens,
+        "max_total_tokens": info.max_model_len,
+        "validation_workers": cpu_budget(),
+        "max_client_batch_size": MAX_PROMPTS,
+        "router": "rollserve",
+    }
+
+
+_whole, _streamed = (typed_endpoint(partial(generate, stream=stream), ["generator"]) for stream in (False, True))
+ROUTES = [
+    Operation(TGI, "POST", "/generate", _whole, "Generate text", body=Generate, reply=shapes.GenerateReply),
+    Operation(TGI, "POST", "/generate_stream", _streamed, "Stream tokens", body=Generate, event=shapes.StreamEvent),
+]

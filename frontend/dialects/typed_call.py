@@ -1,0 +1,121 @@
+"""What every typed dialect does first and last: find the model for a JSON body, and queue the requests made of it."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from frontend.bodies import parse_body, work_on_body
+from frontend.dialects import djl
+from frontend.failures import BadRequest, ModelNotFound, WrongKind
+from frontend.handshake import EncoderModel, TextModel
+from frontend.job import Job
+from frontend.model import Kind, ServedModel
+from frontend.operation import Endpoint
+from frontend.site import site_of
+from frontend.wakeup import Wakeup
+from protocol.encoding import EncodingRequest
+from protocol.errors import InvalidRequest
+from protocol.generation import GenerationRequest
+from protocol.messages import Content
+from protocol.schema import Schema
+
+Body = TypeVar("Body", bound=Schema)
+Kinds = Sequence[Kind]
+
+ENCODERS: Kinds = "embedding", "reranker", "classifier"
+ANY_KIND: Kinds = "generator", *ENCODERS
+
+_PLACEHOLDER_NAMES = "tgi", "dummy", "lmi"  # sent by clients that assume a server has one model
+_DESCRIPTIONS = {
+    "generator": "a generator",
+    "embedding": "an embedder",
+    "classifier": "a classifier",
+    "reranker": "a reranker",
+}
+
+
+@dataclass
+class Call:
+    request: Request
+    model: ServedModel
+    fields: dict[str, Any]
+
+    @property
+    def generator(self) -> TextModel:
+        if not self.model.text:
+            raise self._wrong_kind(["generator"])
+        return self.model.text
+
+    def encoder(self, *kinds: Kind) -> EncoderModel:
+        if not self.model.encoder or (kinds and self.model.kind not in kinds):
+            raise self._wrong_kind(kinds)
+        return self.model.encoder
+
+    async def parse(self, kind: type[Body]) -> Body:
+        return await work_on_body(self.request, lambda: kind.parse(self.fields))
+
+    def submit(self, requests: Sequence[GenerationRequest | EncodingRequest], is_patient: bool = False) -> list[Job]:
+        changed, properties, jobs = Wakeup(), djl.own_properties(self.request), []
+        for typed in requests:
+            jobs.append(job := Job(properties, [("data", typed.encode())], True, changed))
+            job.input_tokens, job.is_patient = typed.input_tokens, is_patient
+        self.model.submit(*jobs)
+        return jobs
+
+    def _wrong_kind(self, wanted: Kinds) -> WrongKind:
+        needs = " or ".join(_DESCRIPTIONS[kind] for kind in wanted)
+        return WrongKind(
+            f"{self.model.name} is {_DESCRIPTIONS[self.model.kind or 'generator']}, but this route needs {needs}"
+        )
+
+
+def typed_endpoint(
+    serve: Callable[[Call], Awaitable[Response]],
+    kinds: Kinds | Callable[[dict[str, Any]], Kinds],
+    yields_to_formatters: bool = False,
+) -> Endpoint:
+    """`kinds` are those to prefer if the request names no model. They may depend on the body."""
+
+    async def endpoint(request: Request) -> Response:
+        content = await djl.read_content(request)
+        try:
+            fields, fault = await parse_body(request, dict(content).get("data", b"")), None
+        except InvalidRequest as error:
+            fields, fault = {}, error.problem  # a raw handler may take what is not JSON
+        model = find_model(request, content, fields, kinds(fields) if callable(kinds) else kinds)
+        if not model.kind or (yields_to_formatters and model.text and model.text.has_formatters):
+            return await djl.invoke(request, model, content)
+        if fault:
+            raise BadRequest(fault)
+        return await serve(Call(request, model, fields))
+
+    return endpoint
+
+
+def find_model(request: Request, content: Content, fields: dict[str, Any], kinds: Kinds) -> ServedModel:
+    registry, (name, version) = site_of(request).registry, djl.read_model_fields(request, content)
+    if name:
+        return registry.find(name, version)
+    if not isinstance(name := fields.get("model"), str | None):
+        raise InvalidRequest("model", "must be a string")
+    try:
+        return registry.find(name, None, kinds)
+    except ModelNotFound:
+        # DJL never looks at `model`, so any name reaches a lone handler that gets raw bodies.
+        with contextlib.suppress(BadRequest):
+            only = registry.find(None, None, kinds if name in _PLACEHOLDER_NAMES else ())
+            if name in _PLACEHOLDER_NAMES or not only.kind or (only.text and only.text.has_formatters):
+                return only
+        raise
+
+
+async def find_model_without_body(request: Request, kinds: Kinds) -> Call:
+    call = Call(request, find_model(request, await djl.read_content(request), {}, kinds), {})
+    call.model.ready_pool()
+    if not call.model.kind:
+        raise WrongKind(f"The handler of {call.model.name} does not describe its model")
+    return call
