@@ -220,6 +220,7 @@ def _describe() -> Output:
         if not (encoder := _service.encoder):
             return output
         ROLLSERVE_CAPABILITIES.add(TAKES_ENCODINGS)
+        output.add_property(MODEL_FOLDER, str(encoder.folder))
         return output.add(encoder.info.model_dump(), "encoder_info").add(encoder.tokenizer.definition, "tokenizer")
     output.add_property(MODEL_FOLDER, str(backend.folder))
     return output.add(backend.info.model_dump(), "model_info").add(backend.generator.tokenizer.definition, "tokenizer")

@@ -19,7 +19,7 @@ from frontend.metrics import ModelMetrics
 from frontend.replica import Replica
 from frontend.worker import Worker, run_worker
 from protocol.errors import LoadError
-from protocol.messages import CAN_RESUME, IS_CONCURRENT, MODEL_FOLDER, Ready
+from protocol.messages import CAN_RESUME, IS_CONCURRENT, MODEL_FOLDER, TAKES_ENCODINGS, Ready
 from protocol.resources import cpu_budget
 
 logger = logging.getLogger(__name__)
@@ -113,7 +113,7 @@ class WorkerPool:
 
     def make_batcher(self, ready: Ready) -> Batcher:
         self.ready = self.ready or ready
-        if CAN_RESUME in ready.capabilities and (folder := ready.properties.get(MODEL_FOLDER)):
+        if {CAN_RESUME, TAKES_ENCODINGS} & set(ready.capabilities) and (folder := ready.properties.get(MODEL_FOLDER)):
             self._launch = dataclasses.replace(self._launch, properties=self._launch.properties | {"model_id": folder})
         settings, options = self.settings, self._launch.config.options
         if IS_CONCURRENT in ready.capabilities:

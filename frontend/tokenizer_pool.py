@@ -29,4 +29,4 @@ class TokenizerPool:
         return await self.run(len(prompt), lambda tokenizer: tokenizer.encode(prompt, add_special_tokens))
 
     async def decode_async(self, ids: list[int]) -> str:
-        return await self.run(len(ids), lambda tokenizer: tokenizer.decode(ids))
+        return await self.run(len(ids), lambda tokenizer: tokenizer.decode_long(ids))

@@ -26,10 +26,18 @@ class Grammar(BaseModel):
     calls: tuple[tuple[str, str], ...] = ()  # a JSON array of tool calls: each tool's name and schema
     allows_several_calls: bool = True
 
-    def checked(self) -> "Grammar":
+    @property
+    def size(self) -> int:
         parts = self.json_schema or "", self.regex or "", *self.choice, *(schema for _, schema in self.calls)
-        if (size := sum(map(len, parts)) + len(self.choice)) > MAX_GRAMMAR_CHARACTERS:
-            raise InvalidRequest(self.field, f"has {size} characters; the limit is {MAX_GRAMMAR_CHARACTERS}")
+        return sum(map(len, parts)) + len(self.choice)
+
+    def checked(self, sequences: int = 1) -> "Grammar":
+        """Each sequence holds a copy, which takes some hundred times its size."""
+        if self.size * sequences > MAX_GRAMMAR_CHARACTERS:
+            for_each = f" for each of {sequences} answers" if sequences > 1 else ""
+            raise InvalidRequest(
+                self.field, f"has {self.size} characters{for_each}; the limit is {MAX_GRAMMAR_CHARACTERS} in all"
+            )
         return self
 
 

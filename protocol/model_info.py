@@ -23,4 +23,15 @@ class ModelInfo(ModelLimits):
             raise InvalidRequest(grammar.field, "this model's handler cannot constrain its output")
 
     def check_chat(self, conversation: Conversation) -> None:
-        self.check_length("messages", sum(len(message.content) for message in conversation.messages))
+        self.check_length("messages", _count_characters(conversation.model_dump(include={"messages", "tools"})))
+
+
+def _count_characters(value: object) -> int:
+    match value:
+        case str():
+            return len(value)
+        case list():
+            return sum(map(_count_characters, value))
+        case dict():
+            return sum(map(_count_characters, value.values()))
+    return 0

@@ -99,7 +99,9 @@ class Positions:
         if position.journal and not position.compiled:
             parsed.keep_journal(position.journal.memo)
         if (grammar := parsed.request.grammar) and not position.compiled:
-            position.compiled = self._compilers.submit(partial(self._generator.grammars.compile, grammar))
+            position.compiled = self._compilers.submit(
+                partial(self._generator.grammars.compile, grammar, parsed.request.sequences)
+            )
             wait([position.compiled], patience)
         if position.compiled and not position.compiled.done():
             return

@@ -40,7 +40,7 @@ class Encoder:
         """`model` is transformers', if one is loaded anyway."""
         checkpoint = Checkpoint(folder)
         config = checkpoint.config.get("text_config") or checkpoint.config
-        self.options = own
+        self.folder, self.options = folder, own
         self.tokenizer = load_tokenizer(folder, options.trust_remote_code)
         self._runner = _load_runner(checkpoint, options, classifies, model)
         self._head = self._runner.classifier if classifies else read_sentence_head(checkpoint, own.pooling)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import threading
 from typing import Any
 
@@ -11,7 +12,9 @@ from protocol.errors import InvalidRequest, shorten
 from protocol.grammar import Grammar
 from protocol.text.tokenizer import Tokenizer
 
-_CACHED_GRAMMARS = 64
+_SMALL_CHARACTERS = 2**13
+_CACHED_SMALL, _CACHED_LARGE = 64, 4
+_LISTING = re.compile(r"^((at )?\d+\(\d+\): | *\d* \|.*| *\^+$)|<non-verbose/>", re.MULTILINE)
 # With free whitespace a model can pad its JSON for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -26,7 +29,8 @@ class Matcher:
 
     @property
     def error(self) -> str:
-        return shorten(" ".join(self._backend.get_error().split()), 400)
+        """Without the library's listing of our own wrapping."""
+        return shorten(" ".join(_LISTING.sub("", self._backend.get_error()).split()), 400)
 
     def allowed(self) -> bytes:
         bits = self._backend.compute_bitmask()
@@ -47,10 +51,13 @@ class Grammars:
         self._arguments = tokenizer, vocab_size, sorted(eos_ids)
         self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
-        self.compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._small, self._large = (functools.lru_cache(size)(self._compile) for size in (_CACHED_SMALL, _CACHED_LARGE))
+
+    def compile(self, grammar: Grammar, sequences: int) -> Matcher:
+        """The result is shared, so sequences take copies."""
+        return (self._small if grammar.size <= _SMALL_CHARACTERS else self._large)(grammar.checked(sequences))
 
     def _compile(self, grammar: Grammar) -> Matcher:
-        """The result is shared, so sequences take copies."""
         try:
             limits = LLParserLimits(verbose_errors=False)
             matcher = Matcher(LLMatcher(self._load_vocabulary(), _to_lark(grammar), log_level=0, limits=limits))
@@ -77,6 +84,8 @@ def _to_lark(grammar: Grammar) -> str:
     if grammar.json_schema is not None:
         rules["value"] = _json_rule(grammar.json_schema)
     if grammar.regex is not None:
+        if grammar.regex.replace("\\\\", "").endswith("\\"):  # the library would drop it
+            raise ValueError("the pattern ends inside an escape")
         rules["pattern"] = f"/{regex_to_lark(grammar.regex) or '(?:)'}/"
     if grammar.choice:
         rules["choice"] = " | ".join(map(_literal, grammar.choice))
@@ -98,4 +107,4 @@ def _json_rule(text: str) -> str:
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

@@ -1,6 +1,7 @@
 """JSON and server-sent events, as every typed dialect writes them."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -21,6 +22,11 @@ class Shape(BaseModel):
 
 def dump(value: Any) -> bytes:
     return _ENCODER.encode(value).encode()
+
+
+def dump_each(values: Iterable[Any]) -> bytes:
+    """An array, which a thread can write without holding the GIL throughout."""
+    return b"[%s]" % b",".join([dump(value) for value in values])
 
 
 def event(value: Any) -> bytes:

@@ -13,12 +13,14 @@ import jinja2.sandbox
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from protocol.errors import InvalidRequest, shorten
-from protocol.schema import Schema
+from protocol.schema import Schema, parse_json
+from protocol.settings import JsonLimits
 from protocol.text.tool_calls import TOOL_FORMATS
 from protocol.text.tools import ToolOffer, detect_format, spell_out
 
 MAX_MESSAGES = 10_000
 
+_ARGUMENT_LIMITS = JsonLimits(max_json_values=2**16)
 _UNFINISHED = "ROLLSERVE_CONTINUES_HERE"
 
 
@@ -31,10 +33,12 @@ class Message(Schema):
     @model_validator(mode="after")
     def _parse_arguments(self) -> Self:
         """On the wire a call's arguments are JSON text, but templates expect the object."""
-        calls = (self.model_extra or {}).get("tool_calls")
+        extra = self.model_extra or {}
+        if (calls := extra.get("tool_calls")) == []:
+            del extra["tool_calls"]  # Llama's template takes the key alone for a call
         for call in calls if isinstance(calls, list) else ():
-            with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+            with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
+                call["function"]["arguments"] = parse_json(call["function"]["arguments"].encode(), _ARGUMENT_LIMITS)
         return self
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, Any]])

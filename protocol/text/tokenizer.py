@@ -76,6 +76,11 @@ class Tokenizer:
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
 
+    def decode_long(self, ids: Sequence[int]) -> str:
+        """Without the GIL."""
+        text: str = self._backend.decode_batch([ids], skip_special_tokens=False)[0]
+        return text
+
     def _cutting_at(self, limit: int, side: Side) -> tokenizers.Tokenizer:
         """Truncation is a setting of a backend, so each kind has its own."""
         if (limit, side) not in self._cutting:

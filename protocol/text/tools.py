@@ -83,7 +83,7 @@ class ToolUse:
 def detect_format(template: str) -> str | None:
     """From a chat template that knows of tools."""
     if "<tool_call>" in template:
-        return None if "<function=" in template else "hermes"  # the other is XML inside the same tags
+        return None if "<function=" in template or "<arg_key>" in template else "hermes"  # those are XML in its tags
     if "[TOOL_CALLS]" in template:
         return "mistral"
     return "llama3_json" if "<|start_header_id|>" in template else None

@@ -75,7 +75,7 @@ OK = record(ok={"type": "boolean"})
         ({"response_format": {"type": "json_object"}}, r"(?s)\{.*"),
         ({"grammar": {"type": "regex", "value": r"^\d{2}/é🦉$"}}, r"\d{2}/é🦉"),
         ({"structured_outputs": {"regex": "(yes|no)\n"}}, "(yes|no)\n"),
-        ({"structured_outputs": {"choice": ['a"b', "c|d\\", "é\n"]}}, r'a"b|c\|d\\|é\n'),
+        ({"structured_outputs": {"choice": ['a"b', "c|d\\", "é\n\x7f"]}}, r'a"b|c\|d\\|é\n\x7f'),
     ],
 )
 def test_every_spelling_in_every_dialect(babbler, constraint, pattern):
@@ -90,6 +90,7 @@ BAD = [
     ({"guided_json": {"$ref": "file:///nowhere.json"}}, "guided_json", "cannot be compiled"),
     ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "guided_json", "cannot be compiled"),
     ({"guided_json": {"not": {"const": 1}, "x-guidance": {"lenient": True}}}, "guided_json", "cannot be compiled"),
+    ({"guided_regex": "a\\"}, "guided_regex", "ends inside an escape"),
     ({"guided_regex": "a" * 300_000}, "guided_regex", "the limit is"),
     ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex", "only one"),
     ({"response_format": {"type": "json_schema"}}, "response_format", "needs json_schema.schema"),
@@ -107,6 +108,17 @@ def test_a_bad_grammar_is_refused_with_its_reason_and_disturbs_nobody(smol, byst
             for path, status in (("/generate_stream", 422), ("/invocations", 424)):
                 reply = smol.http.post(path, json={"inputs": "A", "parameters": constraint})
                 assert (reply.status_code, field in reply.text, reason in reply.text) == (status, True, True)
+
+
+def test_grammars_at_the_edge_of_what_can_be_compiled_end_no_worker(babbler):
+    def complete(**fields):
+        return babbler.http.post("/v1/completions", json={"prompt": "A", "seed": 0, "max_tokens": 50} | fields)
+
+    links = {str(at): {"items": {"$ref": f"#/$defs/{at + 1}"}} for at in range(5000)}
+    assert complete(guided_json={"$ref": "#/$defs/0", "$defs": links | {"5000": AGE}}).status_code == 200
+    assert "for each of 100 answers" in complete(guided_regex="a" * 3000, n=100).json()["error"]["message"]
+    assert "the grammar failed" in complete(guided_regex=r"(\w{1,50}\s?){200}").json()["error"]["message"]
+    assert babbler.metric("WorkerRestarts_total") == 0
 
 
 def test_the_clients_own_ways(smol, chats):

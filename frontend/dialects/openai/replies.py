@@ -12,6 +12,7 @@ from frontend.dialects.openai.schema import Generation, StreamOptions
 from frontend.exchange import JobResponse
 from frontend.failures import Failure
 from frontend.job import Job
+from protocol import RELEASE
 from protocol.generation import TokenEvent, decode_events, mean_logprob
 from protocol.text.tools import ToolUse
 
@@ -44,6 +45,7 @@ class _GenerationResponse(JobResponse):
             "object": self.streamed_kind if body.stream else self.kind,
             "created": int(time.time()),
             "model": model,
+            "system_fingerprint": f"rollserve-{RELEASE}",  # optional for OpenAI's client, but not for TGI's
         }
 
     @abstractmethod

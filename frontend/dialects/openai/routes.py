@@ -43,11 +43,11 @@ async def chat(call: Call) -> Response:
     with call.model.reserving():
         body = await work_on_body(call.request, lambda: Chat.read(call.fields, info))
         conversation = await work_on_body(call.request, lambda: Conversation.read(call.fields))
+        ids = await encode_conversation(call.generator, conversation, body.add_special_tokens)
         grammar = await work_on_body(call.request, body.to_grammar)
         tool_use = await work_on_body(call.request, lambda: conversation.plan(info.chat_template.tool_format, grammar))
         if tool_use:
             grammar, body.skip_special_tokens = tool_use.grammar, False  # some formats mark calls with special tokens
-        ids = await encode_conversation(call.generator, conversation, body.add_special_tokens)
         typed = body.to_generation_request("messages", ids, grammar, info)
     return ChatResponse(call.submit([typed]), body, call.model.aliases[0], tool_use)
 

@@ -21,6 +21,7 @@ class _Envelope(Shape):
     id: str
     created: int
     model: str
+    system_fingerprint: str
     usage: Usage | None = None
 
 

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from frontend.dialects.encoding import EncodingResponse, submit_encoding
-from frontend.dialects.framing import JSON_HEADERS, dump
+from frontend.dialects.framing import JSON_HEADERS, dump, dump_each
 from frontend.dialects.tei import schema
 from frontend.dialects.tei.wire import TEI
 from frontend.dialects.tgi.wire import COMPUTE_TYPE
@@ -92,7 +92,7 @@ async def tokenize(call: Call) -> Response:
 
     def render(tokenizer: Tokenizer) -> bytes:
         texts = (tokenizer.spans(prompt + text, body.add_special_tokens) for text in body.inputs)
-        return b"[%s]" % b",".join(dump(list(map(render_token, spans))) for spans in texts)
+        return b"[%s]" % b",".join(dump_each(map(render_token, spans)) for spans in texts)
 
     with call.model.reserving():
         return Response(await tokenizers.run(call.request.state.body_bytes, render), headers=JSON_HEADERS)

@@ -6,7 +6,7 @@ from typing import Any
 from starlette.responses import Response
 
 from frontend.bodies import work_on_body
-from frontend.dialects.framing import JSON_HEADERS, dump
+from frontend.dialects.framing import JSON_HEADERS, dump_each
 from frontend.dialects.openai.schema import MAX_PROMPTS
 from frontend.dialects.tgi import shapes
 from frontend.dialects.tgi.replies import GenerateResponse
@@ -33,12 +33,9 @@ async def generate(call: Call, stream: bool | None = None) -> Response:
 
 async def tokenize(call: Call) -> Response:
     def render(tokenizer: Tokenizer) -> bytes:
-        spans = tokenizer.spans(text)
-        return dump(
-            [
-                {"id": id, "text": "" if is_added else piece, "start": start, "stop": stop}
-                for id, piece, start, stop, is_added in spans
-            ]
+        return dump_each(
+            {"id": span.id, "text": "" if span.is_added else span.text, "start": span.start, "stop": span.stop}
+            for span in tokenizer.spans(text)
         )
 
     with call.model.reserving():
