@@ -2,7 +2,7 @@
 
 import json
 
-from fastapi import FastAPI
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -18,7 +18,6 @@ from frontend.failures import Failure, MethodNotAllowed, RouteNotFound, Unavaila
 from frontend.front_door import FrontDoor
 from frontend.operation import Dialect, Operation
 from frontend.site import Site, site_of
-from protocol import RELEASE
 from protocol.errors import InvalidRequest, shorten
 
 _INFERENCE = djl, openai, embeddings, tokens, tgi, tei, shared_paths
@@ -31,7 +30,7 @@ def route_table(serves_inference: bool = True, serves_management: bool = True) -
 
 def create_app(site: Site) -> ASGIApp:
     routes = route_table(site.serves_inference, site.serves_management)
-    app = FastAPI(title="Rollserve", version=RELEASE, openapi_url=None, routes=[*routes])
+    app = Starlette(routes=routes)
     app.state.site = site
     app.state.dialects = {route.path: route.dialect for route in reversed(routes)}  # a path's first route speaks for it
     for kind in (Failure, InvalidRequest, HTTPException, Exception):

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -95,6 +96,7 @@ def djl_main() -> None:
 
 
 def _serve(config: ServerConfig, sources: list[ModelSource], console: Console, watches: bool = False) -> NoReturn:
+    gc.set_threshold(100_000)  # until the server is up; imports make little garbage
     from frontend.server import run_server  # --help need not wait for this import
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the library's own threads would ignore the CPU budget

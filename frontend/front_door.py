@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterable
 
-from fastapi import FastAPI
+from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
@@ -22,7 +22,7 @@ class FrontDoor:
 
     def __init__(
         self,
-        app: FastAPI,
+        app: Starlette,
         routes: list[Operation],
         site: Site,
         refuse: Callable[[Request, Failure], Awaitable[Response]],

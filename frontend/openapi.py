@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from fastapi.openapi.docs import get_swagger_ui_html
 from pydantic import TypeAdapter
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -21,6 +20,8 @@ async def _serve_document(request: Request) -> Response:
 
 async def _serve_docs(request: Request) -> Response:
     if "text/html" in request.headers.get("accept", ""):
+        from fastapi.openapi.docs import get_swagger_ui_html  # the import would add a quarter to every start
+
         return get_swagger_ui_html(openapi_url="openapi.json", title="Rollserve")
     return await _serve_document(request)
 

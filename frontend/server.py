@@ -50,6 +50,7 @@ def run_server(config: ServerConfig, sources: list[ModelSource], console: Consol
 
 def _calm_garbage_collector() -> None:
     """A step makes several short-lived objects for each stream, which would set off a collection every step."""
+    gc.collect()
     gc.freeze()
     gc.set_threshold(4000, 4)
 

@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import pytest
@@ -5,6 +6,7 @@ from hypothesis import settings
 
 from tests.support import GPT2, SMOL, model_folder
 
+gc.set_threshold(100_000)  # collections over all that torch and transformers import take much of a run
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -25,9 +25,8 @@ def serve(link: Link) -> None:
         raise ProtocolError(f"expected a load, got a {load.type}")
     # An async handler's warm-up may create objects that are bound to its event loop, so one loop serves throughout.
     with asyncio.Runner() as runner:
-        with _reporting_progress(link, load.id):
+        with _reporting_progress(link, load.id), _sparing_collections():
             handler, answer = _load(load, runner)
-        gc.freeze()  # or a full collection would walk all that the load created, in the middle of some step
         link.send(answer)
         if handler and handler.is_async:
             runner.run(serve_concurrently(link, handler))
@@ -44,6 +43,18 @@ def _reporting_progress(link: Link, call_id: int) -> Iterator[None]:
         yield
     finally:
         set_progress_listener(lambda text: None)
+
+
+@contextlib.contextmanager
+def _sparing_collections() -> Iterator[None]:
+    """Imports make objects that last. Collections would walk them again and again, now and in the middle of steps."""
+    usual = gc.get_threshold()
+    gc.set_threshold(sparing := 100_001)
+    yield
+    gc.collect()
+    gc.freeze()
+    if gc.get_threshold()[0] == sparing:  # else the handler has its own wishes
+        gc.set_threshold(*usual)
 
 
 def _load(load: Load, runner: asyncio.Runner) -> tuple[Handler | None, Ready | Reply]:

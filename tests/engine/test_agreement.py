@@ -5,6 +5,8 @@ import os
 import random
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 import torch
@@ -116,6 +118,18 @@ def test_the_native_cache_is_used(tmp_path, name, widths):
     assert seen == widths
 
 
+def test_a_slow_step_under_transformers_reports_progress_layer_by_layer(tmp_path):
+    with open_engine(save_tiny_model(tmp_path, "llama"), runner="transformers") as engine:
+        reported = threading.Event()
+        # The second layer goes on only once the first has been reported.
+        engine.runner.model.model.layers[0].register_forward_pre_hook(lambda *_: time.sleep(0.1))
+        engine.runner.model.model.layers[1].register_forward_pre_hook(lambda *_: reported.wait(30) and None)
+        engine.add(GenerationRequest(prompt_ids=[5], max_new_tokens=1))
+        engine.launch()
+        assert engine.collect(reported.set)
+    assert reported.is_set()
+
+
 def test_rope_scaling_in_the_older_spelling(tmp_path):
     path = save_tiny_model(tmp_path, "llama") / "config.json"
     config = json.loads(path.read_text())
@@ -129,7 +143,7 @@ def test_the_other_vector_width():
 
     tests = f"{__file__}::test_kernel_architectures[mistral-past-window]", "tests/engine/test_sampler.py"
     environment = os.environ | {"ROLLSERVE_LANES": "8" if LANES == 16 else "16"}
-    subprocess.run([sys.executable, "-m", "pytest", "-q", *tests], env=environment, cwd=ROOT, check=True)
+    subprocess.run([sys.executable, "-m", "pytest", "-q", "-n0", *tests], env=environment, cwd=ROOT, check=True)
 
 
 def test_a_cut_off_checkpoint_is_named(tmp_path):

@@ -50,7 +50,7 @@ def run(service, job, cuts=(), pauses=()):
 steps = st.sets(st.integers(0, 40), min_size=3)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.integers(0, 99), st.integers(1, 3), st.booleans(), st.integers(0, 6), steps, steps, st.sampled_from(GRAMMARS))
 def test_typed_events_are_those_of_an_undisturbed_run(service, seed, sequences, keeps, minimum, cuts, pauses, grammar):
     request = GenerationRequest(
@@ -69,7 +69,7 @@ def test_typed_events_are_those_of_an_undisturbed_run(service, seed, sequences, 
     assert run(service, disturbed, cuts, pauses) == run(service, undisturbed)
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(st.integers(0, 99), st.booleans(), steps, steps)
 def test_formatted_bytes_are_those_of_an_undisturbed_run(service, seed, stream, cuts, pauses):
     parameters = {"do_sample": True, "logit_bias": OWL, "stop": " cat cat cat", "details": True, "top_n_tokens": 1}

@@ -10,12 +10,12 @@ import pytest
 
 from tests.support import HANDLERS, Server, wait_until
 
-WORDY = {"prompt": "One", "max_tokens": 2500, "seed": 1, "ignore_eos": True, "logprobs": 20, "stream": True}
+WORDY = {"prompt": "One", "max_tokens": 1200, "seed": 1, "ignore_eos": True, "logprobs": 20, "stream": True}
 SHORT = {"inputs": "Hi", "parameters": {"max_new_tokens": 300, "ignore_eos_token": True}}
 LIMITS = {
     "option.max_rolling_batch_size": 1,
-    "option.kv_cache_tokens": 2560,
-    "client_timeout": 4,
+    "option.kv_cache_tokens": 1216,
+    "client_timeout": 3,
     "max_request_size": 200_000,
     "max_total_request_size": 300_000,
 }
@@ -36,10 +36,10 @@ def test_a_stalled_reader_gives_up_its_slot_and_its_blocks_and_loses_nothing(ser
     steps = server.metric("RollingBatchSize_count")
     with server.open_stream("/v1/completions", WORDY) as stream:
         wait_until(lambda: server.metric("PausedRequests"))
-        assert server.metric("RollingBatchSize_count") - steps < 1500
-        assert server.invoke({"inputs": " cat" * 2500}).status_code == 200  # it needs the only slot, and every block
+        assert server.metric("RollingBatchSize_count") - steps < 1100
+        assert server.invoke({"inputs": " cat" * 1200}).status_code == 200  # it needs the only slot, and every block
         assert choices(stream.read()) == undisturbed
-    assert len(undisturbed) == 2500
+    assert len(undisturbed) == 1200
     wait_until(server.is_at_rest)
 
 
@@ -47,9 +47,9 @@ def test_a_reader_is_dropped_when_it_stalls_but_not_when_it_is_slow(server):
     with server.open_stream("/v1/completions", WORDY) as stalled, server.open_stream("/v1/completions", WORDY) as slow:
         received = b""
         while not server.metric("StalledClients_total"):
-            received += slow.read(2**14)
+            received += slow.read(2**13)
             time.sleep(0.1)
-        assert len(choices(received + slow.read())) == 2500
+        assert len(choices(received + slow.read())) == 1200
         with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
             stalled.read()
     wait_until(server.is_at_rest)

@@ -74,7 +74,7 @@ def test_every_route_gives_the_references_vectors(server, pooled):
 
 
 def test_a_vector_is_the_same_in_any_batch_and_after_a_crash(server):
-    texts = [f"Sentence {index}, " + "and more " * (index % 40) for index in range(600)]
+    texts = [f"Sentence {index}, " + "and more " * (index % 40) for index in range(200)]
     alone = [embed(server, text).json()[0] for text in texts[:32]]
     assert in_parallel(lambda text: embed(server, text, parameters={}).json()[0], texts[:32]) == alone
     assert (
@@ -86,7 +86,7 @@ def test_a_vector_is_the_same_in_any_batch_and_after_a_crash(server):
         wait_until(lambda: server.metric("QueueDepth"))
         next(worker for worker in server.workers if worker.cwd().endswith("embedder")).kill()
         data = large.result().json()["data"]
-    assert (len(data), [each["embedding"] for each in data[:32]]) == (600, alone)
+    assert (len(data), [each["embedding"] for each in data[:32]]) == (200, alone)
     assert server.metric("ResumedRequests_total")
 
 

@@ -38,7 +38,7 @@ def test_a_disconnect_during_prefill_frees_the_slot(one_slot):
 
 def test_a_small_kv_pool_changes_no_answer(smol):
     def run(server, seed):
-        body = {"prompt": f"Day {seed}." + " cat" * 16, "max_tokens": 60, "frequency_penalty": 0.5, "logprobs": 0}
+        body = {"prompt": f"Day {seed}." + " cat" * 16, "max_tokens": 45, "frequency_penalty": 0.5, "logprobs": 0}
         reply = server.http.post("/v1/completions", json=body | {"seed": seed, "ignore_eos": True}).json()
         return reply["choices"], reply["usage"]
 

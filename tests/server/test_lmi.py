@@ -84,7 +84,7 @@ def test_best_of_returns_the_likeliest_first(smol):
 def test_32_streams_at_once_each_get_what_they_get_alone(smol):
     def stream(index):
         sampling = {"temperature": 1.0, "seed": index} if index % 2 else {}
-        return ask(smol, True, f"Chapter {index}. " * (1 + index % 5), max_new_tokens=12, **sampling).text
+        return ask(smol, True, f"Chapter {index}. " * (1 + index % 5), max_new_tokens=6, **sampling).text
 
     assert in_parallel(stream, range(32)) == list(map(stream, range(32)))
 

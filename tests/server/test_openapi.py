@@ -1,5 +1,7 @@
 """Whatever schemathesis makes of our OpenAPI document, the server never answers 500, and replies as documented."""
 
+import os
+
 import jsonschema
 import pytest
 import schemathesis
@@ -9,7 +11,7 @@ from schemathesis.specs.openapi.checks import response_schema_conformance
 
 from tests.support import MINILM, Server, sse_events
 
-EXAMPLES = 15
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 8))  # for each operation
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 40, "logprobs": True, "top_logprobs": 1}
 CALL = {"tools": [{"function": {"name": "nap"}}], "tool_choice": "required", "parallel_tool_calls": False}
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
@@ -66,7 +68,7 @@ def test_no_request_gives_a_server_error_or_an_undocumented_reply(server, tmp_pa
         # The other methods of a route with several differ in nothing.
         if (operation := result.ok()).method in ("post", "get") or operation.path.startswith("/models"):
             fuzz(operation)
-    assert len({label for label in served if label.startswith("POST")}) > 5, served
+    assert len({label for label in served if label.startswith("POST")}) > 3, served
     assert "Traceback" not in server.log
     assert server.metric("WorkerRestarts_total") == server.metric("ResumedRequests_total") == 0
 

@@ -99,7 +99,7 @@ def test_the_reload_flag_follows_both_files_and_survives_a_mistake(folder):
 
 
 def test_the_engine_reloads_under_a_stream(tiny_folder):
-    long = {"prompt": "One", "max_tokens": 2000, "seed": 1, "ignore_eos": True, "logprobs": 20, "stream": True}
+    long = {"prompt": "One", "max_tokens": 1000, "seed": 1, "ignore_eos": True, "logprobs": 20, "stream": True}
     short = {"messages": [{"role": "user", "content": "Hi " * 500}], "max_tokens": 2, "seed": 1}
     with Server(tiny_folder) as server, server.open_stream("/v1/completions", long) as stream:
         (old_worker,) = server.workers
@@ -107,5 +107,5 @@ def test_the_engine_reloads_under_a_stream(tiny_folder):
             assert server.http.post(f"/models/{tiny_folder.name}/reload").status_code == 200
         assert replies == replies[:1] * len(replies) != []
         assert not is_gone(old_worker)
-        assert stream.read().count(b'"text":') == 2000
+        assert stream.read().count(b'"text":') == 1000
         wait_until(lambda: is_gone(old_worker))

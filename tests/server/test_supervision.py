@@ -1,6 +1,6 @@
 """Crashes and hangs of custom handlers, and the ways in which a server ends."""
 
-import json
+import http.client
 import os
 import re
 import signal
@@ -73,10 +73,9 @@ def test_an_async_worker_may_wait_but_not_block(tmp_path):
         assert "no progress for 1 s" in server.invoke("block").json()["error"]
 
 
-@pytest.mark.parametrize("runner", ["kernels", "transformers"])
-def test_one_long_step_is_no_hang(smol_folder, runner):
+def test_one_long_step_is_no_hang(smol_folder):
     settings = {"option.hang_timeout": 1, "option.max_rolling_batch_prefill_tokens": 2000, "option.threads": 1}
-    with Server(smol_folder, settings=settings | {"option.runner": runner}) as server:
+    with Server(smol_folder, settings=settings) as server:
         assert server.invoke({"inputs": " cat" * 700, "parameters": {"max_new_tokens": 1}}).status_code == 200
         assert server.metric("WorkerRestarts_total") == 0
 
@@ -131,10 +130,16 @@ def test_a_signal_drains_within_the_grace_period(tmp_path, grace, how, signals, 
 
 def test_errors_leave_nothing_behind():
     with Server(HANDLERS / "plain") as server:
-        body = json.dumps("raise")
+        connection = http.client.HTTPConnection("127.0.0.1", server.port)
+
+        def fail():
+            connection.request("POST", "/invocations", b'"raise"')
+            with connection.getresponse() as reply:
+                return reply.status, b"boom" in reply.read()
+
         processes, sizes = [psutil.Process(server.process.pid), *server.workers], []
-        for count in (200, 2000):  # benchmarks/overload.py sends 20,000
-            assert {server.http.post("/invocations", content=body).status_code for _ in range(count)} == {424}
+        for count in (500, 2000):  # benchmarks/overload.py sends 20,000
+            assert {fail() for _ in range(count)} == {(424, True)}
             sizes.append(sum(process.memory_info().rss for process in processes))
         assert sizes[1] < sizes[0] + 2**20
         assert server.invoke({}).status_code == 201

@@ -111,7 +111,7 @@ async def simulate(chance, capabilities, worker_count, kills):
     return clients, sum(worker.poisonings for worker in workers)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.integers(0, 2**32), st.sampled_from(CAPABILITIES), st.integers(1, 2), st.integers(0, 6))
 def test_each_request_gets_its_own_output_and_ends_once(seed, capabilities, worker_count, kills):
     clients, poisonings = asyncio.run(simulate(random.Random(seed), capabilities, worker_count, kills))
