@@ -119,7 +119,7 @@ class ServedModel:
     def reserving(self) -> Iterator[None]:
         """Hold a place while a request is prepared, so that overload is refused before any work is spent on it.
 
-        Submit right after the block: until then a reload keeps these workers, whose tokenizer the request used.
+        Meanwhile a reload keeps these workers, whose tokenizer the request uses.
         """
         self.check_room()
         intake = self.ready_pool().intake
@@ -130,9 +130,9 @@ class ServedModel:
             intake.reserved -= 1
             intake.notify()
 
-    def submit(self, *jobs: Job) -> None:
+    def submit(self, *jobs: Job, has_reserved: bool = False) -> None:
         """Queue all the jobs, or none. Those of one encoding are admitted as one, or a large one would never fit."""
-        self.check_room(1 if self.encoder else len(jobs))
+        self.check_room((1 if self.encoder else len(jobs)) - has_reserved)
         pool = self.ready_pool()
         for job in jobs:
             job.observer, job.unread_limit = pool.intake.metrics.observe_job, pool.settings.max_unread_size

@@ -36,8 +36,7 @@ async def submit_encoding(
     def tokenize(tokenizer: Tokenizer) -> list[EncoderInput]:
         return [info.tokenize(tokenizer, field, source, cut, prompt) for source in sources]
 
-    with call.model.reserving():
-        inputs = await tokenizers.run(call.request.state.body_bytes, tokenize)
+    inputs = await tokenizers.run(call.request.state.body_bytes, tokenize)
     parts = split_by_tokens(inputs, info.max_batch_tokens)
     requests = [
         EncodingRequest.model_construct(inputs=part, dimensions=dimensions, normalize=normalize) for part in parts

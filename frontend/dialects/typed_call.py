@@ -63,7 +63,7 @@ class Call:
         for typed in requests:
             jobs.append(job := Job(properties, [("data", typed.encode())], True, changed))
             job.input_tokens, job.is_patient = typed.input_tokens, is_patient
-        self.model.submit(*jobs)
+        self.model.submit(*jobs, has_reserved=True)
         return jobs
 
     def _wrong_kind(self, wanted: Kinds) -> WrongKind:
@@ -91,7 +91,8 @@ def typed_endpoint(
             return await djl.invoke(request, model, content)
         if fault:
             raise BadRequest(fault)
-        return await serve(Call(request, model, fields))
+        with model.reserving():
+            return await serve(Call(request, model, fields))
 
     return endpoint
 

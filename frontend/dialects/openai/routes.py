@@ -22,33 +22,31 @@ from protocol.text.chat import Conversation
 async def complete(call: Call) -> Response:
     info, tokenizers = call.generator.info, call.generator.tokenizers
     requests, echoes = [], []
-    with call.model.reserving():
-        body = await work_on_body(call.request, lambda: Completion.read(call.fields, info))
-        grammar = await work_on_body(call.request, body.to_grammar)
-        for prompt in body.prompt:
-            ids = prompt
-            if isinstance(prompt, str):
-                info.check_text("prompt", prompt)
-                ids = await tokenizers.encode_async(prompt, body.add_special_tokens)
-            typed = await work_on_body(call.request, partial(body.to_generation_request, "prompt", ids, grammar, info))
-            if body.echo and (ids is prompt or typed.prompt_ids != ids):
-                prompt = await tokenizers.decode_async(typed.prompt_ids)
-            requests.append(typed)
-            echoes.append(prompt if body.echo else "")
+    body = await work_on_body(call.request, lambda: Completion.read(call.fields, info))
+    grammar = await work_on_body(call.request, body.to_grammar)
+    for prompt in body.prompt:
+        ids = prompt
+        if isinstance(prompt, str):
+            info.check_text("prompt", prompt)
+            ids = await tokenizers.encode_async(prompt, body.add_special_tokens)
+        typed = await work_on_body(call.request, partial(body.to_generation_request, "prompt", ids, grammar, info))
+        if body.echo and (ids is prompt or typed.prompt_ids != ids):
+            prompt = await tokenizers.decode_async(typed.prompt_ids)
+        requests.append(typed)
+        echoes.append(prompt if body.echo else "")
     return CompletionResponse(call.submit(requests), body, call.model.aliases[0], echoes)
 
 
 async def chat(call: Call) -> Response:
     info = call.generator.info
-    with call.model.reserving():
-        body = await work_on_body(call.request, lambda: Chat.read(call.fields, info))
-        conversation = await work_on_body(call.request, lambda: Conversation.read(call.fields))
-        ids = await encode_conversation(call.generator, conversation, body.add_special_tokens)
-        grammar = await work_on_body(call.request, body.to_grammar)
-        tool_use = await work_on_body(call.request, lambda: conversation.plan(info.chat_template.tool_format, grammar))
-        if tool_use:
-            grammar, body.skip_special_tokens = tool_use.grammar, False  # some formats mark calls with special tokens
-        typed = body.to_generation_request("messages", ids, grammar, info)
+    body = await work_on_body(call.request, lambda: Chat.read(call.fields, info))
+    conversation = await work_on_body(call.request, lambda: Conversation.read(call.fields))
+    ids = await encode_conversation(call.generator, conversation, body.add_special_tokens)
+    grammar = await work_on_body(call.request, body.to_grammar)
+    tool_use = await work_on_body(call.request, lambda: conversation.plan(info.chat_template.tool_format, grammar))
+    if tool_use:
+        grammar, body.skip_special_tokens = tool_use.grammar, False  # some formats mark calls with special tokens
+    typed = body.to_generation_request("messages", ids, grammar, info)
     return ChatResponse(call.submit([typed]), body, call.model.aliases[0], tool_use)
 
 

@@ -32,18 +32,17 @@ class Detokenize(Schema):
 
 async def tokenize(call: Call) -> Response:
     typed, body = call.model.text or call.encoder(), await call.parse(TokenizePrompt)
-    with call.model.reserving():
-        if body.messages is None:
-            typed.info.check_length("prompt", len(body.prompt))
-            ids = await typed.tokenizers.encode_async(body.prompt, body.add_special_tokens is not False)
-        else:
-            conversation = await work_on_body(call.request, lambda: Conversation.read(call.fields))
-            ids = await encode_conversation(call.generator, conversation, bool(body.add_special_tokens))
-        names = (
-            await typed.tokenizers.run(len(ids), lambda each: list(map(each.name_of, ids)))
-            if body.return_token_strs
-            else None
-        )
+    if body.messages is None:
+        typed.info.check_length("prompt", len(body.prompt))
+        ids = await typed.tokenizers.encode_async(body.prompt, body.add_special_tokens is not False)
+    else:
+        conversation = await work_on_body(call.request, lambda: Conversation.read(call.fields))
+        ids = await encode_conversation(call.generator, conversation, bool(body.add_special_tokens))
+    names = (
+        await typed.tokenizers.run(len(ids), lambda each: list(map(each.name_of, ids)))
+        if body.return_token_strs
+        else None
+    )
     return json_response(
         {"count": len(ids), "max_model_len": typed.info.max_model_len, "tokens": ids, "token_strs": names}
     )
@@ -51,9 +50,8 @@ async def tokenize(call: Call) -> Response:
 
 async def detokenize(call: Call) -> Response:
     typed, body = call.model.text or call.encoder(), await call.parse(Detokenize)
-    with call.model.reserving():
-        await work_on_body(call.request, lambda: typed.info.check_ids("tokens", body.tokens))
-        return json_response({"prompt": await typed.tokenizers.decode_async(body.tokens)})
+    await work_on_body(call.request, lambda: typed.info.check_ids("tokens", body.tokens))
+    return json_response({"prompt": await typed.tokenizers.decode_async(body.tokens)})
 
 
 async def describe_tokenizer(request: Request) -> Response:

@@ -94,8 +94,7 @@ async def tokenize(call: Call) -> Response:
         texts = (tokenizer.spans(prompt + text, body.add_special_tokens) for text in body.inputs)
         return b"[%s]" % b",".join(dump_each(map(render_token, spans)) for spans in texts)
 
-    with call.model.reserving():
-        return Response(await tokenizers.run(call.request.state.body_bytes, render), headers=JSON_HEADERS)
+    return Response(await tokenizers.run(call.request.state.body_bytes, render), headers=JSON_HEADERS)
 
 
 def describe(call: Call) -> dict[str, Any]:

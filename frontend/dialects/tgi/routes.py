@@ -21,12 +21,11 @@ from protocol.text.tokenizer import Tokenizer
 async def generate(call: Call, stream: bool | None = None) -> Response:
     """`stream` is None on `/`, the only route on which the body decides."""
     info, tokenizers = call.generator.info, call.generator.tokenizers
-    with call.model.reserving():
-        body = await call.parse(Generate)
-        body.stream = body.stream if stream is None else stream
-        body.check(info, call.model.aliases)
-        ids = await tokenizers.encode_async(body.text_to_encode(info))
-        typed = await work_on_body(call.request, lambda: body.to_generation_request(ids, info))
+    body = await call.parse(Generate)
+    body.stream = body.stream if stream is None else stream
+    body.check(info, call.model.aliases)
+    ids = await tokenizers.encode_async(body.text_to_encode(info))
+    typed = await work_on_body(call.request, lambda: body.to_generation_request(ids, info))
     (job,) = call.submit([typed], is_patient=True)
     return GenerateResponse(job, body, typed, tokenizers.special_ids, call.request.state.arrived_at, stream is None)
 
@@ -38,10 +37,9 @@ async def tokenize(call: Call) -> Response:
             for span in tokenizer.spans(text)
         )
 
-    with call.model.reserving():
-        text = (await call.parse(Generate)).inputs
-        call.generator.info.check_text("inputs", text)
-        return Response(await call.generator.tokenizers.run(len(text), render), headers=JSON_HEADERS)
+    text = (await call.parse(Generate)).inputs
+    call.generator.info.check_text("inputs", text)
+    return Response(await call.generator.tokenizers.run(len(text), render), headers=JSON_HEADERS)
 
 
 def describe(call: Call) -> dict[str, Any]:
