@@ -25,7 +25,7 @@ from djl_python.session_manager import SessionManager
 from djl_python.text.encoder import Encoder
 from djl_python.utils import rolling_batch_inference
 from protocol.batch import TYPED
-from protocol.compatibility import review_options
+from protocol.compatibility import INT8_WITHOUT_ENGINE, review_options
 from protocol.errors import LoadError
 from protocol.lmi import PARSE_FAILURE
 from protocol.messages import CAN_CANCEL, CAN_PAUSE, CAN_RESUME, MODEL_FOLDER, TAKES_ENCODINGS, TAKES_TYPED_REQUESTS
@@ -59,6 +59,8 @@ class HuggingFaceService:
             _honour_or_refuse(properties)
         if backend:
             self.rolling_batch = backend(configs.model_id_or_path, properties)
+        elif configs.is_int8:
+            raise LoadError(INT8_WITHOUT_ENGINE)
         elif (task := choose_task(configs, Checkpoint(self._folder))) == EMBEDDING:
             self.encoder = Encoder(self._folder, configs, EncoderOptions.parse(properties, "option."), False)
         else:

@@ -15,7 +15,7 @@ from djl_python.engine.runners.llama_family import Unsupported, read_architectur
 from djl_python.hub import locate_model
 from djl_python.lmi.tasks import EMBEDDING, choose_task, uses_engine
 from djl_python.worker.handler import MODEL_PY, choose_entry_point
-from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, Finding, review_options
+from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, INT8_WITHOUT_ENGINE, Finding, review_options
 from protocol.errors import LoadError
 from protocol.settings import Options
 
@@ -59,6 +59,8 @@ def _expected_runner(model_dir: Path, options: Options) -> str:
         return "known once the model is downloaded"
     checkpoint = Checkpoint(locate_model(model_dir, options, with_weights=False))
     task = choose_task(options, checkpoint)
+    if options.is_int8 and not uses_engine(options, checkpoint):
+        raise LoadError(INT8_WITHOUT_ENGINE)
     if task != EMBEDDING and not uses_engine(options, checkpoint):
         return f"transformers pipeline for {task}"
     fallback = "transformers" if task == EMBEDDING else "transformers, own cache"
@@ -67,8 +69,7 @@ def _expected_runner(model_dir: Path, options: Options) -> str:
     try:
         (bert_family.read_architecture if task == EMBEDDING else read_architecture)(checkpoint.config)
     except Unsupported as reason:
-        if options.runner == "kernels":
-            raise LoadError(f"option.runner is kernels, but {reason}") from None
+        options.forgo_kernels(reason)
         return f"{fallback}, since {reason}"
     return "CPU kernels"
 

@@ -68,6 +68,8 @@ class Metrics:
                 ("BlamedRequests", "Requests that were failed because they broke each step they ran in"),
                 ("PrefixCacheQueriedTokens", "Tokens looked up in the prefix cache"),
                 ("PrefixCacheHitTokens", "Tokens found in the prefix cache"),
+                ("SpeculatedTokens", "Tokens guessed ahead by prompt lookup"),
+                ("AcceptedSpeculatedTokens", "Guesses that were right"),
             )
         }
         self.gauges = {
@@ -183,6 +185,8 @@ class ModelMetrics:
         for name, key in (
             ("PrefixCacheQueriedTokens", batch.PREFIX_QUERIED),
             ("PrefixCacheHitTokens", batch.PREFIX_FOUND),
+            ("SpeculatedTokens", batch.GUESSED),
+            ("AcceptedSpeculatedTokens", batch.ACCEPTED),
         ):
             if reply_properties.get(key, "").isdecimal():
                 self.count(name, int(reply_properties[key]))

@@ -22,9 +22,10 @@ JOURNALS = "journals"  # in the content; see `journal.py`
 # A property of a request, which the frontend alone may set. Requests share cached prefixes only if theirs are equal.
 TENANT = "cache_tenant"
 
-# Optional properties of a step's reply, for metrics. All count tokens; the last two since the previous reply.
+# Optional properties of a step's reply, for metrics. All count tokens; all but the first two since the previous reply.
 KV_USED, KV_CAPACITY = "kv_tokens_used", "kv_tokens_capacity"
 PREFIX_QUERIED, PREFIX_FOUND = "prefix_tokens_queried", "prefix_tokens_found"
+GUESSED, ACCEPTED = "tokens_guessed", "guesses_accepted"
 
 _ITEM_KEY = re.compile(r"batch_([0-9]{3})[._](.*)", re.DOTALL)
 _REPLY_KEY = re.compile(r"batch_([0-9]{1,3})[._](.*)", re.DOTALL)

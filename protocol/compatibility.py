@@ -27,10 +27,10 @@ RETIRED_HANDLERS = {
 _OFF = {"", "none", "false"}
 
 # These change results or memory. By option: the values that ask for nothing, and why others cannot be honoured.
-_NO_QUANTIZING = _OFF, "weights are served as the checkpoint stores them"
+_NO_QUANTIZING = _OFF, "the one quantization that we offer is option.quantize=int8"
 _NO_PARSING = _OFF, "reasoning is not parsed"
 _REFUSED: dict[str, tuple[set[str], str]] = {
-    "quantize": _NO_QUANTIZING,
+    "quantize": ({*_OFF, "int8"}, _NO_QUANTIZING[1]),
     "quantization": _NO_QUANTIZING,
     "load_in_4bit": _NO_QUANTIZING,
     "load_in_8bit": _NO_QUANTIZING,
@@ -38,7 +38,7 @@ _REFUSED: dict[str, tuple[set[str], str]] = {
         {"", "auto", "fp16", "bf16", "fp32", "float16", "bfloat16", "float32", "half", "float"},
         _NO_QUANTIZING[1],
     ),
-    "kv_cache_dtype": ({"", "auto"}, "keys and values are kept in float32"),
+    "kv_cache_dtype": ({"", "auto"}, "keys and values are float32, or float16 with option.quantize=int8"),
     "enable_lora": (_OFF, "LoRA adapters are not supported"),
     "pipeline_parallel_degree": ({"", "1"}, "a model is not split into stages"),
     "tool_call_parser": ({*_OFF, *TOOL_FORMATS}, f"the formats that we parse are {', '.join(TOOL_FORMATS)}"),
@@ -76,6 +76,8 @@ _HINTS = {
     "swap_space",
 }
 
+INT8_WITHOUT_ENGINE = "option.quantize=int8 cannot be honoured: it is for text generation in a rolling batch"
+
 FOREIGN_OPTIONS = {*_REFUSED, *_HINTS, "tensor_parallel_degree", "mpi_mode", "enable_auto_tool_choice"}
 
 
@@ -93,6 +95,9 @@ def review_options(properties: Mapping[str, object]) -> Iterator[Finding]:
     for key, (harmless, reason) in _REFUSED.items():
         if values.get(key, "").lower() not in harmless:
             yield Finding("error", f"option.{key}={values[key]!r} cannot be honoured: {reason}")
+
+    if values.get("quantize", "").lower() == "int8" and values.get("runner") == "transformers":
+        yield Finding("error", "option.quantize=int8 needs the CPU kernels, but option.runner is transformers")
 
     hints = sorted(_HINTS & values.keys())
     if values.get("tensor_parallel_degree", "1") not in ("", "0", "1", "max"):
@@ -113,4 +118,6 @@ def review_options(properties: Mapping[str, object]) -> Iterator[Finding]:
     if engines:
         yield Finding("info", f"Rollserve's own engine stands in for {', '.join(engines)}")
     if values.get("dtype", "auto") not in ("", "auto"):
-        yield Finding("info", "Whatever option.dtype says, weights keep their precision and arithmetic is float32")
+        yield Finding(
+            "info", "option.dtype changes nothing: weights keep their precision unless option.quantize is set"
+        )

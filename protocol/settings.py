@@ -122,14 +122,27 @@ class Options(RequestLimits):
     grammar_timeout: Seconds = 10
 
     runner: Literal["auto", "kernels", "transformers"] = "auto"
+    quantize: str | None = None
     threads: int | None = Field(None, ge=1, le=1024)
     max_model_len: int | None = Field(None, ge=2)
     max_rolling_batch_prefill_tokens: PositiveInt = Field(
         256, validation_alias=AliasChoices("max_rolling_batch_prefill_tokens", "max_num_batched_tokens")
     )
+    step_seconds: Seconds = 0.25
+    max_speculative_tokens: int = Field(7, ge=0, le=64)
     kv_cache_tokens: PositiveInt | None = None
     enable_prefix_caching: bool = True
     prefix_cache_tokens: NonNegativeInt = 16384
+
+    @property
+    def is_int8(self) -> bool:
+        return (self.quantize or "").lower() == "int8"
+
+    def forgo_kernels(self, reason: object) -> None:
+        """Raises LoadError if an option needs our kernels, which cannot serve for `reason`."""
+        if self.runner == "kernels" or self.is_int8:
+            demand = "option.quantize=int8 needs the CPU kernels" if self.is_int8 else "option.runner is kernels"
+            raise LoadError(f"{demand}, but {reason}") from None
 
     @property
     def is_rolling(self) -> bool:

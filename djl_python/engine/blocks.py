@@ -13,8 +13,8 @@ def hash_block(previous: bytes, tokens: list[int]) -> bytes:
 class BlockPool:
     """Reference-counted blocks. A published block stays findable after its release, until its space is needed.
 
-    A block costs memory from its first use. Once `cache_blocks` have been used, the pool evicts before it grows,
-    so finished prompts alone never fill a large pool.
+    A block costs memory from its first use. Once `cache_blocks` cost memory, the pool evicts before it grows,
+    so finished prompts alone never fill a large pool. `trim` gives back what a burst of requests took.
     """
 
     def __init__(self, capacity: int, block_tokens: int, cache_blocks: int) -> None:
@@ -23,13 +23,15 @@ class BlockPool:
         self.cache_blocks = cache_blocks
         self._references: list[int] = []  # one count for each block ever used
         self._free: list[int] = []
+        self._trimmed: list[int] = []  # free, and with no memory behind them
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
 
     @property
     def touched(self) -> int:
-        return len(self._references)
+        """Blocks that cost memory."""
+        return len(self._references) - len(self._trimmed)
 
     @property
     def in_use(self) -> int:
@@ -73,12 +75,23 @@ class BlockPool:
             else:
                 self._free.append(block)
 
+    def trim(self) -> list[int]:
+        """Keep no more than `cache_blocks` beside those in use. The caller frees the memory of the returned ones."""
+        surplus = self.touched - self.in_use - self.cache_blocks
+        self._trimmed += (blocks := [self._free.pop() if self._free else self._evict() for _ in range(surplus)])
+        return blocks
+
     def _take_empty(self) -> int:
         if self._free:
             return self._free.pop()
         if self._evictable and self.touched >= min(self.cache_blocks, self.capacity):
-            block, _ = self._evictable.popitem(last=False)
-            del self._block_by_hash[self._hash_by_block.pop(block)]
-            return block
+            return self._evict()
+        if self._trimmed:
+            return self._trimmed.pop()
         self._references.append(0)
-        return self.touched - 1
+        return len(self._references) - 1
+
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        del self._block_by_hash[self._hash_by_block.pop(block)]
+        return block

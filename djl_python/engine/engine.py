@@ -1,16 +1,20 @@
 """The step loop: schedule, run the model, sample, record."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import chain
 from typing import NamedTuple
 
 from djl_python.engine.kernels.team import Team
+from djl_python.engine.pacing import Pacer
 from djl_python.engine.runners.base import Runner
 from djl_python.engine.sampler import Pick, Row, Sampler
 from djl_python.engine.scheduler import Scheduler
 from djl_python.engine.sequence import Chunk, Constraint, Sequence
+from djl_python.engine.speculation import Speculator
 from protocol.generation import FinishReason, GenerationRequest, ModelLimits
+from protocol.settings import Options
 
 _SECONDS_BETWEEN_PROGRESS = 0.2
 
@@ -28,13 +32,21 @@ class Engine:
     """A step computes in the background between `launch` and `collect`, while its caller passes on the last results."""
 
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, team: Team, limits: ModelLimits, eos_ids: frozenset[int]
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        team: Team,
+        limits: ModelLimits,
+        eos_ids: frozenset[int],
+        options: Options,
     ) -> None:
         self.runner = runner
         self.scheduler = scheduler
         self.limits = limits
         self.eos_ids = eos_ids
         self.team = team
+        self.speculator = Speculator(scheduler, options.max_speculative_tokens if runner.shares_blocks else 0)
+        self._pacer = Pacer(options.step_seconds)
         self._sampler = Sampler(limits.vocab_size, team)
         self._thread = ThreadPoolExecutor(1, "engine")
         self._in_flight: Future[list[Pick | None]] | None = None
@@ -67,16 +79,16 @@ class Engine:
         if self._in_flight:
             self._removed.append(sequence)
         else:
-            self.scheduler.remove(sequence)
+            self._release(sequence)
 
     def launch(self) -> None:
-        if not self._in_flight and (chunks := self.scheduler.schedule()):
-            self._chunks, self._rows = chunks, []
-            places = [(chunk.sequence, position + 1) for chunk in chunks for position in chunk.logit_positions]
-            for source, (sequence, position) in enumerate(places):
-                self._rows.append(row := Row(sequence, position, source))
-                if sequence.followers and not row.in_prompt:
-                    self._rows += [Row(follower, position, source) for follower in sequence.followers]
+        if not self._in_flight and (chunks := self.scheduler.schedule(self._pacer.token_limit(self.scheduler))):
+            self._chunks, self._rows = self.speculator.extend(chunks), []
+            places = [(chunk, position + 1) for chunk in self._chunks for position in chunk.logit_positions]
+            for source, (chunk, position) in enumerate(places):
+                self._rows.append(row := Row(chunk.sequence, position, source, chunk.guesses[: position - chunk.end]))
+                if not row.in_prompt:
+                    self._rows += [Row(follower, position, source) for follower in chunk.sequence.followers]
             self._in_flight = self._thread.submit(self._compute, len(places))
 
     def collect(self, on_progress: Callable[[], None] = lambda: None) -> list[Result]:
@@ -91,8 +103,7 @@ class Engine:
             picks = self._in_flight.result()
             for chunk in self._chunks:
                 self.scheduler.complete(chunk)
-            wanted = [(row, pick) for row, pick in zip(self._rows, picks, strict=True) if not row.sequence.is_removed]
-            results = [self._record(row, pick) for row, pick in wanted]
+            results = [self._record(row, pick) for row, pick in zip(self._rows, picks, strict=True) if row.holds]
             for chunk in self._chunks:
                 if chunk.sequence.followers and chunk.end == len(chunk.sequence.request.prompt_ids):
                     self._fork(chunk.sequence)
@@ -100,7 +111,7 @@ class Engine:
         finally:
             self._in_flight = None
             while self._removed:
-                self.scheduler.remove(self._removed.pop())
+                self._release(self._removed.pop())
 
     def step(self) -> list[Result]:
         self.launch()
@@ -111,8 +122,16 @@ class Engine:
         self.team.close()
 
     def _compute(self, logit_rows: int) -> list[Pick | None]:
+        start = time.perf_counter()
         self.runner.forward(self._chunks, self._sampler.logits_buffer(logit_rows))
-        return self._sampler.sample(self._rows)
+        picks = self._sampler.sample(self._rows)
+        self._pacer.record(self._chunks, time.perf_counter() - start)
+        return picks
+
+    def _release(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        for block in self.scheduler.pool.trim():
+            self.runner.give_back(block)
 
     def _fork(self, leader: Sequence) -> None:
         while leader.followers:
@@ -122,6 +141,9 @@ class Engine:
                 self.runner.fork(leader, follower)
 
     def _record(self, row: Row, pick: Pick | None) -> Result:
+        if row.guesses:
+            self.speculator.accepted += 1
+            self.scheduler.complete(Chunk(row.sequence, row.position - 1, row.position, row.position - 1))
         finish_reason = row.sequence.append(pick.token) if pick and not row.in_prompt else None
         if finish_reason or not pick:
             self.remove(row.sequence)

@@ -7,6 +7,7 @@ from djl_python.engine.blocks import BlockPool
 from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.engine import Engine
 from djl_python.engine.kernels.attention import BLOCK_TOKENS
+from djl_python.engine.kernels.host import UNIT
 from djl_python.engine.kernels.team import Team
 from djl_python.engine.runners.base import Runner
 from djl_python.engine.runners.kernel_runner import KernelRunner
@@ -44,14 +45,14 @@ def load_engine(checkpoint: Checkpoint, options: Options, report: Callable[[str]
         pool, options.max_rolling_batch_prefill_tokens, options.max_rolling_batch_size, runner.splits_prompts
     )
     limits = ModelLimits(max_model_len=context, vocab_size=runner.vocab_size)
-    engine = Engine(runner, scheduler, team, limits, frozenset(checkpoint.eos_ids(runner.vocab_size)))
+    engine = Engine(runner, scheduler, team, limits, frozenset(checkpoint.eos_ids(runner.vocab_size)), options)
 
     report("Warming up (the first start compiles kernels for this CPU)")
     engine.add(GenerationRequest(prompt_ids=[0], max_new_tokens=1))
     engine.step()
     logger.info(
-        "Runner: %s; %d threads; context of %d tokens; KV cache of %d tokens (up to %d MiB)",
-        *(runner.name, team.active, context, blocks * BLOCK_TOKENS),
+        "Runner: %s; %d threads with %s; context of %d tokens; KV cache of %d tokens (up to %d MiB)",
+        *(runner.name, team.active, UNIT.name, context, blocks * BLOCK_TOKENS),
         blocks * BLOCK_TOKENS * runner.kv_bytes_per_token >> 20,
     )
     return engine
@@ -60,10 +61,9 @@ def load_engine(checkpoint: Checkpoint, options: Options, report: Callable[[str]
 def _load_runner(checkpoint: Checkpoint, options: Options, team: Team, report: Callable[[str], None]) -> Runner:
     if options.runner != "transformers":
         try:
-            return KernelRunner(checkpoint, team, options.max_rolling_batch_prefill_tokens, report)
+            return KernelRunner(checkpoint, team, options.max_rolling_batch_prefill_tokens, report, options.is_int8)
         except Unsupported as reason:
-            if options.runner == "kernels":
-                raise LoadError(f"option.runner is kernels, but {reason}") from None
+            options.forgo_kernels(reason)
             logger.info("Using transformers, since %s", reason)
     report("Loading the model with transformers")
     # Imported here because torch takes seconds to load.

@@ -25,10 +25,22 @@ class Row(NamedTuple):
     sequence: Sequence
     position: int  # of the token that the logits predict
     source: int  # its row in the buffer. They rise through a step, and a prompt's first answers share one.
+    guesses: tuple[int, ...] = ()  # the tokens that it assumes after the sequence's own
+
+    @property
+    def generated(self) -> int:
+        return self.position - len(self.sequence.request.prompt_ids)
 
     @property
     def in_prompt(self) -> bool:
-        return self.position < len(self.sequence.request.prompt_ids)
+        return self.generated < 0
+
+    @property
+    def holds(self) -> bool:
+        """Once the rows before it are recorded: its sequence goes on, and has got the tokens that were guessed."""
+        tokens = self.sequence.tokens
+        is_foreseen = not self.guesses or (len(tokens), tokens[-1]) == (self.position, self.guesses[-1])
+        return is_foreseen and not self.sequence.is_removed
 
     @property
     def is_filtered(self) -> bool:
@@ -94,12 +106,12 @@ class Sampler:
             or settings.frequency_penalty
             or settings.presence_penalty
             or settings.share_penalty
-            or sequence.generated < sequence.request.min_new_tokens
+            or row.generated < sequence.request.min_new_tokens
             or row.is_filtered
         )
         if is_adjusted:
             self._adjusted[index] = self._logits[row.source]
-            _adjust(self._adjusted[index], sequence)
+            _adjust(self._adjusted[index], row)
         if sequence.constraint:
             allowed = np.frombuffer(sequence.constraint.allowed(), np.uint8)[: self._masks.shape[1]]
             self._masks[index, : len(allowed)] = allowed
@@ -111,22 +123,23 @@ class Sampler:
         return row.source, settings.temperature, *filters, uniform(*stream, row.position), *flags
 
 
-def _adjust(scores: Floats, sequence: Sequence) -> None:
-    settings = sequence.request.sampling
+def _adjust(scores: Floats, row: Row) -> None:
+    sequence, settings = row.sequence, row.sequence.request.sampling
+    tokens = [*sequence.tokens, *row.guesses] if row.guesses else sequence.tokens
     must_end = sequence.constraint and sequence.constraint.is_complete
-    if sequence.generated < sequence.request.min_new_tokens and not must_end:
+    if row.generated < sequence.request.min_new_tokens and not must_end:
         scores[list(sequence.ending_ids)] = -np.inf
     if settings.logit_bias:
         scores[list(settings.logit_bias)] += np.array(list(settings.logit_bias.values()), np.float32)
     if (penalty := settings.repetition_penalty) != 1:
-        seen = np.array(sequence.tokens)
+        seen = np.array(tokens)
         scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-    if sequence.generated and (settings.frequency_penalty or settings.presence_penalty):
-        output, counts = np.unique(sequence.tokens[-sequence.generated :], return_counts=True)
+    if row.generated and (settings.frequency_penalty or settings.presence_penalty):
+        output, counts = np.unique(tokens[-row.generated :], return_counts=True)
         scores[output] -= counts * settings.frequency_penalty + settings.presence_penalty
     if settings.share_penalty:
-        present, counts = np.unique(sequence.tokens, return_counts=True)
-        scores[present] -= counts * (settings.share_penalty / len(sequence.tokens))
+        present, counts = np.unique(tokens, return_counts=True)
+        scores[present] -= counts * (settings.share_penalty / len(tokens))
 
 
 def _describe(row: Row, logits: Floats, picked: int, normalizer: float) -> Pick:

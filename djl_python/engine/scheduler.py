@@ -18,7 +18,7 @@ class Scheduler:
         self.preemptions = 0
         self.tokens_admitted = 0
         self.tokens_reused = 0  # of those, found in the cache
-        self._step_tokens = step_tokens
+        self.step_tokens = step_tokens
         self._max_sequences = max_sequences
         self._splits_prompts = splits_prompts
 
@@ -45,10 +45,10 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self, token_limit: int | None = None) -> list[Chunk]:
         self._grow_running()
         chunks: list[Chunk] = []
-        budget = self._step_tokens
+        budget = min(self.step_tokens, token_limit or self.step_tokens)
         active = [sequence for sequence in self.running if not sequence.is_paused][: self._max_sequences]
         for sequence in sorted(active, key=lambda sequence: sequence.gap > 1):  # decodes first
             if budget > 0:
@@ -68,6 +68,12 @@ class Scheduler:
             budget -= chunks[-1].end - chunks[-1].start
         return chunks
 
+    def make_room(self, sequence: Sequence, more_tokens: int) -> bool:
+        """Give a running sequence blocks for tokens that it may get, if that costs no other sequence its own."""
+        blocks = self.pool.acquire([], max(0, self._blocks_needed(sequence, more_tokens) - len(sequence.blocks)))
+        sequence.blocks += blocks or []
+        return blocks is not None
+
     def complete(self, chunk: Chunk) -> None:
         """Record that a chunk was computed."""
         sequence = chunk.sequence
@@ -84,7 +90,7 @@ class Scheduler:
     def _grow_running(self) -> None:
         """Give each running sequence blocks for all its tokens. If they run out, the youngest gives way."""
         for sequence in [sequence for sequence in self.running if not sequence.is_paused]:
-            while sequence.blocks and (missing := self._blocks_needed(sequence) - len(sequence.blocks)):
+            while sequence.blocks and (missing := self._blocks_needed(sequence) - len(sequence.blocks)) > 0:
                 if blocks := self._acquire([], missing):
                     sequence.blocks += blocks
                 else:
@@ -120,8 +126,8 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed, sequence.native_cache = [], 0, None
 
-    def _blocks_needed(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self.pool.block_tokens)
+    def _blocks_needed(self, sequence: Sequence, more_tokens: int = 0) -> int:
+        return -(-(len(sequence.tokens) + more_tokens) // self.pool.block_tokens)
 
     def _is_computing(self, chunks: list[Chunk], name: bytes) -> bool:
         return any(name in self._hashes(chunk.sequence, chunk.start, chunk.end) for chunk in chunks)

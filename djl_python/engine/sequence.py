@@ -60,6 +60,10 @@ class Sequence:
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt_ids)
 
+    @property
+    def is_decoding(self) -> bool:
+        return self.gap == 1 and self.generated > 0
+
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
         if token in self.ending_ids:
@@ -81,11 +85,12 @@ class Chunk:
     start: int
     end: int
     first_logit: int
+    guesses: tuple[int, ...] = ()  # of the tokens after `end`, computed along
 
     @property
     def tokens(self) -> list[int]:
-        return self.sequence.tokens[self.start : self.end]
+        return [*self.sequence.tokens[self.start : self.end], *self.guesses]
 
     @property
     def logit_positions(self) -> range:
-        return range(self.first_logit, self.end)
+        return range(self.first_logit, self.end + len(self.guesses))

@@ -37,7 +37,6 @@ class Properties(Options, JsonLimits):
     pipeline_parallel_degree: int = 1
     mpi_mode: bool = False
     dtype: str | None = None
-    quantize: str | None = None
     enable_lora: bool = False
     input_formatter: Callable[..., Any] | None = None
     output_formatter: FormatName | Callable[..., Any] | None = None  # type: ignore[assignment]

@@ -30,7 +30,7 @@ class EngineRollingBatch(RollingBatch):
         self.folder = locate_model(Path(self.configs.model_dir or "."), self.configs)
         self.generator, self.info = load_generator(self.folder, self.configs)
         self.positions = Positions(self.generator, self.configs)
-        self._reported = 0, 0
+        self._reported: dict[str, int] = {}
 
     def step(self, inputs: Input, parse: Callable[[Input], Request | Item]) -> Output:
         if not inputs.is_batch():
@@ -89,13 +89,18 @@ class EngineRollingBatch(RollingBatch):
         return FormattedReplier(to_generation_request(request, self.generator.tokenizer, self.info), request)
 
     def _with_statistics(self, output: Output) -> Output:
-        scheduler = self.generator.engine.scheduler
-        pool, totals = scheduler.pool, (scheduler.tokens_admitted, scheduler.tokens_reused)
+        scheduler, speculator = self.generator.engine.scheduler, self.generator.engine.speculator
+        pool = scheduler.pool
         output.properties[batch.KV_USED] = pool.in_use * pool.block_tokens
         output.properties[batch.KV_CAPACITY] = pool.capacity * pool.block_tokens
+        totals = {
+            batch.PREFIX_QUERIED: scheduler.tokens_admitted,
+            batch.PREFIX_FOUND: scheduler.tokens_reused,
+            batch.GUESSED: speculator.guessed,
+            batch.ACCEPTED: speculator.accepted,
+        }
         if totals != self._reported:
-            output.properties[batch.PREFIX_QUERIED] = totals[0] - self._reported[0]
-            output.properties[batch.PREFIX_FOUND] = totals[1] - self._reported[1]
+            output.properties |= {key: total - self._reported.get(key, 0) for key, total in totals.items()}
             self._reported = totals
         return output
 

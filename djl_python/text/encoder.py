@@ -91,8 +91,7 @@ def _load_runner(checkpoint: Checkpoint, options: Options, classifies: bool, mod
         try:
             return KernelEncoder(checkpoint, threads, classifies, report_progress)
         except Unsupported as reason:
-            if options.runner == "kernels":
-                raise LoadError(f"option.runner is kernels, but {reason}") from None
+            options.forgo_kernels(reason)
             logger.info("Using transformers, since %s", reason)
     report_progress("Loading the model with transformers")
     from djl_python.engine.encoders.torch_encoder import TorchEncoder  # torch takes seconds to load

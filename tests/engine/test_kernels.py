@@ -18,7 +18,7 @@ def exp_in_place(values):
 
 @numba.njit
 def product(inputs, panel, outputs):
-    multiply(inputs, panel, outputs, OVERWRITE, 0)
+    multiply(inputs, panel, 0, outputs, OVERWRITE, 0)
 
 
 @numba.njit(nogil=True, _nrt=False)

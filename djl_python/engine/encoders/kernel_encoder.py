@@ -85,11 +85,11 @@ class KernelEncoder:
         return encoder.Model(
             self._shape.epsilon,
             norm("embeddings.LayerNorm"),
-            *(packer.matrices(packer.layers, qkv, width), packer.biases(qkv)),
-            *(packer.matrices(packer.layers, out, width), packer.biases(out)),
+            packer.matrices(qkv, width),
+            packer.matrices(out, width),
             np.stack([norm(f"{layer}attention.output.LayerNorm") for layer in packer.layers]),
-            *(packer.matrices(packer.layers, up, width), packer.biases(up)),
-            *(packer.matrices(packer.layers, down, inner), packer.biases(down)),
+            packer.matrices(up, width),
+            packer.matrices(down, inner),
             np.stack([norm(f"{layer}output.LayerNorm") for layer in packer.layers]),
         )
 

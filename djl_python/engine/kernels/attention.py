@@ -5,14 +5,15 @@ The softmax runs online over stretches that start at multiples of `STRETCH`, and
 block. A masked position adds an exact zero, so a row gets the same bits in any span.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats, Integers, allocate, round_up
-from djl_python.engine.kernels.panels import ADD, OVERWRITE, address, multiply
+from djl_python.engine.kernels.panels import ADD, OVERWRITE, address, multiply, narrow
 from djl_python.engine.kernels.vectors import broadcast, exp, lane_max, lane_sum, load, maximum, store
 
 BLOCK_TOKENS = 32
@@ -26,8 +27,8 @@ _NO_PEAK = -1e30
 class Pages(NamedTuple):
     """The KV pool, as panels. Blocks come first, so memory is touched in the order that blocks are used."""
 
-    keys: Floats  # [blocks, layers, KV heads, BLOCK_TOKENS / PANEL, head size, PANEL tokens]
-    values: Floats  # [blocks, layers, KV heads, head size / PANEL, BLOCK_TOKENS, PANEL dimensions]
+    keys: NDArray[Any]  # [blocks, layers, KV heads, BLOCK_TOKENS / PANEL, head size, PANEL tokens]
+    values: NDArray[Any]  # [blocks, layers, KV heads, head size / PANEL, BLOCK_TOKENS, PANEL dimensions]
 
 
 class Scratch(NamedTuple):
@@ -40,10 +41,11 @@ class Scratch(NamedTuple):
     peaks: Floats  # the highest score so far
 
 
-def allocate_pages(blocks: int, layers: int, heads: int, head_size: int) -> Pages:
+def allocate_pages(blocks: int, layers: int, heads: int, head_size: int, is_float16: bool = False) -> Pages:
+    dtype = np.uint16 if is_float16 else np.float32
     return Pages(
-        allocate(blocks, layers, heads, BLOCK_TOKENS // PANEL, head_size, PANEL),
-        allocate(blocks, layers, heads, round_up(head_size, PANEL) // PANEL, BLOCK_TOKENS, PANEL),
+        allocate(blocks, layers, heads, BLOCK_TOKENS // PANEL, head_size, PANEL, dtype=dtype),
+        allocate(blocks, layers, heads, round_up(head_size, PANEL) // PANEL, BLOCK_TOKENS, PANEL, dtype=dtype),
     )
 
 
@@ -57,8 +59,11 @@ def remember(pages: Pages, layer: int, head: int, table: Integers, position: int
     block, slot = table[position // BLOCK_TOKENS], position % BLOCK_TOKENS
     keys, values = pages.keys[block, layer, head, slot // PANEL], pages.values[block, layer, head]
     for index in range(len(keys)):
-        keys[index, slot % PANEL] = key[index]
-        values[index // PANEL, slot, index % PANEL] = value[index]
+        keys[index, slot % PANEL] = narrow(keys, key[index])
+    for part in range(len(values)):
+        source, target = value[part * PANEL :], values[part, slot]
+        for index in range(PANEL):  # past the head's end these are padding, whose products nobody reads
+            target[index] = narrow(values, source[index])
 
 
 @kernel
@@ -122,7 +127,7 @@ def attend(
         for offset in range(0, length, PANEL):
             block, part = table[(start + offset) // BLOCK_TOKENS], offset % BLOCK_TOKENS // PANEL
             upcoming = address(pages.values[block, layer, head]) + part * pages.keys.strides[3]
-            multiply(queries, pages.keys[block, layer, head, part], scores[:, offset:], OVERWRITE, upcoming)
+            multiply(queries, pages.keys[block, layer, head, part], 0, scores[:, offset:], OVERWRITE, upcoming)
         width = (length + LANES - 1) // LANES * LANES
         for row in range(rows):
             seen = max(position + row // group + 1, visible) - start
@@ -134,7 +139,7 @@ def attend(
                 upcoming = address(pages.keys[later, layer, head]) + part * values.strides[0]
                 # Slots past the sequence's end hold another request's values, perhaps NaN: leave them out.
                 filled = values[part, : length - offset]
-                multiply(scores[:, offset:], filled, weighted[:, part * PANEL :], ADD, upcoming)
+                multiply(scores[:, offset:], filled, 0, weighted[:, part * PANEL :], ADD, upcoming)
 
     for row in range(rows):
         total = lane_sum(load(totals[row], 0))

@@ -1,29 +1,61 @@
 """Decorators that compile kernels, and keep the machine code on disk."""
 
+import contextlib
 import hashlib
+import logging
+import os
+import pickle
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import caching, compiler, serialize
 from numba.extending import intrinsic
 
-from djl_python.engine.kernels.host import LANES
+from djl_python.engine.kernels.host import UNIT
 from protocol.resources import cache_root
+
+logger = logging.getLogger(__name__)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No fastmath: it would let LLVM reorder sums. No runtime: kernels never allocate, so views need no reference counts.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
+# Changes with any kernel, and so with any layout that kernels read.
+KERNELS_VERSION = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))) + repr(UNIT).encode()
+).hexdigest()[:16]
 
-def _cache_folder() -> Path:
-    """Numba notices a change only in a function's own file, so the folder is named after all kernel sources."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return cache_root() / "kernels" / f"{hashlib.sha256(sources).hexdigest()[:16]}-{LANES}"
 
+class _CodeCache(caching.NullCache):  # type: ignore[misc]
+    """Numba's own misses a change in another file, needs a folder that it can write, and runs damaged code."""
 
-_CACHE_FOLDER = _cache_folder()
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._folder = cache_root() / "kernels" / KERNELS_VERSION
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with contextlib.suppress(OSError):
+            stored = self._path(signature, context).read_bytes()
+            if stored[:32] == hashlib.sha256(stored[32:]).digest():
+                return compiler.CompileResult._rebuild(context, *pickle.loads(stored[32:]))
+        return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        path, code = self._path(signature, compiled.target_context), serialize.dumps(compiled._reduce())
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (partial := path.with_suffix(f".{os.getpid()}")).write_bytes(hashlib.sha256(code).digest() + code)
+            partial.replace(path)
+        except OSError as error:
+            logger.warning("The kernel %s will be compiled at every start: %s", self._name, error)
+
+    def _path(self, signature: Any, context: Any) -> Path:
+        identity = repr((signature, numba.__version__, sys.version, context.codegen().magic_tuple()))
+        return self._folder / f"{self._name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
 
 
 def kernel(function: Function) -> Function:
@@ -33,11 +65,9 @@ def kernel(function: Function) -> Function:
 
 def entry_point(function: Function) -> Function:
     """Compile a kernel that Python calls. It releases the GIL, and is cached with everything it calls."""
-    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE_FOLDER)
-    try:
-        return cast(Function, numba.njit(function, cache=True, **_OPTIONS))
-    finally:
-        numba.config.CACHE_DIR = users_folder
+    dispatcher = numba.njit(function, **_OPTIONS)
+    dispatcher._cache = _CodeCache(function.__name__)
+    return cast(Function, dispatcher)
 
 
 def instruction(define: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:

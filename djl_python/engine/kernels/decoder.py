@@ -1,7 +1,7 @@
 """One step of a Llama-family decoder, from token ids to logits, in a single call."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +10,12 @@ from djl_python.engine.kernels.compiler import entry_point, kernel
 from djl_python.engine.kernels.host import LANES
 from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.kernels.panels import ADD, OVERWRITE
-from djl_python.engine.kernels.projection import Packed, project, project_gated, read_column
+from djl_python.engine.kernels.projection import Matrices, project, project_gated, read_column
+from djl_python.engine.kernels.quantization import Codes
 from djl_python.engine.kernels.team import Member, join, phase
-from djl_python.engine.kernels.vectors import broadcast, fma, lane_sum, load
+from djl_python.engine.kernels.vectors import broadcast, fma, lane_sum, load, store
+
+_ONLY: Any = np.int64(0)  # layer of the unembedding. For a plain 0 Numba would compile `project` again.
 
 
 class Model(NamedTuple):
@@ -22,22 +25,18 @@ class Model(NamedTuple):
     epsilon: float
     rotary_frequencies: Floats
     rotary_scale: float
-    embedding: Packed
+    embedding: Matrices
     final_norm: Floats
-    unembedding: Packed
+    unembedding: Matrices
     windows: Integers
     attention_norm: Floats
-    qkv: Packed
-    qkv_bias: Floats
+    qkv: Matrices
     query_norm: Floats
     key_norm: Floats
-    attention_out: Packed
-    attention_out_bias: Floats
+    attention_out: Matrices
     mlp_norm: Floats
-    gate_up: Packed
-    gate_up_bias: Floats
-    down: Packed
-    down_bias: Floats
+    gate_up: Matrices
+    down: Matrices
 
 
 class Batch(NamedTuple):
@@ -47,8 +46,9 @@ class Batch(NamedTuple):
     positions: Integers
     table_starts: Integers  # where each row's block table begins in `tables`
     tables: Integers
-    span_starts: Integers  # first row of each attention span, then the row count
+    spans: Integers  # three for each attention span: its first row, its end row, and the first row of its results
     logit_rows: Integers
+    logit_spans: Integers  # over those rows alone, with results that follow one another
 
 
 class Activations(NamedTuple):
@@ -61,6 +61,7 @@ class Activations(NamedTuple):
     attended: Floats
     gated: Floats
     spare: Floats
+    codes: Codes | None  # the next product's inputs, if the weights are int8
 
 
 @kernel
@@ -88,7 +89,7 @@ def _normalize(member: Member, hidden: Floats, weight: Floats, epsilon: float, n
 def _embed(member: Member, model: Model, batch: Batch, state: Activations) -> None:
     half = len(model.rotary_frequencies)
     for row in phase(member, len(batch.tokens)):
-        read_column(model.embedding, batch.tokens[row], state.spare[member.rank, 0], state.hidden[row])
+        read_column(model.embedding, batch.tokens[row], state.codes, state.spare[member.rank, 0], state.hidden[row])
         for index in range(half):
             # The angle is rounded to float32, as it was in training.
             angle = np.float64(np.float32(batch.positions[row]) * model.rotary_frequencies[index])
@@ -123,34 +124,59 @@ def _place(member: Member, model: Model, layer: int, pages: Pages, batch: Batch,
             remember(pages, layer, head, table, batch.positions[row], key, key[kv_heads * size :])
 
 
+@kernel
+def _attend(
+    member: Member,
+    model: Model,
+    layer: int,
+    pages: Pages,
+    batch: Batch,
+    spans: Integers,
+    state: Activations,
+    scratch: Scratch,
+) -> None:
+    kv_heads, window = pages.keys.shape[2], model.windows[layer]
+    group, count = model.query_heads // kv_heads, len(spans) // 3
+    for task in phase(member, kv_heads * count):
+        head, span = divmod(task, count)
+        first, end, first_result = spans[3 * span], spans[3 * span + 1], spans[3 * span + 2]
+        table, position = batch.tables[batch.table_starts[first] :], batch.positions[first]
+        queries, results = state.qkv[first:end], state.attended[first_result:]
+        attend(pages, layer, head, table, position, window, 0, group, queries, results, scratch, member.rank)
+
+
+@kernel
+def _keep_rows(member: Member, kept: Integers, hidden: Floats) -> None:
+    """Move them to the top. They rise, so one thread can do that in place."""
+    for _ in phase(member, 1):
+        for row in range(len(kept)):
+            source, target = hidden[kept[row]], hidden[row]
+            for index in range(0, len(target), LANES):
+                store(target, index, load(source, index))
+
+
 @entry_point
 def forward(
     member: Member, model: Model, pages: Pages, batch: Batch, state: Activations, scratch: Scratch, logits: Floats
 ) -> None:
-    rows, kv_heads, spans = len(batch.tokens), pages.keys.shape[2], len(batch.span_starts) - 1
-    hidden, normed, attended, gated = state.hidden, state.normed[:rows], state.attended[:rows], state.gated[:rows]
+    rows, spans, layers = len(batch.tokens), batch.spans, len(model.windows)
+    hidden, normed, codes, spare = state.hidden, state.normed, state.codes, state.spare[member.rank]
 
     _embed(member, model, batch, state)
-    for layer in range(len(model.windows)):
-        _normalize(member, hidden, model.attention_norm[layer], model.epsilon, normed)
-        project(member, normed, model.qkv[layer], model.qkv_bias[layer], state.qkv, OVERWRITE)
+    for layer in range(layers):
+        _normalize(member, hidden, model.attention_norm[layer], model.epsilon, normed[:rows])
+        project(member, normed[:rows], codes, model.qkv, layer, state.qkv, OVERWRITE)
         _place(member, model, layer, pages, batch, state)
+        if layer == layers - 1:  # the other rows have now left all their keys and values
+            rows, spans = len(logits), batch.logit_spans
+            _keep_rows(member, batch.logit_rows, hidden)
+        _attend(member, model, layer, pages, batch, spans, state, scratch)
+        project(member, state.attended[:rows], codes, model.attention_out, layer, hidden, ADD)
 
-        for task in phase(member, kv_heads * spans):
-            head, span = divmod(task, spans)
-            first, end = batch.span_starts[span], batch.span_starts[span + 1]
-            table, position = batch.tables[batch.table_starts[first] :], batch.positions[first]
-            window, group = model.windows[layer], model.query_heads // kv_heads
-            queries, results = state.qkv[first:end], attended[first:end]
-            attend(pages, layer, head, table, position, window, 0, group, queries, results, scratch, member.rank)
-        project(member, attended, model.attention_out[layer], model.attention_out_bias[layer], hidden, ADD)
+        _normalize(member, hidden, model.mlp_norm[layer], model.epsilon, normed[:rows])
+        project_gated(member, normed[:rows], codes, model.gate_up, layer, spare, state.gated)
+        project(member, state.gated[:rows], codes, model.down, layer, hidden, ADD)
 
-        _normalize(member, hidden, model.mlp_norm[layer], model.epsilon, normed)
-        project_gated(member, normed, model.gate_up[layer], model.gate_up_bias[layer], state.spare[member.rank], gated)
-        project(member, gated, model.down[layer], model.down_bias[layer], hidden, ADD)
-
-    for row in phase(member, len(logits)):
-        _rms_norm(hidden[batch.logit_rows[row]], model.final_norm, model.epsilon, normed[row])
-    no_bias = model.final_norm[:0]
-    project(member, normed[: len(logits)], model.unembedding, no_bias, logits, OVERWRITE)
+    _normalize(member, hidden, model.final_norm, model.epsilon, normed[:rows])
+    project(member, normed[:rows], codes, model.unembedding, _ONLY, logits, OVERWRITE)
     join(member)

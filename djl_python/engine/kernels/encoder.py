@@ -10,7 +10,7 @@ from djl_python.engine.kernels.compiler import entry_point, kernel
 from djl_python.engine.kernels.host import LANES
 from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.kernels.panels import ADD, OVERWRITE
-from djl_python.engine.kernels.projection import Packed, project, project_gelu
+from djl_python.engine.kernels.projection import Matrices, project, project_gelu
 from djl_python.engine.kernels.team import Member, join, phase
 from djl_python.engine.kernels.vectors import broadcast, fma, lane_sum, load
 
@@ -20,15 +20,11 @@ class Model(NamedTuple):
 
     epsilon: float
     embedding_norm: Floats
-    qkv: Packed
-    qkv_bias: Floats
-    attention_out: Packed
-    attention_out_bias: Floats
+    qkv: Matrices
+    attention_out: Matrices
     attention_norm: Floats
-    up: Packed
-    up_bias: Floats
-    down: Packed
-    down_bias: Floats
+    up: Matrices
+    down: Matrices
     mlp_norm: Floats
 
 
@@ -78,8 +74,8 @@ def encode(member: Member, model: Model, pages: Pages, batch: Batch, state: Acti
     query_scale, only_layer, group = np.float32(1.0 / math.sqrt(size)), 0, 1
 
     _layer_norm(member, hidden, model.embedding_norm, model.epsilon)
-    for layer in range(len(model.qkv)):
-        project(member, hidden, model.qkv[layer], model.qkv_bias[layer], state.qkv, OVERWRITE)
+    for layer in range(len(model.mlp_norm)):
+        project(member, hidden, None, model.qkv, layer, state.qkv, OVERWRITE)
         for row in phase(member, rows):
             qkv, table = state.qkv[row], batch.blocks[batch.first_blocks[row] :]
             for column in range(heads * size):
@@ -100,10 +96,10 @@ def encode(member: Member, model: Model, pages: Pages, batch: Batch, state: Acti
             attend(
                 pages, only_layer, head, table, position, length, length, group, queries, results, scratch, member.rank
             )
-        project(member, attended, model.attention_out[layer], model.attention_out_bias[layer], hidden, ADD)
+        project(member, attended, None, model.attention_out, layer, hidden, ADD)
         _layer_norm(member, hidden, model.attention_norm[layer], model.epsilon)
 
-        project_gelu(member, hidden, model.up[layer], model.up_bias[layer], inner)
-        project(member, inner, model.down[layer], model.down_bias[layer], hidden, ADD)
+        project_gelu(member, hidden, model.up, layer, inner)
+        project(member, inner, None, model.down, layer, hidden, ADD)
         _layer_norm(member, hidden, model.mlp_norm[layer], model.epsilon)
     join(member)

@@ -1,19 +1,57 @@
-"""What the host's vector unit offers."""
+"""The vector units that the kernels know, and which of them this CPU has."""
 
 import os
 import platform
+from typing import Literal, NamedTuple
 
 from llvmlite import binding
 
+
+class VectorUnit(NamedTuple):
+    """A tile keeps two vectors of sums for each row. Its height leaves just enough registers for the operands."""
+
+    name: str
+    features: tuple[str, ...]  # as LLVM names them
+    lanes: int  # floats in a vector. LLVM splits one that is wider than the registers, as NEON's are.
+    float_rows: int
+    byte_rows: int
+    byte_dot: Literal["pairs", "vnni", "sdot", "portable"]
+
+
+_AVX2 = "avx2", "fma", "f16c"
+_AVX512 = *_AVX2, "avx512f", "avx512bw"
+
+# Best first.
+X86_UNITS = (
+    VectorUnit("AVX-512 VNNI", (*_AVX512, "avx512vnni"), 16, 8, 8, "vnni"),
+    VectorUnit("AVX-512", _AVX512, 16, 8, 8, "pairs"),
+    VectorUnit("AVX-VNNI", (*_AVX2, "avxvnni"), 8, 6, 6, "vnni"),
+    VectorUnit("AVX2", _AVX2, 8, 6, 4, "pairs"),
+)
+ARM_UNITS = (
+    VectorUnit("NEON dot product", ("dotprod",), 8, 6, 6, "sdot"),
+    VectorUnit("NEON", (), 8, 6, 4, "portable"),
+)
+PORTABLE_UNITS = {
+    8: VectorUnit("portable", (), 8, 6, 4, "portable"),
+    16: VectorUnit("portable", (), 16, 8, 8, "portable"),
+}
+
 IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
-_FEATURES = {} if IS_ARM else binding.get_host_cpu_features()
 
-HAS_VECTOR_UNIT = IS_ARM or all(_FEATURES.get(name) for name in ("avx2", "fma", "f16c"))
 
-# Floats in a vector. LLVM splits a vector that is wider than the registers, so either width runs anywhere:
-# NEON holds 8 lanes in two registers, and tests run the 16-lane code on AVX2.
-LANES = int(os.environ.get("ROLLSERVE_LANES") or (16 if _FEATURES.get("avx512f") else 8))
+def _find_unit() -> VectorUnit | None:
+    try:
+        features = binding.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot list them on every system
+        features = {}
+    return next((unit for unit in (ARM_UNITS if IS_ARM else X86_UNITS) if all(map(features.get, unit.features))), None)
 
-# Columns that one tile produces. With 6 rows that is 12 running sums, which leaves AVX2 four registers for operands.
-PANEL = 2 * LANES
-TILE_ROWS = 6
+
+_NATIVE = _find_unit()
+HAS_VECTOR_UNIT = _NATIVE is not None
+
+# Either portable form runs anywhere, which is how tests reach the other width.
+UNIT = PORTABLE_UNITS[int(lanes)] if (lanes := os.environ.get("ROLLSERVE_LANES")) else _NATIVE or PORTABLE_UNITS[8]
+LANES = UNIT.lanes
+PANEL = 2 * LANES  # columns that one tile produces

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import mmap
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -17,9 +17,19 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def allocate(*shape: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
-    count = math.prod(shape)
-    pages = mmap.mmap(-1, max(1, count * np.dtype(dtype).itemsize), flags=mmap.MAP_PRIVATE)
-    # Huge pages spare the TLB while weights stream by. Only Linux has the hint, and it may be compiled out.
+    pages = mmap.mmap(-1, max(1, math.prod(shape) * np.dtype(dtype).itemsize), flags=mmap.MAP_PRIVATE)
+    return np.ndarray(shape, dtype, prefer_huge_pages(pages))
+
+
+def prefer_huge_pages(pages: mmap.mmap) -> mmap.mmap:
+    """They spare the TLB while weights stream by. Only Linux has the hint, and it may be compiled out."""
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, dtype, count).reshape(shape)
+    return pages
+
+
+def give_back(array: NDArray[Any], index: int) -> None:
+    """Return the memory of `array[index]`, whose contents are lost. The array is one from `allocate`."""
+    start, stop = round_up(index * array.strides[0], mmap.PAGESIZE), (index + 1) * array.strides[0]
+    if (length := (stop - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        cast(mmap.mmap, array.base).madvise(mmap.MADV_DONTNEED, start, length)

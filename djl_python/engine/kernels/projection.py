@@ -1,6 +1,6 @@
 """Weight matrices: how they are packed into panels, and the phases that multiply by them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,19 +8,27 @@ from numpy.typing import NDArray
 from djl_python.engine.kernels.compiler import entry_point, kernel
 from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.kernels.panels import OVERWRITE, STRANDS, address, multiply, widen
+from djl_python.engine.kernels.panels import OVERWRITE, address, multiply, widen
+from djl_python.engine.kernels.quantization import Codes, codes_or, encode, rotate
 from djl_python.engine.kernels.team import Member, phase
+from djl_python.engine.kernels.tiles import STRANDS
 from djl_python.engine.kernels.vectors import Vector, exp, fma, load, maximum, store, where_less
-
-Packed = NDArray[Any]  # [panels, depth / STRANDS, STRANDS, panel row], in one of the formats of `panels`
 
 # Rows that pass over all panels before the next rows start. Their inputs stay in the second-level cache.
 BLOCK_ROWS = 48
 
 
+class Matrices(NamedTuple):
+    """One for each layer. An absent array has no columns."""
+
+    panels: NDArray[Any]  # [layers, panels, steps / STRANDS, STRANDS, step], in one of the formats of `tiles`
+    scales: Floats  # [layers, columns], for int8
+    biases: Floats  # [layers, columns]
+
+
 @entry_point
 def pack(weight: NDArray[Any], columns: NDArray[np.int64], panels: NDArray[Any]) -> None:
-    """Lay row `i` of `weight` into column `columns[i]` of the panels, whose rows are `PANEL` wide here."""
+    """Lay row `i` of `weight` into column `columns[i]` of the panels, whose steps are `PANEL` wide here."""
     for row in range(len(weight)):
         panel, column = panels[columns[row] // PANEL], columns[row] % PANEL
         for index in range(weight.shape[1]):
@@ -28,20 +36,28 @@ def pack(weight: NDArray[Any], columns: NDArray[np.int64], panels: NDArray[Any])
 
 
 @kernel
-def read_column(matrix: Packed, column: int, spare: Floats, target: Floats) -> None:
+def read_column(matrix: Matrices, column: int, codes: Codes | None, spare: Floats, target: Floats) -> None:
     """Widen one column into `target`. Embeddings are read so, which lets a tied model hold them once."""
-    panel = matrix[column // PANEL]
-    for index in range(len(panel) * STRANDS):
-        widen(panel[:, index % STRANDS], index // STRANDS, spare)
-        target[index] = spare[column % PANEL]
+    panel = matrix.panels[0, column // PANEL]
+    steps = len(panel) * STRANDS
+    if codes is None:
+        for step in range(steps):
+            widen(panel[:, step % STRANDS], step // STRANDS, spare)
+            target[step] = spare[column % PANEL]
+    if codes is not None:  # Numba drops a branch by its own test only
+        for index in range(4 * steps):
+            quad = panel[index // 4 // STRANDS, index // 4 % STRANDS, column % PANEL]
+            target[index] = np.float32((quad >> 8 * (index % 4) & 255) - 128) * matrix.scales[0, column]
+        rotate(target, 4 * steps)
 
 
 @kernel
 def _multiply_panel(
-    inputs: Floats, matrix: Packed, bias: Floats, panel: int, outputs: Floats, accumulate: np.bool_
+    inputs: Floats | Codes, matrix: Matrices, layer: int, panel: int, outputs: Floats, accumulate: np.bool_
 ) -> None:
-    weights = matrix[panel]
-    multiply(inputs, weights, outputs, accumulate, address(weights) + matrix.strides[0])
+    weights, bias = matrix.panels[layer, panel], matrix.biases[layer]
+    scales = address(matrix.scales[layer]) + 4 * PANEL * panel
+    multiply(inputs, weights, scales, outputs, accumulate, address(weights) + matrix.panels.strides[1])
     if len(bias):
         for row in range(len(inputs)):
             for lane in range(0, PANEL, LANES):
@@ -49,34 +65,49 @@ def _multiply_panel(
 
 
 @kernel
-def _count_blocks(inputs: Floats) -> int:
-    return (len(inputs) + BLOCK_ROWS - 1) // BLOCK_ROWS
+def _count_tasks(rows: int, panels: int) -> int:
+    return (rows + BLOCK_ROWS - 1) // BLOCK_ROWS * panels
 
 
 @kernel
-def _locate(task: int, inputs: Floats, matrix: Packed) -> tuple[int, int, int]:
+def _locate(task: int, rows: int, panels: int) -> tuple[int, int, int]:
     """A task's first row, end row and panel. Blocks are of even size, so that none is thin."""
-    rows, blocks = len(inputs), _count_blocks(inputs)
-    block, panel = divmod(task, len(matrix))
+    if rows <= BLOCK_ROWS:
+        return 0, rows, task
+    blocks = (rows + BLOCK_ROWS - 1) // BLOCK_ROWS
+    block, panel = divmod(task, panels)
     return rows * block // blocks, rows * (block + 1) // blocks, panel
 
 
 @kernel
 def project(
-    member: Member, inputs: Floats, matrix: Packed, bias: Floats, outputs: Floats, accumulate: np.bool_
+    member: Member,
+    inputs: Floats,
+    codes: Codes | None,
+    matrix: Matrices,
+    layer: int,
+    outputs: Floats,
+    accumulate: np.bool_,
 ) -> None:
-    """Set `outputs` to `inputs @ matrix + bias`, or add that to it. An empty bias is none."""
-    for task in phase(member, _count_blocks(inputs) * len(matrix)):
-        first, end, panel = _locate(task, inputs, matrix)
-        _multiply_panel(inputs[first:end], matrix, bias, panel, outputs[first:end, panel * PANEL :], accumulate)
+    """Set `outputs` to `inputs @ matrix + bias`, or add that to it."""
+    encode(member, inputs, codes)
+    rows, panels = len(inputs), matrix.panels.shape[1]
+    for task in phase(member, _count_tasks(rows, panels)):
+        first, end, panel = _locate(task, rows, panels)
+        block = codes_or(codes, inputs)[first:end]
+        _multiply_panel(block, matrix, layer, panel, outputs[first:end, panel * PANEL :], accumulate)
 
 
 @kernel
-def project_gated(member: Member, inputs: Floats, matrix: Packed, bias: Floats, spare: Floats, outputs: Floats) -> None:
+def project_gated(
+    member: Member, inputs: Floats, codes: Codes | None, matrix: Matrices, layer: int, spare: Floats, outputs: Floats
+) -> None:
     """Set `outputs` to `silu(gate) * up`. Each panel holds `LANES` gate columns, then the matching up columns."""
-    for task in phase(member, _count_blocks(inputs) * len(matrix)):
-        first, end, panel = _locate(task, inputs, matrix)
-        _multiply_panel(inputs[first:end], matrix, bias, panel, spare[:, :PANEL], OVERWRITE)
+    encode(member, inputs, codes)
+    rows, panels = len(inputs), matrix.panels.shape[1]
+    for task in phase(member, _count_tasks(rows, panels)):
+        first, end, panel = _locate(task, rows, panels)
+        _multiply_panel(codes_or(codes, inputs)[first:end], matrix, layer, panel, spare[:, :PANEL], OVERWRITE)
         for row in range(end - first):
             gate, up = load(spare[row], 0), load(spare[row], LANES)
             store(outputs[first + row], panel * LANES, gate / (1.0 + exp(0.0 - maximum(gate, -88.0))) * up)
@@ -92,10 +123,11 @@ def _gelu(x: Vector) -> Vector:
 
 
 @kernel
-def project_gelu(member: Member, inputs: Floats, matrix: Packed, bias: Floats, outputs: Floats) -> None:
-    for task in phase(member, _count_blocks(inputs) * len(matrix)):
-        first, end, panel = _locate(task, inputs, matrix)
-        _multiply_panel(inputs[first:end], matrix, bias, panel, outputs[first:end, panel * PANEL :], OVERWRITE)
+def project_gelu(member: Member, inputs: Floats, matrix: Matrices, layer: int, outputs: Floats) -> None:
+    rows, panels = len(inputs), matrix.panels.shape[1]
+    for task in phase(member, _count_tasks(rows, panels)):
+        first, end, panel = _locate(task, rows, panels)
+        _multiply_panel(inputs[first:end], matrix, layer, panel, outputs[first:end, panel * PANEL :], OVERWRITE)
         for row in range(first, end):
             for column in range(panel * PANEL, (panel + 1) * PANEL, LANES):
                 store(outputs[row], column, _gelu(load(outputs[row], column)))

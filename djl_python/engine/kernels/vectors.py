@@ -6,16 +6,15 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from djl_python.engine.kernels.compiler import instruction, kernel
+from djl_python.engine.kernels.emitter import FLOAT, INT32, Emitter
 from djl_python.engine.kernels.host import LANES
 
 Vector: TypeAlias = Any  # It exists only in compiled code.
 
-INT32 = ir.IntType(32)
-FLOATS, INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT32, LANES)
+FLOATS, INTEGERS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -26,18 +25,12 @@ _VECTOR = _VectorType(f"float32x{LANES}")
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 
 
-def emit_broadcast(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(FLOATS(ir.Undefined), value, INT32(0))
-    return builder.shuffle_vector(first, first, INTEGERS([0] * LANES))
-
-
-def emit_fma(builder: Any, *operands: Any) -> Any:
-    kind = ir.FunctionType(FLOATS, [FLOATS] * 3)
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fma.v{LANES}f32"), operands)
+def _emit_broadcast(builder: Any, value: Any) -> Any:
+    return Emitter(builder).broadcast(value, LANES)
 
 
 def _emit_maximum(builder: Any, left: Any, right: Any) -> Any:
-    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+    return Emitter(builder).maximum(left, right)
 
 
 def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,7 +38,7 @@ def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         operands = [
-            value if kind == _VECTOR else emit_broadcast(builder, context.cast(builder, value, kind, types.float32))
+            value if kind == _VECTOR else _emit_broadcast(builder, context.cast(builder, value, kind, types.float32))
             for value, kind in zip(arguments, signature.args, strict=True)
         ]
         return emit(builder, *operands)
@@ -93,7 +86,7 @@ def broadcast(_: Any, value: Any) -> Any:
 @instruction
 def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
     """`left * right + addend`, rounded once."""
-    return _VECTOR(left, right, addend), _lanewise(emit_fma)
+    return _VECTOR(left, right, addend), _lanewise(lambda builder, *operands: Emitter(builder).fma(*operands))
 
 
 @instruction
@@ -115,26 +108,21 @@ def where_bit(_: Any, bits: Any, if_set: Any, otherwise: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         flags = builder.bitcast(builder.trunc(arguments[0], ir.IntType(LANES)), ir.VectorType(ir.IntType(1), LANES))
-        return builder.select(flags, arguments[1], emit_broadcast(builder, arguments[2]))
+        return builder.select(flags, arguments[1], _emit_broadcast(builder, arguments[2]))
 
     return _VECTOR(types.int64, _VECTOR, types.float32), emit
 
 
-def _fold(combine: Callable[..., Any]) -> Callable[..., Any]:
-    """Reduce the lanes to one float, as a fixed tree."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        value, distance = arguments[0], LANES
-        while distance := distance // 2:
-            partners = INTEGERS([lane ^ distance for lane in range(LANES)])
-            value = combine(builder, value, builder.shuffle_vector(value, value, partners))
-        return builder.extract_element(value, INT32(0))
-
-    return instruction(lambda _, value: (types.float32(_VECTOR), emit))
+@instruction
+def lane_sum(_: Any, value: Any) -> Any:
+    return types.float32(_VECTOR), _lanewise(lambda builder, lanes: Emitter(builder).fold(builder.fadd, lanes))
 
 
-lane_sum = _fold(lambda builder, left, right: builder.fadd(left, right))
-lane_max = _fold(_emit_maximum)
+@instruction
+def lane_max(_: Any, value: Any) -> Any:
+    return types.float32(_VECTOR), _lanewise(
+        lambda builder, lanes: (emit := Emitter(builder)).fold(emit.maximum, lanes)
+    )
 
 
 @instruction

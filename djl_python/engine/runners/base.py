@@ -11,7 +11,9 @@ class Runner(Protocol):
     vocab_size: int
     context_length: int
     kv_bytes_per_token: int
-    shares_blocks: bool  # keys and values live in the pool's blocks, so a prefix can be reused
+    shares_blocks: (
+        bool  # keys and values live in the pool's blocks, so a prefix can be reused and a wrong guess dropped
+    )
     splits_prompts: bool  # a prompt may be computed in several chunks
 
     @property
@@ -20,6 +22,9 @@ class Runner(Protocol):
 
     def reserve(self, blocks: int) -> None:
         """Make room for a pool of this many blocks. Called once, before `forward`."""
+
+    def give_back(self, block: int) -> None:
+        """Free the memory of an empty block, until it is next written."""
 
     def fork(self, leader: Sequence, follower: Sequence) -> None:
         """Give `follower` whatever it does not yet share of the state that `leader` has computed."""

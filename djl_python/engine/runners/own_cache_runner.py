@@ -57,6 +57,9 @@ class OwnCacheRunner:
     def reserve(self, blocks: int) -> None:
         """Blocks only count tokens here. That is enough to bound the native caches."""
 
+    def give_back(self, block: int) -> None:
+        """A native cache goes with its sequence."""
+
     @torch.inference_mode()
     def fork(self, leader: Sequence, follower: Sequence) -> None:
         follower.native_cache = copy.deepcopy(leader.native_cache)

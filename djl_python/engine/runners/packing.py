@@ -1,6 +1,9 @@
-"""Lay a checkpoint's tensors out as the kernels read them. Weights keep the precision they were saved in."""
+"""Lay a checkpoint's tensors out as the kernels read them: in the precision they were saved in, or as int8."""
 
+import hashlib
+import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,33 +13,32 @@ from djl_python.engine.checkpoint import STORAGE_TYPES, Tensor
 from djl_python.engine.kernels.decoder import Model
 from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats, Integers, allocate, round_up
-from djl_python.engine.kernels.panels import STRANDS
-from djl_python.engine.kernels.projection import Packed, pack
+from djl_python.engine.kernels.projection import Matrices, pack
+from djl_python.engine.kernels.quantization import MIXED, quantize_weights
+from djl_python.engine.kernels.tiles import STRANDS, TURN
 from djl_python.engine.runners.llama_family import Architecture, Unsupported
+from djl_python.engine.runners.weight_cache import Bytes, WeightCache
 
 # For each module that a packed matrix joins, the columns that its outputs go to.
 Layout = dict[str, Integers]
 
+_VERSION = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+_ROWS_AT_ONCE = 256  # so that no tensor is ever widened whole
 
-def pack_model(tensors: dict[str, Tensor], shape: Architecture, report: Callable[[str], None]) -> Model:
-    packer = Packer(tensors, [f"model.layers.{layer}." for layer in range(shape.layers)], report)
+
+def pack_model(
+    tensors: dict[str, Tensor], shape: Architecture, quantizes: bool, report: Callable[[str], None]
+) -> Model:
+    packer = Packer(tensors, [f"model.layers.{layer}." for layer in range(shape.layers)], report, quantizes)
     hidden, queries, keys = shape.hidden_size, shape.query_heads * shape.head_size, shape.kv_heads * shape.head_size
     gates = np.arange(shape.mlp_size) // LANES * PANEL + np.arange(shape.mlp_size) % LANES
-
     qkv = {
         "self_attn.q_proj": np.arange(queries),
         "self_attn.k_proj": np.arange(keys) + queries,
         "self_attn.v_proj": np.arange(keys) + queries + keys,
     }
-    attention_out = {"self_attn.o_proj": np.arange(hidden)}
-    gate_up = {"mlp.gate_proj": gates, "mlp.up_proj": gates + LANES}
-    down = {"mlp.down_proj": np.arange(hidden)}
-
-    embedding = packer.matrices([""], {"model.embed_tokens": np.arange(shape.vocab_size)}, hidden)[0]
-    if shape.ties_embeddings:
-        unembedding = embedding
-    else:
-        unembedding = packer.matrices([""], {"lm_head": np.arange(shape.vocab_size)}, hidden)[0]
+    vocabulary = np.arange(shape.vocab_size)
+    embedding = packer.matrices({"model.embed_tokens": vocabulary}, hidden, [""])
     return Model(
         query_heads=shape.query_heads,
         epsilon=shape.epsilon,
@@ -44,29 +46,23 @@ def pack_model(tensors: dict[str, Tensor], shape: Architecture, report: Callable
         rotary_scale=shape.rotary_scale,
         embedding=embedding,
         final_norm=packer.tensor("model.norm.weight", hidden).floats(),
-        unembedding=unembedding,
+        unembedding=embedding if shape.ties_embeddings else packer.matrices({"lm_head": vocabulary}, hidden, [""]),
         windows=np.array(shape.windows, np.int64),
         attention_norm=packer.norms("input_layernorm", hidden),
-        qkv=packer.matrices(packer.layers, qkv, hidden),
-        qkv_bias=packer.biases(qkv),
+        qkv=packer.matrices(qkv, hidden),
         query_norm=packer.norms("self_attn.q_norm", shape.head_size, optional=True),
         key_norm=packer.norms("self_attn.k_norm", shape.head_size, optional=True),
-        attention_out=packer.matrices(packer.layers, attention_out, queries),
-        attention_out_bias=packer.biases(attention_out),
+        attention_out=packer.matrices({"self_attn.o_proj": np.arange(hidden)}, queries),
         mlp_norm=packer.norms("post_attention_layernorm", hidden),
-        gate_up=packer.matrices(packer.layers, gate_up, hidden),
-        gate_up_bias=packer.biases(gate_up),
-        down=packer.matrices(packer.layers, down, shape.mlp_size),
-        down_bias=packer.biases(down),
+        gate_up=packer.matrices({"mlp.gate_proj": gates, "mlp.up_proj": gates + LANES}, hidden),
+        down=packer.matrices({"mlp.down_proj": np.arange(hidden)}, shape.mlp_size),
     )
 
 
-def _width(layout: Layout) -> int:
-    return round_up(max(int(columns[-1]) for columns in layout.values()) + 1, PANEL)
-
-
 class Packer:
-    def __init__(self, tensors: dict[str, Tensor], layers: list[str], report: Callable[[str], None]) -> None:
+    def __init__(
+        self, tensors: dict[str, Tensor], layers: list[str], report: Callable[[str], None], quantizes: bool = False
+    ) -> None:
         """`layers` are the prefixes of their tensors' names."""
         if not tensors:
             raise Unsupported("the weights are not in safetensors files")
@@ -78,7 +74,10 @@ class Packer:
         self._total = sum(tensor.shape[0] * tensor.shape[1] for tensor in matrices)
         # One format serves the whole model, and float32 holds any mixture exactly.
         dtypes = {tensor.dtype for tensor in matrices}
-        self._dtype = dtypes.pop() if len(dtypes) == 1 and dtypes <= STORAGE_TYPES.keys() else "F32"
+        self._form = (
+            "int8" if quantizes else dtypes.pop() if len(dtypes) == 1 and dtypes <= STORAGE_TYPES.keys() else "F32"
+        )
+        self._cache = WeightCache((tensor.path for tensor in tensors.values()), self._form, _VERSION)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         # Kernels check no bounds, so nothing of the wrong shape may reach them.
@@ -87,35 +86,68 @@ class Packer:
             raise Unsupported(f"the checkpoint has no floating-point {name} of shape {list(shape)}")
         return tensor
 
-    def matrices(self, prefixes: list[str], layout: Layout, depth: int) -> Packed:
-        # The depth is padded with zero weights. In memory, strands come before panels.
-        shape = len(prefixes), STRANDS, _width(layout) // PANEL, round_up(depth, STRANDS) // STRANDS, PANEL
-        packed = allocate(*shape, dtype=STORAGE_TYPES[self._dtype]).transpose(0, 2, 3, 1, 4)
-        for panels, prefix in zip(packed, prefixes, strict=True):
-            for module, columns in layout.items():
-                tensor = self.tensor(f"{prefix}{module}.weight", len(columns), depth)
-                pack(self._read(tensor), _pair_up(columns) if self._dtype == "BF16" else columns, panels)
-                self._packed += len(columns) * depth
-            self._report(f"Loading weights: {100 * self._packed // self._total}%")
-        return packed.view(np.uint32) if self._dtype == "BF16" else packed
+    def matrices(self, layout: Layout, depth: int, prefixes: list[str] | None = None) -> Matrices:
+        """One for each layer, or for each of `prefixes`. The depth is padded with zero weights."""
+        prefixes, is_int8 = prefixes or self.layers, self._form == "int8"
+        sources = [
+            [self.tensor(f"{prefix}{module}.weight", len(columns), depth) for module, columns in layout.items()]
+            for prefix in prefixes
+        ]
+        width = round_up(max(int(columns[-1]) for columns in layout.values()) + 1, PANEL)
+        steps = round_up(depth, MIXED) // 4 if is_int8 else round_up(depth, TURN)
+        dtype = np.dtype(np.int32 if is_int8 else STORAGE_TYPES[self._form])
+        stored_shape = len(prefixes), STRANDS, width // PANEL, steps // STRANDS, PANEL  # strands come before panels
+        panel_bytes, scales_shape = math.prod(stored_shape) * dtype.itemsize, (len(prefixes), width * is_int8)
 
-    def biases(self, layout: Layout) -> Floats:
-        biased = [module for module in layout if f"{self.layers[0]}{module}.bias" in self._tensors]
-        packed = allocate(len(self.layers), _width(layout) if biased else 0)
-        for row, prefix in zip(packed, self.layers, strict=True):
-            for module in biased:
-                row[layout[module]] = self.tensor(f"{prefix}{module}.bias", len(layout[module])).floats()
-        return packed
+        def split(data: Bytes) -> tuple[NDArray[Any], Floats]:
+            panels = data[:panel_bytes].view(dtype).reshape(stored_shape).transpose(0, 2, 3, 1, 4)
+            return panels, data[panel_bytes:].view(np.float32).reshape(scales_shape)
+
+        def fill(data: Bytes) -> None:
+            for tensors, panels, scales in zip(sources, *split(data), strict=True):
+                for tensor, columns in zip(tensors, layout.values(), strict=True):
+                    self._pack(tensor, columns, panels, scales)
+
+        panels, scales = split(
+            self._cache.get((prefixes, list(layout)), panel_bytes + 4 * math.prod(scales_shape), fill)
+        )
+        biases = self._biases(layout, prefixes, width)
+        return Matrices(panels.view(np.uint32) if self._form == "BF16" else panels, scales, biases)
 
     def norms(self, module: str, size: int, optional: bool = False) -> Floats:
         if optional and f"{self.layers[0]}{module}.weight" not in self._tensors:
             return allocate(len(self.layers), 0)
         return np.stack([self.tensor(f"{prefix}{module}.weight", size).floats() for prefix in self.layers])
 
-    def _read(self, tensor: Tensor) -> NDArray[Any]:
-        return tensor.stored() if tensor.dtype == self._dtype else tensor.floats()
+    def _biases(self, layout: Layout, prefixes: list[str], width: int) -> Floats:
+        biased = [module for module in layout if f"{prefixes[0]}{module}.bias" in self._tensors]
+        packed = allocate(len(prefixes), width if biased else 0)
+        for row, prefix in zip(packed, prefixes, strict=True):
+            for module in biased:
+                row[layout[module]] = self.tensor(f"{prefix}{module}.bias", len(layout[module])).floats()
+        return packed
+
+    def _pack(self, tensor: Tensor, columns: Integers, panels: NDArray[Any], scales: Floats) -> None:
+        stored = tensor.stored()
+        for start in range(0, len(columns), _ROWS_AT_ONCE):
+            rows, places = stored[start : start + _ROWS_AT_ONCE], columns[start : start + _ROWS_AT_ONCE]
+            if self._form == "int8":
+                rows, scales[places] = _quantize(tensor.widen(rows))
+            elif self._form != tensor.dtype:
+                rows = tensor.widen(rows)
+            pack(rows, _pair_up(places) if self._form == "BF16" else places, panels)
+        self._packed += stored.size
+        self._report(f"Packing weights: {100 * self._packed // self._total}%")
+
+
+def _quantize(rows: Floats) -> tuple[NDArray[np.int32], Floats]:
+    """Four weights to an integer, and each row's scale."""
+    padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % MIXED)))
+    levels, scales = np.empty(padded.shape, np.uint8), np.empty(len(rows), np.float32)
+    quantize_weights(padded, levels, scales)
+    return levels.view(np.int32), scales
 
 
 def _pair_up(columns: Integers) -> Integers:
     """Put columns j and j + LANES of a panel side by side, where they make one 32-bit lane."""
-    return columns // PANEL * PANEL + columns % LANES * 2 + columns % PANEL // LANES
+    return columns // PANEL * PANEL + columns % LANES // 4 * 8 + columns % PANEL // LANES * 4 + columns % 4

@@ -1,0 +1,229 @@
+"""The innermost loops: a few rows times a panel of columns, with the sums held in registers.
+
+A panel is a list of steps, each with an entry for all its columns:
+
+    float32, float16   one weight
+    bfloat16           one weight; a 32-bit lane holds column j in its low half, and column j + lanes in its high half
+    int8               four weights in a row of the depth, each plus 128
+
+The steps of a weight panel are dealt out to `STRANDS` that lie far apart, since a core reads several streams from
+memory faster than one. Keys and values have one strand.
+
+An output is one chain of operations over the depth, whichever tile its row falls in. Beside the arithmetic a loop
+holds few instructions, since a core that is shared with another thread runs out of issue slots first.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from djl_python.engine.kernels.emitter import BYTE, FLOAT, INT32, INT64, Emitter, Value
+from djl_python.engine.kernels.host import X86_UNITS, VectorUnit
+
+Format = Literal["float32", "float16", "bfloat16", "int8"]
+
+STRANDS = 4
+TURN = 8  # steps in one pass of a loop. A weight panel has whole turns.
+
+# For int8 weights a row of inputs is a list of groups: this many signed bytes, then their scale as a float32, then
+# -128 times their sum as an int32, which undoes what was added to the weights.
+GROUP = 128
+GROUP_BYTES = GROUP + 8
+
+_CACHE_LINE = 64
+
+
+class Operands(NamedTuple):
+    """Addresses, and 64-bit integers. Strides are in bytes."""
+
+    rows: Value
+    inputs: Value
+    input_stride: Value
+    panel: Value
+    strand_stride: Value
+    steps: Value
+    scales: Value  # of the panel's columns, for int8
+    outputs: Value
+    output_stride: Value
+    accumulates: Value  # one bit: add to the outputs
+    upcoming: Value  # where to prefetch, in each strand
+    pace: Value  # how far that moves in a turn
+
+
+def height(unit: VectorUnit, form: Format) -> int:
+    return unit.byte_rows if form == "int8" else unit.float_rows
+
+
+def step_bytes(unit: VectorUnit, form: Format) -> int:
+    return unit.lanes * (4 if form in ("float16", "bfloat16") else 8)
+
+
+def emit_tile(builder: Any, unit: VectorUnit, form: Format, strands: int, operands: Operands) -> None:
+    """Each row count up to the tile's height gets a loop of its own."""
+    for rows in range(1, height(unit, form) + 1):
+        with builder.if_then(builder.icmp_signed("==", operands.rows, INT64(rows))):
+            tile = _Tile(builder, unit, form, strands, rows, operands)
+            tile.write(tile.sum_bytes() if form == "int8" else tile.sum_floats())
+
+
+def emit_widen(emit: Emitter, lanes: int, form: Format, step: Value) -> list[Value]:
+    """A step of floating-point weights, as two float32 vectors."""
+    builder, floats = emit.builder, ir.VectorType(FLOAT, lanes)
+    if form == "bfloat16":
+        shorts, vectors = ir.VectorType(ir.IntType(16), 2 * lanes), []
+        for half in range(2):
+            places = [lane // 4 * 8 + 4 * half + lane % 4 for lane in range(lanes)]
+            # Each half is one instruction, which interleaves zeros with memory, if it has a load of its own.
+            picked = [index for place in places for index in (place, 2 * lanes + place)]
+            vectors.append(builder.bitcast(emit.shuffle(shorts(None), picked, emit.load(shorts, step)), floats))
+            emit.fence()
+        return vectors
+    if form == "float16":
+        stored = ir.VectorType(ir.HalfType(), lanes)
+        return [builder.fpext(emit.load(stored, step, 2 * lanes * half), floats) for half in range(2)]
+    return [emit.load(floats, step, 4 * lanes * half) for half in range(2)]
+
+
+class _Tile(Emitter):
+    """Sums are `[rows][2]` variables, which LLVM puts in registers."""
+
+    def __init__(self, builder: Any, unit: VectorUnit, form: Format, strands: int, rows: int, at: Operands) -> None:
+        super().__init__(builder)
+        self._unit, self._form, self._strands, self._rows, self._at = unit, form, strands, rows, at
+        self._lanes, self._step_bytes = unit.lanes, step_bytes(unit, form)
+        self._floats, self._integers = ir.VectorType(FLOAT, unit.lanes), ir.VectorType(INT32, unit.lanes)
+        self._turns = builder.udiv(at.steps, INT64(TURN))
+
+    def sum_floats(self) -> list[list[Value]]:
+        builder, sums = self.builder, self._zeros(self._floats)
+
+        def add_step(weights: Value, inputs: Value) -> None:
+            columns = emit_widen(self, self._lanes, self._form, weights)
+            for row, row_sums in enumerate(sums):
+                value = self.broadcast(self.load(FLOAT, self._in_row(inputs, row)), self._lanes)
+                for column, total in zip(columns, row_sums, strict=True):
+                    builder.store(self._in_order(self.fma(value, column, builder.load(total))), total)
+
+        self._loop(INT64(0), self._turns, self._at.inputs, add_step)
+        if self._strands == 1:
+            with cgutils.for_range(builder, self._at.steps, builder.mul(self._turns, INT64(TURN))) as rest:
+                weights = self.offset(self._at.panel, (rest.index, self._step_bytes))
+                add_step(weights, self.offset(self._at.inputs, (rest.index, 4)))
+        return sums
+
+    def sum_bytes(self) -> list[list[Value]]:
+        builder, sums, dots = self.builder, self._zeros(self._floats), self._zeros(self._integers)
+        group_turns = INT64(GROUP // 4 // TURN)
+
+        def add_step(weights: Value, inputs: Value) -> None:
+            columns = [self.load(self._integers, weights, 4 * self._lanes * half) for half in range(2)]
+            for row, row_dots in enumerate(dots):
+                quad = self.broadcast(self.load(INT32, self._in_row(inputs, row)), self._lanes)
+                for column, total in zip(columns, row_dots, strict=True):
+                    builder.store(self._dot(builder.load(total), column, quad), total)
+
+        groups = builder.udiv(builder.add(self._turns, builder.sub(group_turns, INT64(1))), group_turns)
+        with cgutils.for_range(builder, groups) as group:
+            inputs, first = (
+                self.offset(self._at.inputs, (group.index, GROUP_BYTES)),
+                builder.mul(group.index, group_turns),
+            )
+            for row, row_dots in enumerate(dots):
+                start = (
+                    INT32(0)
+                    if self._unit.byte_dot == "sdot"
+                    else self.load(INT32, self._in_row(inputs, row), GROUP + 4)
+                )
+                for total in row_dots:
+                    builder.store(self.broadcast(start, self._lanes), total)
+            self._loop(
+                first, self.call("llvm.umin.i64", INT64, group_turns, builder.sub(self._turns, first)), inputs, add_step
+            )
+            for row in range(self._rows):
+                scale = self.broadcast(self.load(FLOAT, self._in_row(inputs, row), GROUP), self._lanes)
+                for dot, total in zip(dots[row], sums[row], strict=True):
+                    product = builder.sitofp(builder.load(dot), self._floats)
+                    builder.store(self.fma(product, scale, builder.load(total)), total)
+        for row_sums in sums:
+            for half, total in enumerate(row_sums):
+                scales = self.load(self._floats, self._at.scales, 4 * self._lanes * half)
+                builder.store(builder.fmul(builder.load(total), scales), total)
+        return sums
+
+    def write(self, sums: list[list[Value]]) -> None:
+        builder = self.builder
+        places = [
+            (total, self.offset(self._at.outputs, (row, self._at.output_stride), (half, 4 * self._lanes)))
+            for row, row_sums in enumerate(sums)
+            for half, total in enumerate(row_sums)
+        ]
+        with builder.if_then(self._at.accumulates):
+            for total, place in places:
+                builder.store(builder.fadd(self.load(self._floats, place), builder.load(total)), total)
+        for total, place in places:
+            self.store(builder.load(total), place)
+
+    def _loop(self, first: Value, turns: Value, inputs: Value, add_step: Callable[[Value, Value], None]) -> None:
+        """Call `add_step` with the addresses of each step's weights and inputs. A step takes four bytes of a row."""
+        at, turn_bytes = self._at, TURN // self._strands * self._step_bytes
+        # A tile of full height is usually one of many, which share the prefetching.
+        lines = 1 if self._rows == height(self._unit, self._form) else -(-turn_bytes // _CACHE_LINE)
+        with cgutils.for_range(self.builder, turns) as loop:
+            turn = self.builder.add(first, loop.index)
+            for step in range(TURN):
+                index, strand = divmod(step, self._strands)
+                if index < lines:
+                    self.prefetch(
+                        self.offset(at.upcoming, (turn, at.pace), (strand, at.strand_stride), (index, _CACHE_LINE))
+                    )
+                weights = self.offset(
+                    at.panel, (turn, turn_bytes), (strand, at.strand_stride), (index, self._step_bytes)
+                )
+                add_step(weights, self.offset(inputs, (loop.index, 4 * TURN), (step, 4)))
+                self.fence()
+
+    def _dot(self, total: Value, weights: Value, inputs: Value) -> Value:
+        """Add to each lane the products of its four unsigned weights and four signed inputs."""
+        builder, lanes, kind = self.builder, self._lanes, self._unit.byte_dot
+        if kind == "vnni":
+            return self.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.type, total, weights, inputs)
+        weights, inputs = (builder.bitcast(quads, ir.VectorType(BYTE, 4 * lanes)) for quads in (weights, inputs))
+        if kind == "pairs":
+            # The sum of a pair saturates at 16 bits. Inputs are scaled so that it never gets there.
+            names = {8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"), 16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")}
+            shorts = ir.VectorType(ir.IntType(16), 2 * lanes)
+            pairs = self.call(f"llvm.x86.{names[lanes][0]}", shorts, weights, inputs)
+            quads = self.call(f"llvm.x86.{names[lanes][1]}", total.type, pairs, shorts([1] * 2 * lanes))
+            return self._in_order(builder.add(total, quads))
+        if kind == "sdot":
+            # It takes signed weights, so these lose their 128 here and not through the group's last field.
+            signed = builder.xor(weights, weights.type([-128] * 4 * lanes))
+            low, high = (
+                self.call(
+                    "llvm.aarch64.neon.sdot.v4i32.v16i8",
+                    ir.VectorType(INT32, 4),
+                    self.shuffle(total, range(start, start + 4)),
+                    *(self.shuffle(operand, range(4 * start, 4 * start + 16)) for operand in (signed, inputs)),
+                )
+                for start in (0, 4)
+            )
+            return self.shuffle(low, range(lanes), high)
+        wide = ir.VectorType(INT32, 4 * lanes)
+        products = builder.mul(builder.zext(weights, wide), builder.sext(inputs, wide))
+        for start in range(4):
+            total = builder.add(total, self.shuffle(products, range(start, 4 * lanes, 4)))
+        return total
+
+    def _in_order(self, total: Value) -> Value:
+        """Left alone, LLVM gathers loads early and regroups integer sums. On x86 that takes too many registers."""
+        if self._unit not in X86_UNITS:
+            return total
+        return self.builder.asm(ir.FunctionType(total.type, [total.type]), "", "=v,0", [total], True)
+
+    def _in_row(self, inputs: Value, row: int) -> Value:
+        return self.offset(inputs, (row, self._at.input_stride))
+
+    def _zeros(self, kind: Any) -> list[list[Value]]:
+        return [[cgutils.alloca_once_value(self.builder, kind(None)) for _ in range(2)] for _ in range(self._rows)]

@@ -1,0 +1,99 @@
+"""Guess a sequence's next tokens from what followed the same tokens earlier in it.
+
+A step with few rows waits for memory, so it can compute guesses almost for free. Each position is then sampled as it
+would have been anyway, and a guess counts only if it is that very token. Guesses change the speed and nothing else.
+"""
+
+import dataclasses
+import itertools
+import sys
+from weakref import WeakKeyDictionary
+
+from djl_python.engine.scheduler import Scheduler
+from djl_python.engine.sequence import Chunk, Sequence
+
+# By the length of the match, from 1: how often a guess is right in ordinary text. It counts as this many trials.
+_USUAL_CHANCES = 0.15, 0.3, 0.45, 0.6, 0.7, 0.8
+_USUAL_TRIALS = 4
+
+# By the sequences in the step, from 1: the chance at which a guess pays for its row. A fuller step gets none.
+_PAYING_CHANCES = 0.25, 0.4, 0.55, 0.7
+
+_MOST_TOKENS_TO_LEARN_FROM = 16
+
+
+class Lookup:
+    """Follows one sequence. It scores its guess at every token, computed or not, so it knows when to keep quiet."""
+
+    def __init__(self) -> None:
+        self._text = ""  # a character for each token, since strings are searched in C
+        self._source = 0  # where the guess is
+        self._matched = 0  # tokens before that which equal the latest ones
+        self._hits = [chance * _USUAL_TRIALS for chance in _USUAL_CHANCES]
+        self._trials = [_USUAL_TRIALS] * len(_USUAL_CHANCES)
+
+    def guess(self, tokens: list[int], most: int, least_chance: float) -> list[int]:
+        self._catch_up(tokens)
+        count, chance = 0, 1.0
+        while self._matched and count < most:
+            kind = min(self._matched + count, len(_USUAL_CHANCES)) - 1
+            if (chance := chance * self._hits[kind] / self._trials[kind]) < least_chance:
+                break
+            count += 1
+        # A source that runs into the end is a loop.
+        return list(itertools.islice(itertools.cycle(tokens[self._source : self._source + count]), count))
+
+    def _catch_up(self, tokens: list[int]) -> None:
+        unseen = "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
+        if len(unseen) > _MOST_TOKENS_TO_LEARN_FROM:
+            self._text, unseen, self._matched = self._text + unseen[:-1], unseen[-1], 0
+        for token in unseen:
+            self._text += token
+            is_hit = self._matched > 0 and self._text[self._source] == token
+            if self._matched:
+                kind = min(self._matched, len(_USUAL_CHANCES)) - 1
+                self._trials[kind] += 1
+                self._hits[kind] += is_hit
+            if is_hit and self._matched >= len(_USUAL_CHANCES):
+                self._source += 1
+            else:
+                self._search()
+
+    def _search(self) -> None:
+        """Take the longest match. A copy with a word changed goes on soon after where it was, so look there first."""
+        start, self._matched = self._source, 0
+        for length in range(1, min(len(_USUAL_CHANCES), len(self._text)) + 1):
+            ending = self._text[-length:]
+            found = self._text.find(ending, max(0, start + 1 - length), -1)
+            if found < 0 and (found := self._text.rfind(ending, 0, -1)) < 0:
+                break
+            self._source, self._matched = found + length, length
+
+
+class Speculator:
+    def __init__(self, scheduler: Scheduler, most_guesses: int) -> None:
+        self.guessed = 0
+        self.accepted = 0
+        self._scheduler = scheduler
+        self._most_guesses = most_guesses  # in a step
+        self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
+
+    def extend(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Add guesses to a small step that only decodes."""
+        if len(chunks) > len(_PAYING_CHANCES) or not all(chunk.sequence.is_decoding for chunk in chunks):
+            return chunks
+        share = min(self._most_guesses, self._scheduler.step_tokens - len(chunks)) // len(chunks)
+        return [self._with_guesses(chunk, share, _PAYING_CHANCES[len(chunks) - 1]) for chunk in chunks]
+
+    def _with_guesses(self, chunk: Chunk, share: int, least_chance: float) -> Chunk:
+        sequence = chunk.sequence
+        most = min(share, sequence.request.max_new_tokens - sequence.generated - 1)
+        if sequence.constraint or not most:  # a grammar would have to be advanced for each guess, and rolled back
+            return chunk
+        if sequence not in self._lookups:
+            self._lookups[sequence] = Lookup()
+        guesses = self._lookups[sequence].guess(sequence.tokens, most, least_chance)
+        if not guesses or not self._scheduler.make_room(sequence, len(guesses)):
+            return chunk
+        self.guessed += len(guesses)
+        return dataclasses.replace(chunk, guesses=tuple(guesses))
