@@ -1,0 +1,1 @@
+"""Rollserve against the fastest other CPU engines. See `__main__`."""

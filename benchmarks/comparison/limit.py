@@ -1,0 +1,83 @@
+"""The rate that this machine's arithmetic and memory would allow, if nothing else took any time."""
+
+import time
+from typing import NamedTuple
+
+import numba
+import numpy as np
+
+from djl_python.engine.checkpoint import Checkpoint
+from djl_python.engine.kernels.host import LANES, UNIT
+from djl_python.engine.kernels.memory import allocate
+from djl_python.engine.kernels.team import Team, join, phase
+from djl_python.engine.kernels.vectors import broadcast, fma, lane_sum, load
+from djl_python.engine.runners.llama_family import read_architecture
+from protocol.resources import cpu_budget
+
+_TASKS, _TURNS = 256, 2**18
+_BYTE_PRODUCTS_PER_FLOAT_PRODUCT = {"pairs": 2, "vnni": 4, "sdot": 4, "portable": 1}
+
+
+@numba.njit(nogil=True, _nrt=False)
+def _multiply_in_registers(member, results):
+    for task in phase(member, _TASKS):
+        x = broadcast(results[task])
+        a, b, c, d, e, f, g, h, i, j = x + 0, x + 1, x + 2, x + 3, x + 4, x + 5, x + 6, x + 7, x + 8, x + 9
+        for _ in range(_TURNS):
+            a, b, c, d, e = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d), fma(x, x, e)
+            f, g, h, i, j = fma(x, x, f), fma(x, x, g), fma(x, x, h), fma(x, x, i), fma(x, x, j)
+        results[task] = 0 * lane_sum(a + b + c + d + e + f + g + h + i + j)
+    join(member)
+
+
+@numba.njit(nogil=True, _nrt=False)
+def _read_four_streams(member, data, results):
+    for task in phase(member, _TASKS):
+        a = b = c = d = broadcast(0.0)
+        for at in range(0, data.shape[2], LANES):
+            a, b = a + load(data[0, task], at), b + load(data[1, task], at)
+            c, d = c + load(data[2, task], at), d + load(data[3, task], at)
+        results[task] = 0 * lane_sum(a + b + c + d)
+    join(member)
+
+
+class Machine(NamedTuple):
+    products: float  # float32 multiply-adds in a second
+    bytes: float  # read from memory in a second
+
+    @classmethod
+    def measure(cls):
+        """The best of several tries."""
+        team, results = Team(cpu_budget()), np.zeros(_TASKS, np.float32)
+        (data := allocate(4, _TASKS, 2**17))[:] = 1
+
+        def seconds(*call):
+            start = time.perf_counter()
+            team.run(*call)
+            return time.perf_counter() - start
+
+        computing = min(seconds(_multiply_in_registers, results) for _ in range(6))
+        reading = min(seconds(_read_four_streams, data, results) for _ in range(12))
+        team.close()
+        return cls(_TASKS * _TURNS * 10 * LANES / computing, data.nbytes / reading)
+
+    def rate(self, checkpoint, bits, workload):
+        """Prompts are bound by arithmetic. Each later step is bound by that or by memory, whichever is slower."""
+        shape = read_architecture(Checkpoint(checkpoint).config)
+        queries, keys = shape.query_heads * shape.head_size, shape.kv_heads * shape.head_size
+        layers = shape.layers * shape.hidden_size * (2 * queries + 2 * keys + 3 * shape.mlp_size)
+        weights = layers + shape.vocab_size * shape.hidden_size
+        speedup = _BYTE_PRODUCTS_PER_FLOAT_PRODUCT[UNIT.byte_dot] if bits == 8 else 1
+
+        def computing(positions, products):
+            attention = 2 * shape.layers * queries * sum(positions)
+            return (len(positions) * products / speedup + attention) / self.products
+
+        shared, length = workload.shared_words, workload.shared_words + workload.own_words
+        seconds = computing(range(shared), layers) + workload.requests * computing(range(shared, length), layers)
+        for position in range(length, length + workload.new_tokens - 1):
+            cached = 2 * shape.layers * keys * (shared + workload.clients * (position - shared))
+            reading = (weights + 2 * cached) * bits / 8 / self.bytes  # keys and values are twice as wide as weights
+            step = max(reading, computing([position] * workload.clients, weights))
+            seconds += step * workload.requests / workload.clients
+        return workload.tokens / seconds
