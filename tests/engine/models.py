@@ -52,7 +52,7 @@ def generate(engine, requests):
 
 
 @torch.inference_mode()
-def assert_agrees_with_transformers(folder, requests, answers, tolerance=TOLERANCE):
+def assert_agrees_with_transformers(folder, requests, answers, tolerance=TOLERANCE, near_tie=TOLERANCE / 10):
     """Each greedy token must be the reference's choice after the same text, unless its best two nearly tie."""
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     worst = 0.0
@@ -65,6 +65,6 @@ def assert_agrees_with_transformers(folder, requests, answers, tolerance=TOLERAN
             if pick.token != row.argmax():
                 gap = (row.max() - row[pick.token]).item()
                 print(f"near-tie at step {step}: ours {pick.token}, theirs {row.argmax()}, gap {gap:.2g}")
-                assert gap < tolerance / 10
+                assert gap < near_tie
     print(f"largest logprob difference: {worst:.2g}")
     assert worst < tolerance

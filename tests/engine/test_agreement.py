@@ -146,11 +146,12 @@ def test_the_other_vector_width():
     subprocess.run([sys.executable, "-m", "pytest", "-q", "-n0", *tests], env=environment, cwd=ROOT, check=True)
 
 
-def test_a_cut_off_checkpoint_is_named(tmp_path):
-    path = save_tiny_model(tmp_path, "llama") / "model.safetensors"
-    path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(LoadError, match=r"model\.safetensors: it is cut short"):
-        open_engine(tmp_path)
+def test_a_damaged_checkpoint_is_named(tmp_path):
+    whole = (path := save_tiny_model(tmp_path, "llama") / "model.safetensors").read_bytes()
+    for damaged, cause in ((whole[:-100], "it is cut short"), (whole.replace(b"shape", b"shapf"), "its header is")):
+        path.write_bytes(damaged)
+        with pytest.raises(LoadError, match=rf"model\.safetensors: {cause}"):
+            open_engine(tmp_path)
 
 
 def test_a_tensor_of_the_wrong_shape_never_reaches_the_kernels(tmp_path):

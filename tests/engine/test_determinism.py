@@ -1,12 +1,16 @@
 """Same request, same answer: on the kernel runner, to the last bit of every logprob."""
 
+import json
 import random
+import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 
 from protocol.generation import GenerationRequest, Sampling
-from tests.engine.models import generate, open_engine, save_tiny_model
+from tests.engine import models
+from tests.engine.models import generate
 
 SEEDED = Sampling(temperature=0.9, top_k=50, top_p=0.95, frequency_penalty=0.3, repetition_penalty=1.1, seed=7)
 
@@ -21,28 +25,38 @@ def request(seed, length, sampling=SEEDED, new_tokens=24, **fields):
 PROBES = [request(1, 118, Sampling()), request(2, 120)]
 
 
-@pytest.fixture(scope="module", params=["smollm2", "sliding-window"])
-def folder(request, smol_folder, tmp_path_factory):
+@pytest.fixture(scope="module", params=["smollm2", "sliding-window", "int8"])
+def open_engine(request, smol_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
     if request.param == "smollm2":
-        return smol_folder
-    return save_tiny_model(tmp_path_factory.mktemp("tiny"), "mistral", sliding_window=45)
+        return partial(models.open_engine, first_layers(smol_folder, folder, 4))
+    models.save_tiny_model(folder, "mistral", sliding_window=45, intermediate_size=300)
+    return partial(models.open_engine, folder, **{"quantize": "int8"} if request.param == "int8" else {})
+
+
+def first_layers(model, folder, count):
+    """All layers run the same code, and these take a fraction of the time."""
+    config = json.loads((model / "config.json").read_text()) | {"num_hidden_layers": count}
+    (folder / "config.json").write_text(json.dumps(config))
+    shutil.copy(model / "model.safetensors", folder)
+    return folder
 
 
 @pytest.fixture(scope="module")
-def alone(folder):
-    with open_engine(folder, enable_prefix_caching=False) as engine:
+def alone(open_engine):
+    with open_engine(enable_prefix_caching=False) as engine:
         return [generate(engine, [probe])[0] for probe in PROBES]
 
 
-def test_among_31_others(folder, alone):
+def test_among_31_others(open_engine, alone):
     others = [request(100 + index, 1 + 2 * index, new_tokens=10 + index) for index in range(30)]
-    with open_engine(folder) as engine:
+    with open_engine() as engine:
         answers = generate(engine, [*others[:11], PROBES[0], *others[11:], PROBES[1]])
     assert [answers[11], answers[-1]] == alone
 
 
-def test_with_a_warm_prefix_cache(folder, alone):
-    with open_engine(folder) as engine:
+def test_with_a_warm_prefix_cache(open_engine, alone):
+    with open_engine() as engine:
         generate(engine, PROBES)
         sequence = engine.add(PROBES[0])[0]
         assert [(chunk.start, chunk.end) for chunk in engine.scheduler.schedule()] == [(96, 118)]
@@ -50,46 +64,46 @@ def test_with_a_warm_prefix_cache(folder, alone):
         assert generate(engine, PROBES) == alone
 
 
-def test_when_the_cached_prefix_was_decoded_and_not_prefilled(folder, alone):
+def test_when_the_cached_prefix_was_decoded_and_not_prefilled(open_engine, alone):
     first = [pick.token for pick in alone[0]]
     follow_up = PROBES[0].model_copy(update={"prompt_ids": PROBES[0].prompt_ids + first[:15], "max_new_tokens": 9})
-    with open_engine(folder) as engine:
+    with open_engine() as engine:
         generate(engine, PROBES[:1])
         assert generate(engine, [follow_up]) == [alone[0][15:]]
 
 
 @pytest.mark.parametrize("chunk", [1, 5, 7, 33, 100])
-def test_under_any_prefill_chunk_size(folder, alone, chunk):
-    with open_engine(folder, max_rolling_batch_prefill_tokens=chunk) as engine:
+def test_under_any_prefill_chunk_size(open_engine, alone, chunk):
+    with open_engine(max_rolling_batch_prefill_tokens=chunk) as engine:
         assert generate(engine, PROBES) == alone
 
 
 @pytest.mark.parametrize("threads", [1, 5])
-def test_with_any_thread_count(folder, alone, threads):
-    with open_engine(folder, threads=threads) as engine:
+def test_with_any_thread_count(open_engine, alone, threads):
+    with open_engine(threads=threads) as engine:
         assert generate(engine, PROBES) == alone
 
 
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("caches", [True, False])
-def test_after_preemption(folder, alone, order, caches):
-    with open_engine(folder, kv_cache_tokens=256, enable_prefix_caching=caches) as engine:
+def test_after_preemption(open_engine, alone, order, caches):
+    with open_engine(kv_cache_tokens=256, enable_prefix_caching=caches) as engine:
         assert generate(engine, PROBES[::order]) == alone[::order]
         assert engine.scheduler.preemptions > 0
         assert engine.scheduler.pool.in_use == 0
 
 
-def test_over_blocks_that_hold_another_requests_nan(folder, alone):
-    with open_engine(folder, kv_cache_tokens=512) as engine:
+def test_over_blocks_that_hold_another_requests_nan(open_engine, alone):
+    with open_engine(kv_cache_tokens=512) as engine:
         for pages in engine.runner._pages:
-            pages[:] = np.nan
+            pages.view(np.uint8)[:] = 255  # a NaN at any width
         assert generate(engine, PROBES) == alone
 
 
-def test_prompt_scores_equal_the_logprobs_of_generation(folder, alone):
+def test_prompt_scores_equal_the_logprobs_of_generation(open_engine, alone):
     whole = PROBES[0].prompt_ids + [pick.token for pick in alone[0]]
     scored = PROBES[0].model_copy(update={"prompt_ids": whole, "max_new_tokens": 1, "score_prompt": True})
-    with open_engine(folder, max_rolling_batch_prefill_tokens=50) as engine:
+    with open_engine(max_rolling_batch_prefill_tokens=50) as engine:
         generate(engine, PROBES[:1])  # a cached prefix must not cost any score
         (picks,) = generate(engine, [scored])
     assert len(picks) == len(whole)
@@ -97,7 +111,7 @@ def test_prompt_scores_equal_the_logprobs_of_generation(folder, alone):
 
 
 @pytest.mark.parametrize(("length", "pool"), [(64, 4096), (45, 4096), (45, 96)])
-def test_samples_that_share_a_prefill_equal_those_that_do_not(folder, length, pool):
+def test_samples_that_share_a_prefill_equal_those_that_do_not(open_engine, length, pool):
     def sample(engine, shares_prefill):
         picks = {
             sequence: [] for sequence in engine.add(request(3, length, new_tokens=6, sequences=4), None, shares_prefill)
@@ -109,7 +123,7 @@ def test_samples_that_share_a_prefill_equal_those_that_do_not(folder, length, po
             most_blocks = max(most_blocks, engine.scheduler.pool.in_use)
         return list(picks.values()), most_blocks
 
-    with open_engine(folder, enable_prefix_caching=False, kv_cache_tokens=pool) as engine:
+    with open_engine(enable_prefix_caching=False, kv_cache_tokens=pool) as engine:
         admitted = engine.scheduler.tokens_admitted
         shared, blocks = sample(engine, True)
         if pool == 4096:

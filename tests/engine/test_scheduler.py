@@ -36,6 +36,8 @@ class Simulation:
         assert self.pool.in_use == len({block for each in self.scheduler.running for block in each.blocks})
         assert self.pool.touched <= self.pool.capacity
         for chunk in chunks:
+            if chunk.sequence.is_decoding and self.scheduler.make_room(chunk.sequence, guesses := chunk.end % 7):
+                self.slots |= {self.slot(chunk, chunk.end + ahead): "a wrong guess" for ahead in range(guesses)}
             self.computed_tokens += len(chunk.tokens)
             self.slots |= {
                 self.slot(chunk, at): chunk.sequence.tokens[: at + 1] for at in range(chunk.start, chunk.end)
@@ -47,6 +49,9 @@ class Simulation:
             self.logits_read[sequence] += chunk.logit_positions
             if not sequence.gap and sequence.append(sum(sequence.tokens) % 2):
                 self.scheduler.remove(sequence)
+        trimmed = self.pool.trim()
+        self.slots = {slot: held for slot, held in self.slots.items() if slot[0] not in trimmed}
+        assert self.pool.touched <= self.pool.in_use + self.pool.cache_blocks
         return chunks
 
     def finish(self):

@@ -71,6 +71,21 @@ def test_an_option_that_would_change_results_fails_the_load(register):
     assert (reply.status_code, "option.quantize='awq' cannot be honoured" in reply.text) == (500, True)
 
 
+def test_int8_is_refused_where_it_would_do_nothing(register):
+    reply = register(quantize="int8", rolling_batch="disable")
+    assert (reply.status_code, "option.quantize=int8 cannot be honoured" in reply.text) == (500, True)
+
+
+def test_int8_with_guesses_says_the_same_alone_and_in_a_crowd(server, register):
+    assert register(quantize="int8").is_success
+    body = {"prompt": "One fish, two fish. " * 3, "max_tokens": 12, "temperature": 0, "logprobs": 1}
+    alone = server.http.post("/v1/completions", json=body).json()["choices"][0]
+    assert alone["text"].strip().startswith("One fish, two fish.")
+    assert server.metric("SpeculatedTokens_total") >= server.metric("AcceptedSpeculatedTokens_total") > 4
+    crowd = server.http.post("/v1/completions", json=body | {"prompt": [body["prompt"]] * 6}).json()["choices"]
+    assert [choice["logprobs"] for choice in crowd] == [alone["logprobs"]] * 6
+
+
 def test_a_template_gets_no_second_bos_and_no_way_out_of_its_sandbox(server, register, tmp_path, smol_folder):
     folder = shutil.copytree(smol_folder, tmp_path / "copy", symlinks=False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, add_bos_token=True)
