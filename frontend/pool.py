@@ -4,14 +4,14 @@ import asyncio
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Any
 
 from frontend.batching.batcher import Batcher, Intake
 from frontend.batching.encoder_calls import EncoderCalls
 from frontend.batching.plain_calls import ConcurrentCalls, PlainCalls
 from frontend.batching.rolling_batch import RollingBatch
+from frontend.chores import Chores
 from frontend.failures import Failure, Unavailable
 from frontend.handshake import read_encoder_info
 from frontend.loading.launch import Launch
@@ -48,7 +48,7 @@ class WorkerPool:
         self._on_crash = on_crash
         self._launch = launch
         self._on_progress = on_progress
-        self._chores: set[asyncio.Task[None]] = set()
+        self._chores = Chores()
         self._grow_after = 0.0
         self._needed_at = 0.0  # when every worker was last busy
 
@@ -73,7 +73,7 @@ class WorkerPool:
         if is_plain and threads.isdecimal() and self.settings.max_workers is None:
             self.max_workers = max(self.max_workers, cpu_budget() // max(1, int(threads)))
         await self.scale(self.min_workers, self.max_workers)
-        self._start_chore(self._shrink_when_idle())
+        self._chores.start(self._shrink_when_idle())
 
     async def scale(self, min_workers: int, max_workers: int) -> None:
         self.min_workers, self.max_workers = min_workers, max_workers
@@ -92,7 +92,7 @@ class WorkerPool:
         is_settled = all(replica.batcher for replica in staying) and time.monotonic() > self._grow_after
         if waiting > self.free_slots and len(staying) < self.max_workers and is_settled:
             self.replicas.append(replica := Replica(self))
-            self._start_chore(self._await_growth(replica))
+            self._chores.start(self._await_growth(replica))
 
     async def until_idle(self) -> None:
         intake = self.intake
@@ -165,11 +165,7 @@ class WorkerPool:
             self._forget(replica)
 
         replica.retire()
-        self._start_chore(stop_when_drained())
+        self._chores.start(stop_when_drained())
 
     def _forget(self, replica: Replica) -> None:
         self.replicas = [other for other in self.replicas if other is not replica]
-
-    def _start_chore(self, chore: Coroutine[Any, Any, None]) -> None:
-        self._chores.add(task := asyncio.create_task(chore))
-        task.add_done_callback(self._chores.discard)

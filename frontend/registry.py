@@ -5,6 +5,7 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 
+from frontend.chores import Chores
 from frontend.config.model import ModelSource
 from frontend.failures import BadRequest, Conflict, ModelNotFound, Unavailable
 from frontend.model import Kind, ServedModel, Services
@@ -20,7 +21,7 @@ class Registry:
         self._models: list[ServedModel] = []
         self._unlisted: set[ServedModel] = set()  # on their way in or out
         self._reloading = asyncio.Lock()  # a model takes twice its memory meanwhile, so they take turns
-        self._drains: set[asyncio.Task[None]] = set()
+        self._drains = Chores()
         self._turns: dict[str, Iterator[int]] = {}
 
     def __iter__(self) -> Iterator[ServedModel]:
@@ -65,8 +66,7 @@ class Registry:
                 self._unlisted.discard(new)
             self._models[self._models.index(old)] = new
             self._unlisted.add(old)
-            self._drains.add(drain := asyncio.create_task(self._stop_when_idle(old)))
-            drain.add_done_callback(self._drains.discard)
+            self._drains.start(self._stop_when_idle(old))
             logger.info("Reloaded %s", name)
 
     async def stop(self) -> None:

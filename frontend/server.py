@@ -10,15 +10,14 @@ import shlex
 import signal
 import sys
 import time
-from collections.abc import Coroutine
 from functools import partial
-from typing import Any
 from urllib.parse import quote
 
 import uvloop
 
 from frontend.api_keys import ApiKeys
 from frontend.app import create_app
+from frontend.chores import Chores
 from frontend.config.model import ModelSource
 from frontend.config.server import ServerConfig
 from frontend.console import Console
@@ -62,7 +61,7 @@ class _Server:
         self._registry = Registry(Services(config, Metrics(), console.show_progress, self._on_model_failed))
         self._listeners: dict[str, Listener] = {}
         self._traffic = Traffic(config.settings)
-        self._reloads: set[asyncio.Task[None]] = set()
+        self._reloads = Chores()
         self._stop = asyncio.Event()
         self._draining: asyncio.Task[None] | None = None
         self._exit_status = 0
@@ -119,7 +118,7 @@ class _Server:
             logger.info("Manage models with: %s", shlex.join(self._listeners[management].curl("/models")))
         self._console.show_ready(self._example_command(self._listeners[inference]))
         if watcher:
-            self._start_reload(watcher.run(self._registry))
+            self._reloads.start(watcher.run(self._registry))
 
     async def _open(self, inference: str, management: str) -> None:
         shared = self._registry, ErrorRates(self._config.settings), self._traffic, ApiKeys(self._config.api_keys)
@@ -134,11 +133,7 @@ class _Server:
 
     def _on_reload_signal(self) -> None:
         if not self._stop.is_set():
-            self._start_reload(reload_each(self._registry, [model.source for model in self._registry]))
-
-    def _start_reload(self, reload: Coroutine[Any, Any, None]) -> None:
-        self._reloads.add(task := asyncio.create_task(reload))
-        task.add_done_callback(self._reloads.discard)
+            self._reloads.start(reload_each(self._registry, [model.source for model in self._registry]))
 
     def _stop_unless_started(self, starting: asyncio.Task[None]) -> None:
         if not starting.cancelled() and starting.exception():
