@@ -90,9 +90,11 @@ def list_tensors(path: Path) -> dict[str, Tensor]:
         header.pop("__metadata__", None)
         if any(start + entry["data_offsets"][1] > size for entry in header.values()):
             raise ValueError("it is cut short")
+        return {
+            name: Tensor(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+            for name, entry in header.items()
+        }
     except (OSError, ValueError) as error:
         raise LoadError(f"Cannot read {path}: {error}") from None
-    return {
-        name: Tensor(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
-        for name, entry in header.items()
-    }
+    except (LookupError, TypeError, AttributeError):
+        raise LoadError(f"Cannot read {path}: its header is damaged") from None
