@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.comparison import client
-from benchmarks.comparison.workloads import WORKLOADS
+from benchmarks.comparison.workloads import NO_GUESSES, WORKLOADS
 from tests.support import SMOL, Server, model_folder
 
 IDLE_SECONDS, ROUNDS = 20, 3
@@ -89,7 +89,7 @@ def busy_neighbour():
 
 
 def sharing():
-    with Server(SMOL) as one, Server(SMOL, settings={"minWorkers": 2}) as two:
+    with Server(SMOL, settings=NO_GUESSES) as one, Server(SMOL, settings=NO_GUESSES | {"minWorkers": 2}) as two:
         for name in ("solo", "team"):
             ratios = []
             for _ in range(ROUNDS):

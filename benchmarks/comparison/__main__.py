@@ -13,7 +13,7 @@ from benchmarks.comparison import client, report
 from benchmarks.comparison.limit import Machine
 from benchmarks.comparison.models import RANDOM, find_checkpoint
 from benchmarks.comparison.peers import Peers
-from benchmarks.comparison.workloads import WORKLOADS
+from benchmarks.comparison.workloads import NO_GUESSES, WORKLOADS
 from protocol.resources import cache_root
 from tests.support import SMOL, Server
 
@@ -37,7 +37,7 @@ def main():
     for _ in range(arguments.rounds):
         for (bits, name), rounds in results.items():
             machine = Machine.measure()
-            with Server(checkpoint, settings={"option.quantize": "int8"} if bits == 8 else {}) as server:
+            with Server(checkpoint, settings=NO_GUESSES | ({"option.quantize": "int8"} if bits == 8 else {})) as server:
                 rates = {"ours": client.rate(server, WORKLOADS[name])}
             rounds.append(rates | peers.rates(bits, name) | {"limit": machine.rate(checkpoint, bits, WORKLOADS[name])})
             speeds = f"{2 * machine.products / 1e9:.0f} GFLOP/s, {machine.bytes / 1e9:.1f} GB/s"

@@ -18,7 +18,7 @@ class Workload(NamedTuple):
     shared_words: int = 0
 
     def prompts(self):
-        """New on every call, so a cache helps only with the shared start, and guessing ahead gains nothing."""
+        """New on every call, so a cache helps only with the shared start."""
         start = random.choices(_WORDS, k=self.shared_words)
         return [" ".join(["", *start, *random.choices(_WORDS, k=self.own_words)]) for _ in range(self.requests)]
 
@@ -35,3 +35,6 @@ WORKLOADS = {
     "long": Workload(4, 4, 1024, 32),
     "prefix": Workload(8, 16, 16, 32, shared_words=768),
 }
+
+# A small model may answer random words with a loop, which prompt lookup would run through at several times the speed.
+NO_GUESSES = {"option.max_speculative_tokens": 0}

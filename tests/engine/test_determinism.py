@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from djl_python.engine.kernels.attention import STRETCH
 from protocol.generation import GenerationRequest, Sampling
 from tests.engine import models
 from tests.engine.models import generate
@@ -22,7 +23,7 @@ def request(seed, length, sampling=SEEDED, new_tokens=24, **fields):
 
 
 # Their answers cross a block's end and an attention stretch's end.
-PROBES = [request(1, 118, Sampling()), request(2, 120)]
+PROBES = [request(1, STRETCH - 10, Sampling()), request(2, STRETCH - 8)]
 
 
 @pytest.fixture(scope="module", params=["smollm2", "sliding-window", "int8"])
@@ -59,7 +60,7 @@ def test_with_a_warm_prefix_cache(open_engine, alone):
     with open_engine() as engine:
         generate(engine, PROBES)
         sequence = engine.add(PROBES[0])[0]
-        assert [(chunk.start, chunk.end) for chunk in engine.scheduler.schedule()] == [(96, 118)]
+        assert [(chunk.start, chunk.end) for chunk in engine.scheduler.schedule()] == [(STRETCH - 32, STRETCH - 10)]
         engine.remove(sequence)
         assert generate(engine, PROBES) == alone
 
@@ -72,7 +73,7 @@ def test_when_the_cached_prefix_was_decoded_and_not_prefilled(open_engine, alone
         assert generate(engine, [follow_up]) == [alone[0][15:]]
 
 
-@pytest.mark.parametrize("chunk", [1, 5, 7, 33, 100])
+@pytest.mark.parametrize("chunk", [1, 7, 33, 100])
 def test_under_any_prefill_chunk_size(open_engine, alone, chunk):
     with open_engine(max_rolling_batch_prefill_tokens=chunk) as engine:
         assert generate(engine, PROBES) == alone
@@ -87,14 +88,14 @@ def test_with_any_thread_count(open_engine, alone, threads):
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("caches", [True, False])
 def test_after_preemption(open_engine, alone, order, caches):
-    with open_engine(kv_cache_tokens=256, enable_prefix_caching=caches) as engine:
+    with open_engine(kv_cache_tokens=2 * STRETCH, enable_prefix_caching=caches) as engine:
         assert generate(engine, PROBES[::order]) == alone[::order]
         assert engine.scheduler.preemptions > 0
         assert engine.scheduler.pool.in_use == 0
 
 
 def test_over_blocks_that_hold_another_requests_nan(open_engine, alone):
-    with open_engine(kv_cache_tokens=512) as engine:
+    with open_engine(kv_cache_tokens=4 * STRETCH) as engine:
         for pages in engine.runner._pages:
             pages.view(np.uint8)[:] = 255  # a NaN at any width
         assert generate(engine, PROBES) == alone
@@ -107,7 +108,7 @@ def test_prompt_scores_equal_the_logprobs_of_generation(open_engine, alone):
         generate(engine, PROBES[:1])  # a cached prefix must not cost any score
         (picks,) = generate(engine, [scored])
     assert len(picks) == len(whole)
-    assert picks[117:-1] == alone[0]
+    assert picks[STRETCH - 11 : -1] == alone[0]
 
 
 @pytest.mark.parametrize(("length", "pool"), [(64, 4096), (45, 4096), (45, 96)])

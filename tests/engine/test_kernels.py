@@ -42,10 +42,10 @@ def test_exp_is_exact_where_masking_relies_on_it():
 
 def test_a_rows_product_has_the_same_bits_in_any_tile():
     rng = np.random.default_rng(0)
-    inputs, panel = rng.normal(size=(20, 77)).astype("f4"), rng.normal(size=(77, PANEL)).astype("f4")
-    product(inputs, panel, together := np.empty((20, PANEL), "f4"))
+    inputs, panel = rng.normal(size=(30, 77)).astype("f4"), rng.normal(size=(77, PANEL)).astype("f4")
+    product(inputs, panel, together := np.empty((30, PANEL), "f4"))
     np.testing.assert_allclose(together, inputs @ panel, atol=1e-4)
-    for rows in range(1, 20):
+    for rows in range(1, 30):
         product(inputs[-rows:], panel, part := np.empty((rows, PANEL), "f4"))
         np.testing.assert_array_equal(part, together[-rows:])
 

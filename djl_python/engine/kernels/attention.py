@@ -17,7 +17,7 @@ from djl_python.engine.kernels.panels import ADD, OVERWRITE, address, multiply, 
 from djl_python.engine.kernels.vectors import broadcast, exp, lane_max, lane_sum, load, maximum, store
 
 BLOCK_TOKENS = 32
-STRETCH = 4 * BLOCK_TOKENS
+STRETCH = 8 * BLOCK_TOKENS
 SPAN_ROWS = 48  # query rows that share one pass over the keys
 
 # Below any real score, yet finite, so that a row which has seen only masked positions computes no inf - inf.
@@ -95,6 +95,7 @@ def attend(
     layer: int,
     head: int,
     table: Integers,
+    next_table: Integers,
     position: int,
     window: int,
     visible: int,
@@ -107,6 +108,7 @@ def attend(
     """Attend for the tokens from `position` on. Rows of `inputs` begin with their scaled queries, head after head.
 
     A token sees the last `window` positions, its own included. In an encoder it sees the first `visible` too.
+    `next_table` is that of the task that probably follows.
     """
     head_size, rows = pages.keys.shape[4], len(inputs) * group
     queries, scores, weighted = scratch.queries[rank, :rows], scratch.scores[rank, :rows], scratch.weighted[rank, :rows]
@@ -124,6 +126,7 @@ def attend(
     for start in range(max(0, position + 1 - window) // STRETCH * STRETCH, end, STRETCH):
         length = min(STRETCH, end - start)
         # The key pass prefetches this stretch's values, and the value pass the next stretch's keys.
+        following = table[(start + STRETCH) // BLOCK_TOKENS :] if start + STRETCH < end else next_table
         for offset in range(0, length, PANEL):
             block, part = table[(start + offset) // BLOCK_TOKENS], offset % BLOCK_TOKENS // PANEL
             upcoming = address(pages.values[block, layer, head]) + part * pages.keys.strides[3]
@@ -134,7 +137,7 @@ def attend(
             _weigh(scores[row, :width], seen - window, seen, peaks[row], totals[row], weighted[row])
         for offset in range(0, length, BLOCK_TOKENS):
             values = pages.values[table[(start + offset) // BLOCK_TOKENS], layer, head]
-            later = table[min(start + offset + STRETCH, end - 1) // BLOCK_TOKENS]
+            later = following[min(offset // BLOCK_TOKENS, len(following) - 1)]
             for part in range(len(values)):
                 upcoming = address(pages.keys[later, layer, head]) + part * values.strides[0]
                 # Slots past the sequence's end hold another request's values, perhaps NaN: leave them out.

@@ -141,8 +141,9 @@ def _attend(
         head, span = divmod(task, count)
         first, end, first_result = spans[3 * span], spans[3 * span + 1], spans[3 * span + 2]
         table, position = batch.tables[batch.table_starts[first] :], batch.positions[first]
-        queries, results = state.qkv[first:end], state.attended[first_result:]
-        attend(pages, layer, head, table, position, window, 0, group, queries, results, scratch, member.rank)
+        next_table = batch.tables[batch.table_starts[spans[3 * ((span + 1) % count)]] :]
+        inputs, outputs, rank = state.qkv[first:end], state.attended[first_result:], member.rank
+        attend(pages, layer, head, table, next_table, position, window, 0, group, inputs, outputs, scratch, rank)
 
 
 @kernel

@@ -62,7 +62,11 @@ class Emitter:
         """No load moves across it, or is merged with one on the other side. It costs no instruction."""
         self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
-    def prefetch(self, address: Value) -> None:
+    def pin(self, value: Value, register: str) -> Value:
+        """The same value, in a register of that class. LLVM can no longer tell how it came about."""
+        return self.builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], True)
+
+    def prefetch(self, address: Value, cache_level: int) -> None:
         """It never faults, so any address will do."""
-        read, second_level, data = INT32(0), INT32(2), INT32(1)
-        self.call("llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data)
+        read, data = INT32(0), INT32(1)
+        self.call("llvm.prefetch.p0", ir.VoidType(), address, read, INT32(4 - cache_level), data)

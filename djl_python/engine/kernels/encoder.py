@@ -87,15 +87,9 @@ def encode(member: Member, model: Model, pages: Pages, batch: Batch, state: Acti
         for task in phase(member, spans * heads):
             span, head = divmod(task, heads)
             first, end = batch.span_starts[span], batch.span_starts[span + 1]
-            table, position, length = (
-                batch.blocks[batch.first_blocks[first] :],
-                batch.positions[first],
-                batch.lengths[first],
-            )
-            queries, results = state.qkv[first:end], attended[first:end]
-            attend(
-                pages, only_layer, head, table, position, length, length, group, queries, results, scratch, member.rank
-            )
+            table, start = batch.blocks[batch.first_blocks[first] :], batch.positions[first]
+            inputs, outputs, length, rank = state.qkv[first:end], attended[first:end], batch.lengths[first], member.rank
+            attend(pages, only_layer, head, table, table, start, length, length, group, inputs, outputs, scratch, rank)
         project(member, attended, None, model.attention_out, layer, hidden, ADD)
         _layer_norm(member, hidden, model.attention_norm[layer], model.epsilon)
 

@@ -23,8 +23,8 @@ _AVX512 = *_AVX2, "avx512f", "avx512bw"
 
 # Best first.
 X86_UNITS = (
-    VectorUnit("AVX-512 VNNI", (*_AVX512, "avx512vnni"), 16, 8, 8, "vnni"),
-    VectorUnit("AVX-512", _AVX512, 16, 8, 8, "pairs"),
+    VectorUnit("AVX-512 VNNI", (*_AVX512, "avx512vnni"), 16, 12, 12, "vnni"),
+    VectorUnit("AVX-512", _AVX512, 16, 12, 12, "pairs"),
     VectorUnit("AVX-VNNI", (*_AVX2, "avxvnni"), 8, 6, 6, "vnni"),
     VectorUnit("AVX2", _AVX2, 8, 6, 4, "pairs"),
 )

@@ -15,7 +15,7 @@ from djl_python.engine.kernels.compiler import instruction, kernel
 from djl_python.engine.kernels.emitter import ADDRESS, FLOAT, INT64, Emitter
 from djl_python.engine.kernels.host import LANES, UNIT
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.kernels.tiles import STRANDS, TURN, Format, Operands, emit_tile, emit_widen, height, step_bytes
+from djl_python.engine.kernels.tiles import STRANDS, TURN, Format, Operands, emit_tile, emit_widen, heights, step_bytes
 
 _FORMATS: dict[Any, Format] = {
     types.float32: "float32",
@@ -38,10 +38,11 @@ def address(_: Any, array: Any) -> Any:
 
 @instruction
 def _tile_shape(_: Any, panel: Any) -> Any:
-    """A tile's height, the panel's strands, and the bytes of each strand that a turn reads."""
+    """The tallest tile, a bit for each height, the panel's strands, and the bytes of each that a turn reads."""
     form, strands = _FORMATS[panel.dtype], STRANDS if panel.ndim == 3 else 1
-    shape = height(UNIT, form), strands, TURN // strands * step_bytes(UNIT, form)
-    kind = types.UniTuple(types.int64, 3)
+    tiles = heights(UNIT, form)
+    shape = tiles[-1], sum(1 << rows for rows in tiles), strands, TURN // strands * step_bytes(UNIT, form)
+    kind = types.UniTuple(types.int64, 4)
     return kind(panel), lambda context, builder, *_: context.make_tuple(builder, kind, list(map(INT64, shape)))
 
 
@@ -95,14 +96,16 @@ def multiply(
     Meanwhile fetch a panel's worth of bytes from the address `upcoming`, spread evenly over the tiles, so that
     memory and arithmetic overlap.
     """
-    most, strands, turn_bytes = _tile_shape(panel)
+    most, has_height, strands, turn_bytes = _tile_shape(panel)
     left, steps = len(inputs), len(panel) * strands
     tiles = (left + most - 1) // most
     pace = turn_bytes if tiles <= 1 else (turn_bytes + tiles - 1) // tiles
     source, target = address(inputs), address(outputs)
     while left > 0:
         # Two middling tiles beat a full and a thin one, which would wait on the latency of its few sums.
-        rows = (left + 1) // 2 if most < left < 2 * most else min(left, most)
+        rows = most if left >= 2 * most else left if has_height >> left & 1 else (left + 1) // 2
+        while not has_height >> rows & 1:
+            rows += 1
         operands = Operands(
             rows,
             source,

@@ -71,12 +71,12 @@ def _count_tasks(rows: int, panels: int) -> int:
 
 @kernel
 def _locate(task: int, rows: int, panels: int) -> tuple[int, int, int]:
-    """A task's first row, end row and panel. Blocks are of even size, so that none is thin."""
+    """A task's first row, end row and panel. Blocks are about equal, so that none is thin."""
     if rows <= BLOCK_ROWS:
         return 0, rows, task
-    blocks = (rows + BLOCK_ROWS - 1) // BLOCK_ROWS
+    blocks, dozens = (rows + BLOCK_ROWS - 1) // BLOCK_ROWS, (rows + 11) // 12  # a dozen rows are whole tiles
     block, panel = divmod(task, panels)
-    return rows * block // blocks, rows * (block + 1) // blocks, panel
+    return dozens * block // blocks * 12, min(rows, dozens * (block + 1) // blocks * 12), panel
 
 
 @kernel

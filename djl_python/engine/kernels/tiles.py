@@ -33,6 +33,7 @@ GROUP = 128
 GROUP_BYTES = GROUP + 8
 
 _CACHE_LINE = 64
+_ROWS_PER_BASE = 3  # x86 has too few registers to give each row its own
 
 
 class Operands(NamedTuple):
@@ -56,13 +57,17 @@ def height(unit: VectorUnit, form: Format) -> int:
     return unit.byte_rows if form == "int8" else unit.float_rows
 
 
+def heights(unit: VectorUnit, form: Format) -> list[int]:
+    """The row counts that have a tile. Each costs time to compile, so the tall ones are few."""
+    return [rows for rows in range(1, height(unit, form) + 1) if rows <= 6 or rows % 4 == 0]
+
+
 def step_bytes(unit: VectorUnit, form: Format) -> int:
     return unit.lanes * (4 if form in ("float16", "bfloat16") else 8)
 
 
 def emit_tile(builder: Any, unit: VectorUnit, form: Format, strands: int, operands: Operands) -> None:
-    """Each row count up to the tile's height gets a loop of its own."""
-    for rows in range(1, height(unit, form) + 1):
+    for rows in heights(unit, form):
         with builder.if_then(builder.icmp_signed("==", operands.rows, INT64(rows))):
             tile = _Tile(builder, unit, form, strands, rows, operands)
             tile.write(tile.sum_bytes() if form == "int8" else tile.sum_floats())
@@ -99,28 +104,31 @@ class _Tile(Emitter):
     def sum_floats(self) -> list[list[Value]]:
         builder, sums = self.builder, self._zeros(self._floats)
 
-        def add_step(weights: Value, inputs: Value) -> None:
+        def add_step(weights: Value, inputs: list[Value]) -> None:
             columns = emit_widen(self, self._lanes, self._form, weights)
             for row, row_sums in enumerate(sums):
-                value = self.broadcast(self.load(FLOAT, self._in_row(inputs, row)), self._lanes)
-                for column, total in zip(columns, row_sums, strict=True):
+                # AVX-512 folds a broadcast with one user into its product, for free if the address has no index.
+                loads = 2 if self._lanes == 16 and row % _ROWS_PER_BASE == 0 else 1
+                for half, (column, total) in enumerate(zip(columns, row_sums, strict=True)):
+                    if half < loads:
+                        value = self.broadcast(self.load(FLOAT, inputs[row]), self._lanes)
                     builder.store(self._in_order(self.fma(value, column, builder.load(total))), total)
 
         self._loop(INT64(0), self._turns, self._at.inputs, add_step)
         if self._strands == 1:
             with cgutils.for_range(builder, self._at.steps, builder.mul(self._turns, INT64(TURN))) as rest:
                 weights = self.offset(self._at.panel, (rest.index, self._step_bytes))
-                add_step(weights, self.offset(self._at.inputs, (rest.index, 4)))
+                add_step(weights, self._in_rows(self.offset(self._at.inputs, (rest.index, 4))))
         return sums
 
     def sum_bytes(self) -> list[list[Value]]:
         builder, sums, dots = self.builder, self._zeros(self._floats), self._zeros(self._integers)
         group_turns = INT64(GROUP // 4 // TURN)
 
-        def add_step(weights: Value, inputs: Value) -> None:
+        def add_step(weights: Value, inputs: list[Value]) -> None:
             columns = [self.load(self._integers, weights, 4 * self._lanes * half) for half in range(2)]
             for row, row_dots in enumerate(dots):
-                quad = self.broadcast(self.load(INT32, self._in_row(inputs, row)), self._lanes)
+                quad = self.broadcast(self.load(INT32, inputs[row]), self._lanes)
                 for column, total in zip(columns, row_dots, strict=True):
                     builder.store(self._dot(builder.load(total), column, quad), total)
 
@@ -130,20 +138,16 @@ class _Tile(Emitter):
                 self.offset(self._at.inputs, (group.index, GROUP_BYTES)),
                 builder.mul(group.index, group_turns),
             )
-            for row, row_dots in enumerate(dots):
-                start = (
-                    INT32(0)
-                    if self._unit.byte_dot == "sdot"
-                    else self.load(INT32, self._in_row(inputs, row), GROUP + 4)
-                )
+            for row, row_dots in zip(self._in_rows(inputs), dots, strict=True):
+                start = INT32(0) if self._unit.byte_dot == "sdot" else self.load(INT32, row, GROUP + 4)
                 for total in row_dots:
                     builder.store(self.broadcast(start, self._lanes), total)
             self._loop(
                 first, self.call("llvm.umin.i64", INT64, group_turns, builder.sub(self._turns, first)), inputs, add_step
             )
-            for row in range(self._rows):
-                scale = self.broadcast(self.load(FLOAT, self._in_row(inputs, row), GROUP), self._lanes)
-                for dot, total in zip(dots[row], sums[row], strict=True):
+            for row, row_dots, row_sums in zip(self._in_rows(inputs), dots, sums, strict=True):
+                scale = self.broadcast(self.load(FLOAT, row, GROUP), self._lanes)
+                for dot, total in zip(row_dots, row_sums, strict=True):
                     product = builder.sitofp(builder.load(dot), self._floats)
                     builder.store(self.fma(product, scale, builder.load(total)), total)
         for row_sums in sums:
@@ -165,23 +169,25 @@ class _Tile(Emitter):
         for total, place in places:
             self.store(builder.load(total), place)
 
-    def _loop(self, first: Value, turns: Value, inputs: Value, add_step: Callable[[Value, Value], None]) -> None:
+    def _loop(self, first: Value, turns: Value, inputs: Value, add_step: Callable[[Value, list[Value]], None]) -> None:
         """Call `add_step` with the addresses of each step's weights and inputs. A step takes four bytes of a row."""
         at, turn_bytes = self._at, TURN // self._strands * self._step_bytes
         # A tile of full height is usually one of many, which share the prefetching.
         lines = 1 if self._rows == height(self._unit, self._form) else -(-turn_bytes // _CACHE_LINE)
         with cgutils.for_range(self.builder, turns) as loop:
             turn = self.builder.add(first, loop.index)
+            upcoming = self.pin(self.offset(at.upcoming, (turn, at.pace)), "r")
+            panel = self.pin(self.offset(at.panel, (turn, turn_bytes)), "r")
+            rows = self._in_rows(self.offset(inputs, (loop.index, 4 * TURN)))
             for step in range(TURN):
                 index, strand = divmod(step, self._strands)
                 if index < lines:
-                    self.prefetch(
-                        self.offset(at.upcoming, (turn, at.pace), (strand, at.strand_stride), (index, _CACHE_LINE))
-                    )
-                weights = self.offset(
-                    at.panel, (turn, turn_bytes), (strand, at.strand_stride), (index, self._step_bytes)
-                )
-                add_step(weights, self.offset(inputs, (loop.index, 4 * TURN), (step, 4)))
+                    self.prefetch(self.offset(upcoming, (strand, at.strand_stride), (index, _CACHE_LINE)), 2)
+                weights = self.offset(panel, (strand, at.strand_stride), (index, self._step_bytes))
+                if self._rows > 4 and index * self._step_bytes % _CACHE_LINE == 0:  # thinner tiles wait for memory
+                    for line in range(0, self._step_bytes, _CACHE_LINE):
+                        self.prefetch(self.offset(weights, (turn_bytes + line, 1)), 1)
+                add_step(weights, [self.offset(row, (step, 4)) for row in rows])
                 self.fence()
 
     def _dot(self, total: Value, weights: Value, inputs: Value) -> Value:
@@ -218,12 +224,13 @@ class _Tile(Emitter):
 
     def _in_order(self, total: Value) -> Value:
         """Left alone, LLVM gathers loads early and regroups integer sums. On x86 that takes too many registers."""
-        if self._unit not in X86_UNITS:
-            return total
-        return self.builder.asm(ir.FunctionType(total.type, [total.type]), "", "=v,0", [total], True)
+        return self.pin(total, "v") if self._unit in X86_UNITS else total
 
-    def _in_row(self, inputs: Value, row: int) -> Value:
-        return self.offset(inputs, (row, self._at.input_stride))
+    def _in_rows(self, inputs: Value) -> list[Value]:
+        """The same place in each row."""
+        stride, rows = self._at.input_stride, range(self._rows)
+        bases = [self.pin(self.offset(inputs, (row, stride)), "r") for row in rows[::_ROWS_PER_BASE]]
+        return [self.offset(bases[row // _ROWS_PER_BASE], (row % _ROWS_PER_BASE, stride)) for row in rows]
 
     def _zeros(self, kind: Any) -> list[list[Value]]:
         return [[cgutils.alloca_once_value(self.builder, kind(None)) for _ in range(2)] for _ in range(self._rows)]
