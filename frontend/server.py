@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import importlib
 import json
 import logging
 import resource
@@ -11,26 +12,27 @@ import signal
 import sys
 import time
 from functools import partial
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 import uvloop
 
 from frontend.api_keys import ApiKeys
-from frontend.app import create_app
 from frontend.chores import Chores
 from frontend.config.model import ModelSource
 from frontend.config.server import ServerConfig
 from frontend.console import Console
 from frontend.error_rates import ErrorRates
 from frontend.failures import Conflict
-from frontend.listener import Listener
 from frontend.metrics import Metrics
 from frontend.model import Services
 from frontend.registry import Registry
 from frontend.reloading import FileWatcher, reload_each
-from frontend.site import Site
 from frontend.traffic import Traffic
 from protocol.errors import LoadError
+
+if TYPE_CHECKING:
+    from frontend.listener import Listener
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +51,6 @@ def run_server(config: ServerConfig, sources: list[ModelSource], console: Consol
 
 def _calm_garbage_collector() -> None:
     """A step makes several short-lived objects for each stream, which would set off a collection every step."""
-    gc.collect()
     gc.freeze()
     gc.set_threshold(4000, 4)
 
@@ -99,16 +100,24 @@ class _Server:
     async def _start(self, sources: list[ModelSource], watcher: FileWatcher | None) -> None:
         settings = self._config.settings
         inference, management = settings.inference_address, settings.management_address or settings.inference_address
-        for address in dict.fromkeys([inference, management]):
-            self._listeners[address] = Listener(address, self._config)
         try:
             models = [self._registry.add(source) for source in sources]
         except Conflict as conflict:
             raise LoadError(f"{conflict.message}; two models need two names") from None
 
+        # The HTTP side is imported while the first worker starts.
+        first_load = models[0].start() if models else None
+        await asyncio.to_thread(importlib.import_module, "frontend.app")
+        from frontend.listener import Listener
+
+        for address in dict.fromkeys([inference, management]):
+            self._listeners[address] = Listener(address, self._config)
+        gc.collect()
         if not settings.wait_model_loading:
             await self._open(inference, management)
-        for model in models:
+        if first_load:
+            await first_load
+        for model in models[1:]:
             await model.start()
         if settings.wait_model_loading:
             await self._open(inference, management)
@@ -121,6 +130,9 @@ class _Server:
             self._reloads.start(watcher.run(self._registry))
 
     async def _open(self, inference: str, management: str) -> None:
+        from frontend.app import create_app
+        from frontend.site import Site
+
         shared = self._registry, ErrorRates(self._config.settings), self._traffic, ApiKeys(self._config.api_keys)
         for address, listener in self._listeners.items():
             site = Site(*shared, address == inference, address == management, listener.is_local)
@@ -145,7 +157,7 @@ class _Server:
             self._exit_status = _EXIT_ON_FAILED_MODEL
             self._stop.set()
 
-    def _example_command(self, listener: Listener) -> str:
+    def _example_command(self, listener: "Listener") -> str:
         models = list(self._registry)
         first = next((model for model in models if model.text and not model.text.has_formatters), None)
         first = first or next((model for model in models if model.kind == "embedding"), None)

@@ -33,7 +33,7 @@ class BadSetting(LoadError):
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, protected_namespaces=())
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
 
     @classmethod
     def parse(cls, properties: Mapping[str, object], prefix: str = "") -> Self:

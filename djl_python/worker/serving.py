@@ -25,9 +25,10 @@ def serve(link: Link) -> None:
         raise ProtocolError(f"expected a load, got a {load.type}")
     # An async handler's warm-up may create objects that are bound to its event loop, so one loop serves throughout.
     with asyncio.Runner() as runner:
-        with _reporting_progress(link, load.id), _sparing_collections():
-            handler, answer = _load(load, runner)
-        link.send(answer)
+        with _sparing_collections():
+            with _reporting_progress(link, load.id):
+                handler, answer = _load(load, runner)
+            link.send(answer)
         if handler and handler.is_async:
             runner.run(serve_concurrently(link, handler))
         while True:
