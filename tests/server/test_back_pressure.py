@@ -10,11 +10,13 @@ import pytest
 
 from tests.support import HANDLERS, Server, wait_until
 
-WORDY = {"prompt": "One", "max_tokens": 1200, "seed": 1, "ignore_eos": True, "logprobs": 20, "stream": True}
+WORDY = {"prompt": "One", "max_tokens": 300, "seed": 1, "ignore_eos": True, "logprobs": 100, "stream": True}
 SHORT = {"inputs": "Hi", "parameters": {"max_new_tokens": 300, "ignore_eos_token": True}}
 LIMITS = {
     "option.max_rolling_batch_size": 1,
-    "option.kv_cache_tokens": 1216,
+    "option.kv_cache_tokens": 320,
+    "option.max_logprobs": 100,
+    "option.threads": 1,
     "client_timeout": 3,
     "max_request_size": 200_000,
     "max_total_request_size": 300_000,
@@ -36,10 +38,12 @@ def test_a_stalled_reader_gives_up_its_slot_and_its_blocks_and_loses_nothing(ser
     steps = server.metric("RollingBatchSize_count")
     with server.open_stream("/v1/completions", WORDY) as stream:
         wait_until(lambda: server.metric("PausedRequests"))
-        assert server.metric("RollingBatchSize_count") - steps < 1100
-        assert server.invoke({"inputs": " cat" * 1200}).status_code == 200  # it needs the only slot, and every block
+        assert server.metric("RollingBatchSize_count") - steps < 280
+        assert (
+            server.invoke({"inputs": " cat" * 300, "parameters": {"max_new_tokens": 1}}).status_code == 200
+        )  # it needs the only slot, and every block
         assert choices(stream.read()) == undisturbed
-    assert len(undisturbed) == 1200
+    assert len(undisturbed) == 300
     wait_until(server.is_at_rest)
 
 
@@ -49,7 +53,7 @@ def test_a_reader_is_dropped_when_it_stalls_but_not_when_it_is_slow(server):
         while not server.metric("StalledClients_total"):
             received += slow.read(2**13)
             time.sleep(0.1)
-        assert len(choices(received + slow.read())) == 1200
+        assert len(choices(received + slow.read())) == 300
         with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
             stalled.read()
     wait_until(server.is_at_rest)

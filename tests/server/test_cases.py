@@ -33,10 +33,10 @@ SCRIPTED = """
 
     def forward(self, chunks, logits):
         unscripted(self, chunks, logits)
-        sequences = [chunk.sequence for chunk in chunks for _ in chunk.logit_positions]
-        for row, sequence in zip(logits, sequences):
-            if script := SCRIPTS.get(sequence.request.sampling.seed):
-                token = script[sequence.generated]
+        places = [(chunk.sequence.request, position) for chunk in chunks for position in chunk.logit_positions]
+        for row, (request, position) in zip(logits, places):
+            if script := SCRIPTS.get(request.sampling.seed):
+                token = script[position + 1 - len(request.prompt_ids)]
                 row[token] = float("nan") if token is None else 1000
 
     KernelRunner.forward = forward
@@ -151,8 +151,8 @@ def test_filtered_logprobs_are_strict_json(server):
 def test_the_cpu_budget_is_logged_and_fresh_workers_sample_afresh(folder):
     pinned = "taskset", "-c", str(min(os.sched_getaffinity(0))), ROLLSERVE, "serve", "--port", "0"
     with Server(folder, settings={"minWorkers": 2}) as pair, Server(folder, command=pinned) as single:
-        assert pair.log.count(f"; {max(1, cpu_budget() // 2)} threads;") == 2
-        assert "; 1 threads;" in single.log
+        assert pair.log.count(f"; {max(1, cpu_budget() // 2)} threads with") == 2
+        assert "; 1 threads with" in single.log
         assert single.workers[0].environ()["TOKENIZERS_PARALLELISM"] == "false"
         assert invoke(pair, None, 8, do_sample=True).text != invoke(single, None, 8, do_sample=True).text
 

@@ -24,7 +24,7 @@ def only_error(server):
 def test_the_ready_line_holds_a_command_that_works(smol):
     command = shlex.split(re.search(r"Ready\. Try: (.*)", smol.log)[1])
     assert json.loads(subprocess.check_output(command))["generated_text"].startswith(" Paris.")
-    assert "Loading weights" in smol.log
+    assert "Warming up" in smol.log
 
 
 def test_the_kernel_path_never_loads_torch(smol):

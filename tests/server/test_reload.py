@@ -83,7 +83,8 @@ def test_old_workers_finish_what_they_have_and_scaling_is_kept(folder):
         (folder / "gate").touch()
         assert [reply.result().text for reply in held] == ["hello from v1"] * 3
         wait_until(lambda: all(map(is_gone, old_workers)))
-        assert (len(server.workers), server.is_at_rest()) == (2, True)
+        wait_until(lambda: len(server.workers) == 2)  # once they are reaped
+        assert server.is_at_rest()
 
 
 def test_the_reload_flag_follows_both_files_and_survives_a_mistake(folder):
