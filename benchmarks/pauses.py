@@ -84,11 +84,13 @@ def main():
                 pace = pace_beside(server, lambda path=path, body=body: post(server, path, body))
                 print(f"A {name} of 64 MiB on {path.decode()}: status {pace}")
 
-        def read_long_prompts():
-            bodies = [{"prompt": word * 7000, "max_tokens": 1} for word in (" cat", " dog", " owl")]
+        def read_long_prompts(length, *words):
+            bodies = [{"prompt": word * length, "max_tokens": 1} for word in words]
             return in_parallel(lambda body: post(server, b"/v1/completions", json.dumps(body).encode()), bodies)
 
-        print("Three prompts of 7000 tokens: status", pace_beside(server, read_long_prompts))
+        print("A prompt of 4000 tokens: status", pace_beside(server, lambda: read_long_prompts(4000, " fox")))
+        three = pace_beside(server, lambda: read_long_prompts(7000, " cat", " dog", " owl"))
+        print("Three prompts of 7000 tokens: status", three)
         print(f"Workers taken for hung, at a timeout of 2 s: {server.metric('WorkerRestarts_total'):.0f}")
 
 
