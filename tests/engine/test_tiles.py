@@ -59,7 +59,10 @@ def test_a_tile_compiles_to_its_instructions_and_multiplies(unit, form, case):
     triple = binding.get_process_triple() if is_arm == IS_ARM else f"{'aarch64' if is_arm else 'x86_64'}-linux-gnu"
     module, machine = build(unit, form, triple, ",".join(f"+{feature}" for feature in unit.features))
     wanted = DOTS.get(unit.byte_dot, "") if form == "int8" else "fmla" if is_arm else "vfmadd" * bool(unit.features)
-    assert re.search(rf"\t{wanted}\w*\t.*{'zmm' * (unit.lanes == 16)}", machine.emit_assembly(module.clone()))
+    loop = max(re.split(r"\n\.L\w+:", machine.emit_assembly(module.clone())), key=lambda block: block.count(wanted))
+    assert re.search(rf"\t{wanted}\w*\t.*{'zmm' * (unit.lanes == 16)}", loop)
+    spills = re.findall(r"mm\d+, -?\d*\(%rsp\)", loop)
+    assert unit not in X86_UNITS or len(spills) < loop.count(wanted) / 10
     if is_arm != IS_ARM or not all(map(binding.get_host_cpu_features().get, unit.features)):
         return
 

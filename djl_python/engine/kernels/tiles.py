@@ -122,7 +122,7 @@ class _Tile(Emitter):
         return sums
 
     def sum_bytes(self) -> list[list[Value]]:
-        builder, sums, dots = self.builder, self._zeros(self._floats), self._zeros(self._integers)
+        builder, sums, dots = self.builder, self._zeros_in_memory(), self._zeros(self._integers)
         group_turns = INT64(GROUP // 4 // TURN)
 
         def add_step(weights: Value, inputs: list[Value]) -> None:
@@ -194,7 +194,9 @@ class _Tile(Emitter):
         """Add to each lane the products of its four unsigned weights and four signed inputs."""
         builder, lanes, kind = self.builder, self._lanes, self._unit.byte_dot
         if kind == "vnni":
-            return self.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.type, total, weights, inputs)
+            return self._in_order(
+                self.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.type, total, weights, inputs)
+            )
         weights, inputs = (builder.bitcast(quads, ir.VectorType(BYTE, 4 * lanes)) for quads in (weights, inputs))
         if kind == "pairs":
             # The sum of a pair saturates at 16 bits. Inputs are scaled so that it never gets there.
@@ -234,3 +236,14 @@ class _Tile(Emitter):
 
     def _zeros(self, kind: Any) -> list[list[Value]]:
         return [[cgutils.alloca_once_value(self.builder, kind(None)) for _ in range(2)] for _ in range(self._rows)]
+
+    def _zeros_in_memory(self) -> list[list[Value]]:
+        """For float sums that the integer ones leave no registers. LLVM would spill them across cache lines."""
+        builder, size = self.builder, 4 * self._lanes
+        room = builder.ptrtoint(cgutils.alloca_once(builder, BYTE, (2 * self._rows + 1) * size), INT64)
+        start = self.pin(builder.and_(builder.add(room, INT64(size - 1)), INT64(-size)), "r")
+        first = builder.inttoptr(start, self._floats.as_pointer())
+        sums = [builder.gep(first, [INT64(index)]) for index in range(2 * self._rows)]
+        for total in sums:
+            builder.store(self._floats(None), total)
+        return [sums[2 * row : 2 * row + 2] for row in range(self._rows)]
