@@ -56,19 +56,20 @@ def correct_spelling():
     )
 
 
-def run_solo():
+def run_solo(name, **more):
     solo = WORKLOADS["solo"]._replace(requests=SOLO_PAIRS)
     bodies = [
-        {"prompt": prompt, "max_tokens": solo.new_tokens, "seed": seed} | SAMPLED | STREAMED
+        {"prompt": prompt, "max_tokens": solo.new_tokens, "seed": seed} | SAMPLED | STREAMED | more
         for seed, prompt in enumerate(solo.prompts())
     ]
     (with_lookup, _), (without, _) = time_in_pairs(SMOL, "/v1/completions", bodies)
     ratios = [after / before for before, after in zip(without, with_lookup, strict=True)]
     low, middle, high = statistics.quantiles(ratios)
     total = sum(with_lookup) / sum(without)
-    print(f"solo: {total:.3f} times as long in all; by pair, median {middle:.3f}, quartiles {low:.3f} and {high:.3f}")
+    print(f"{name}: {total:.3f} times as long in all; by pair, median {middle:.3f}, quartiles {low:.3f} and {high:.3f}")
 
 
 if __name__ == "__main__":
     correct_spelling()
-    run_solo()
+    run_solo("solo")
+    run_solo("solo, kept from looping", repetition_penalty=1.3)
