@@ -1,6 +1,6 @@
 """What the server itself costs, against a bare uvicorn app in the same run.
 
-    .venv/bin/python benchmarks/overhead.py
+    .venv/bin/python -m benchmarks.overhead
 
 Both sides use uvloop and httptools, and the client is the same minimal one. Run it on an idle machine.
 """
