@@ -10,10 +10,13 @@ import json
 import re
 import socket
 import statistics
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
-from tests.support import SMOL, Server, in_parallel, wait_until
+from tests.support import SMOL, Server, in_parallel, model_folder, wait_until
 
 ROUNDS = 5
 STREAM = {"prompt": "Describe a harbour at night.", "max_tokens": 4000, "ignore_eos": True, "stream": True}
@@ -41,7 +44,7 @@ def pause_after_kill(server, workers):
 
 
 def pace_beside(server, disturb):
-    """The longest gap between a stream's tokens and the slowest ping, while `disturb` runs."""
+    """A stream's rate, the longest gap between its tokens and the slowest ping, while `disturb` runs."""
     tokens, pings = arrivals(server), []
     times = [next(tokens)]
     with ThreadPoolExecutor(2) as pool:
@@ -58,7 +61,8 @@ def pace_beside(server, disturb):
         while not disturbing.done():
             times.append(next(tokens))
         pinging.result()
-    return f"{disturbing.result()}; longest gap {longest_gap(times):.2f} s, slowest ping {max(pings):.2f} s"
+    pace = f"{(len(times) - 1) / (times[-1] - times[0]):.0f} tokens/s for {times[-1] - times[0]:.1f} s"
+    return f"{disturbing.result()}; {pace}, longest gap {longest_gap(times):.2f} s, slowest ping {max(pings):.2f} s"
 
 
 def post(server, path, body):
@@ -69,7 +73,39 @@ def post(server, path, body):
         return int(re.search(rb" (\d+) ", connection.recv(100))[1])
 
 
+def with_long_context(folder):
+    """Otherwise a prompt of 2 MB would be refused for its length, without being tokenised."""
+    for file in model_folder(SMOL).glob("*.*"):
+        (folder / file.name).symlink_to(file)
+    config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": 2**16}
+    (folder / "config.json").unlink()
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def tokenise_beside_a_stream(folder, kind):
+    text = (Path(__file__).with_name("paragraphs.txt").read_text() * 1000)[:2_000_000]
+    bodies = [
+        (b"/v1/completions", {"prompt": text}),
+        (b"/v1/chat/completions", {"messages": [{"role": "user", "content": text}]}),
+        (b"/generate", {"inputs": text}),
+        (b"/invocations", {"inputs": text}),
+        (b"/tokenize", {"inputs": text}),
+        (b"/tokenize", {"prompt": text, "return_token_strs": True}),
+    ]
+    with Server(folder, settings={"option.tokenizer_pool_type": kind, "option.max_speculative_tokens": 0}) as server:
+        print(f"A pool of type {kind}, and nothing else:", pace_beside(server, lambda: time.sleep(2)))
+        for path, body in bodies:
+            pace = pace_beside(server, partial(post, server, path, json.dumps(body).encode()))
+            print(f"2 MB in {next(iter(body))} on {path.decode()}: status {pace}")
+
+
 def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = with_long_context(Path(scratch))
+        for kind in ("thread", "process"):
+            tokenise_beside_a_stream(folder, kind)
+
     for workers in (1, 2):
         with Server(SMOL, settings={"minWorkers": workers}) as server:
             pauses = [pause_after_kill(server, workers) for _ in range(ROUNDS)]

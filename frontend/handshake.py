@@ -2,15 +2,13 @@
 
 from typing import NamedTuple, TypeVar
 
-from frontend.tokenizer_pool import TokenizerPool
+from frontend.tokenizer_pool.pool import TokenizerPool
 from protocol.encoder_info import EncoderInfo
 from protocol.errors import LoadError
 from protocol.generation import ModelLimits
 from protocol.messages import CAN_RESUME, HAS_FORMATTERS, MODEL_FOLDER, TAKES_ENCODINGS, TAKES_TYPED_REQUESTS, Ready
 from protocol.model_info import ModelInfo
-from protocol.resources import cpu_budget
 from protocol.settings import Options
-from protocol.text.tokenizer import Tokenizer
 
 Info = TypeVar("Info", bound=ModelLimits)
 
@@ -34,11 +32,17 @@ def read_text_model(ready: Ready, options: Options) -> TextModel | None:
         return None
     info = _read_info(ready, ModelInfo, "model_info").model_copy(update=options.request_limits())
     is_built_in = CAN_RESUME in ready.capabilities and MODEL_FOLDER in ready.properties
-    return TextModel(info, _read_tokenizer(ready), HAS_FORMATTERS in ready.capabilities, is_built_in)
+    return TextModel(
+        info,
+        _start_tokenizers(ready, info.max_input_tokens, options),
+        HAS_FORMATTERS in ready.capabilities,
+        is_built_in,
+    )
 
 
-def read_encoder_model(ready: Ready) -> EncoderModel | None:
-    return EncoderModel(info, _read_tokenizer(ready)) if (info := read_encoder_info(ready)) else None
+def read_encoder_model(ready: Ready, options: Options) -> EncoderModel | None:
+    info = read_encoder_info(ready)
+    return EncoderModel(info, _start_tokenizers(ready, info.max_model_len, options)) if info else None
 
 
 def read_encoder_info(ready: Ready) -> EncoderInfo | None:
@@ -52,8 +56,8 @@ def _read_info(ready: Ready, kind: type[Info], key: str) -> Info:
         raise LoadError(f"A handler of typed requests must return {key} and tokenizer: {error}") from None
 
 
-def _read_tokenizer(ready: Ready) -> TokenizerPool:
+def _start_tokenizers(ready: Ready, max_input_len: int, options: Options) -> TokenizerPool:
     try:
-        return TokenizerPool(Tokenizer(dict(ready.content)["tokenizer"]), cpu_budget())
+        return TokenizerPool(dict(ready.content)["tokenizer"], max_input_len, options)
     except (KeyError, ValueError) as error:
         raise LoadError(f"A handler of typed requests must return a tokenizer: {error}") from None

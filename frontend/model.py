@@ -44,6 +44,7 @@ class ServedModel:
         self.created = int(time.time())
         self.state: State = "PENDING"
         self.failure = ""
+        self.crashes = 0
         self.last_crash = ""
         self.config: ModelConfig | None = None
         self.pool: WorkerPool | None = None
@@ -51,7 +52,6 @@ class ServedModel:
         self.text: TextModel | None = None
         self.encoder: EncoderModel | None = None
         self._services = services
-        self._crashes = 0
         self._scratch: Path | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._loading: asyncio.Task[None] | None = None
@@ -60,11 +60,16 @@ class ServedModel:
     def health(self) -> str:
         if self.state != "READY" or not self.pool:
             return self.state
-        return "Healthy" if self.pool.workers_up >= self.pool.min_workers else "Unhealthy"
+        return "Unhealthy" if self.pool.workers_up < self.pool.min_workers or self.tokenizer_failure else "Healthy"
+
+    @property
+    def tokenizer_failure(self) -> str:
+        return typed.tokenizers.failure if (typed := self.text or self.encoder) else ""
 
     @property
     def can_serve(self) -> bool:
-        return bool(self.state == "READY" and self.pool and (self.pool.workers_up or not self.pool.min_workers))
+        has_workers = bool(self.pool and (self.pool.workers_up or not self.pool.min_workers))
+        return self.state == "READY" and has_workers and not self.tokenizer_failure
 
     @property
     def kind(self) -> Kind | None:
@@ -163,7 +168,8 @@ class ServedModel:
         self.pool = WorkerPool(self.name, launch, metrics, report, self._note_crash)
         await self.pool.start()
         if ready := self.pool.ready:
-            self.text, self.encoder = read_text_model(ready, self.config.options), read_encoder_model(ready)
+            self.text = read_text_model(ready, self.config.options)
+            self.encoder = read_encoder_model(ready, self.config.options)
         self.state = "READY"
         metrics.set("DownloadModel", (prepared - began) * 1e6)
         metrics.set("LoadModel", (time.monotonic() - prepared) * 1e6)
@@ -173,18 +179,20 @@ class ServedModel:
     async def _release(self, failure: Failure) -> None:
         if self.pool:
             await self.pool.stop(failure)
+        if typed := self.text or self.encoder:
+            typed.tokenizers.close()
         if self._scratch:
             await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
 
     def _note_crash(self, cause: str) -> None:
         if not self.pool or self.failure:
             return
-        self._crashes, self.last_crash = self._crashes + 1, cause
+        self.crashes, self.last_crash = self.crashes + 1, cause
         self.pool.intake.metrics.count("WorkerRestarts")
         threshold = self.pool.settings.retry_threshold
-        if threshold is None or self._crashes <= threshold or self._services.config.settings.health_check_override:
+        if threshold is None or self.crashes <= threshold or self._services.config.settings.health_check_override:
             return
-        self.state, self.failure = "FAILED", f"Crash {self._crashes} is past retry_threshold={threshold}: {cause}"
+        self.state, self.failure = "FAILED", f"Crash {self.crashes} is past retry_threshold={threshold}: {cause}"
         logger.error("%s has failed. %s", self.name, self.failure)
         self._stopping = asyncio.create_task(self._release(Unavailable(f"Model is not ready: {self.name}")))
         self._services.on_failed()

@@ -26,6 +26,9 @@ class InvalidRequest(ValueError):
         self.problem = problem
         self.code = code
 
+    def __reduce__(self) -> tuple[type["InvalidRequest"], tuple[str | None, str, str | None]]:
+        return InvalidRequest, (self.field, self.problem, self.code)
+
     @classmethod
     def from_validation(cls, error: ValidationError) -> "InvalidRequest":
         first = error.errors(include_url=False)[0]

@@ -120,6 +120,8 @@ class Options(RequestLimits):
     enable_stateful_sessions: bool = True
     tool_call_parser: str | None = None
     grammar_timeout: Seconds = 10
+    tokenizer_pool_size: int = Field(0, ge=0, le=256)  # 0 is the CPU budget
+    tokenizer_pool_type: Annotated[Literal["thread", "process", "ray"], BeforeValidator(_lower)] = "thread"
 
     runner: Literal["auto", "kernels", "transformers"] = "auto"
     quantize: str | None = None

@@ -3,6 +3,7 @@
 import time
 from array import array
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -12,7 +13,7 @@ from frontend.dialects.typed_call import Call
 from frontend.exchange import JobResponse
 from frontend.failures import Failure
 from frontend.job import Job
-from protocol.encoder_info import Source
+from protocol.encoder_info import EncoderInfo, Source
 from protocol.encoding import EncoderInput, EncodingRequest, split_by_tokens
 from protocol.schema import as_batch
 from protocol.text.tokenizer import Side, Tokenizer
@@ -32,16 +33,18 @@ async def submit_encoding(
     """A large request becomes several jobs, each of which fits one pass."""
     info, tokenizers = call.encoder()
     info.check_dimensions(dimensions)
-
-    def tokenize(tokenizer: Tokenizer) -> list[EncoderInput]:
-        return [info.tokenize(tokenizer, field, source, cut, prompt) for source in sources]
-
-    inputs = await tokenizers.run(call.request.state.body_bytes, tokenize)
+    inputs = await tokenizers.run(call.request.state.body_bytes, partial(_tokenize, info, field, sources, cut, prompt))
     parts = split_by_tokens(inputs, info.max_batch_tokens)
     requests = [
         EncodingRequest.model_construct(inputs=part, dimensions=dimensions, normalize=normalize) for part in parts
     ]
     return call.submit(requests, is_patient=True)
+
+
+def _tokenize(
+    info: EncoderInfo, field: str, sources: Sequence[Source], cut: Side | None, prompt: str, tokenizer: Tokenizer
+) -> list[EncoderInput]:
+    return [info.tokenize(tokenizer, field, source, cut, prompt) for source in sources]
 
 
 class EncodingResponse(JobResponse):

@@ -86,7 +86,7 @@ def _server_trouble(site: Site) -> str | None:
 
 
 def _report(model: ServedModel, trouble: str | None) -> dict[str, str]:
-    cause = model.failure or (model.last_crash if model.health == "Unhealthy" else trouble)
+    cause = model.failure or model.tokenizer_failure or (model.last_crash if model.health == "Unhealthy" else trouble)
     return {"status": model.health} | ({"error": _headline(cause)} if cause else {})
 
 

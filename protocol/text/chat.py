@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import json
 import re
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NoReturn, Self
 
 import jinja2
@@ -95,7 +95,7 @@ class ChatTemplate(BaseModel):
         if self.source is None:
             raise InvalidRequest("messages", "the model has no chat template; set option.chat_template")
         try:
-            text = self._compiled.render(
+            text = _compile(self.source).render(
                 self.special_tokens | conversation.chat_template_kwargs | self._given(conversation)
             )
             return text[: text.rindex(_UNFINISHED)] if conversation.continue_final_message else text
@@ -114,15 +114,16 @@ class ChatTemplate(BaseModel):
         offered = tools or conversation.chat_template_kwargs.get("tools")
         return {"messages": messages, "add_generation_prompt": prompts, "tools": offered}
 
-    @cached_property
-    def _compiled(self) -> jinja2.Template:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-        )
-        # Jinja's own filter escapes HTML, which models were not trained on.
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": _format_now}
-        return environment.from_string(self.source or "")
+
+@lru_cache(maxsize=32)
+def _compile(source: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+    )
+    # Jinja's own filter escapes HTML, which models were not trained on.
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": _format_now}
+    return environment.from_string(source)
 
 
 class _GenerationTag(jinja2.ext.Extension):

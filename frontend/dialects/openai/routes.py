@@ -1,6 +1,5 @@
 """`/v1/completions`, `/v1/chat/completions` and `/v1/models`."""
 
-import asyncio
 from functools import partial
 
 from starlette.requests import Request
@@ -16,7 +15,9 @@ from frontend.dialects.typed_call import Call, typed_endpoint
 from frontend.handshake import TextModel
 from frontend.operation import Operation
 from frontend.site import site_of
+from protocol.model_info import ModelInfo
 from protocol.text.chat import Conversation
+from protocol.text.tokenizer import Tokenizer
 
 
 async def complete(call: Call) -> Response:
@@ -51,9 +52,15 @@ async def chat(call: Call) -> Response:
 
 
 async def encode_conversation(text: TextModel, conversation: Conversation, add_special_tokens: bool) -> list[int]:
-    prompt = await asyncio.to_thread(text.info.render_chat, conversation)
-    text.info.check_text("messages", prompt)
-    return await text.tokenizers.encode_async(prompt, add_special_tokens)
+    return await text.tokenizers.run(None, partial(_encode_conversation, text.info, conversation, add_special_tokens))
+
+
+def _encode_conversation(
+    info: ModelInfo, conversation: Conversation, add_special_tokens: bool, tokenizer: Tokenizer
+) -> list[int]:
+    prompt = info.render_chat(conversation)
+    info.check_text("messages", prompt)
+    return tokenizer.encode(prompt, add_special_tokens)
 
 
 async def list_models(request: Request) -> Response:

@@ -1,5 +1,7 @@
 """vLLM's routes for the tokenizer. `/tokenize` is shared with other dialects."""
 
+from functools import partial
+
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -13,6 +15,7 @@ from frontend.operation import Operation
 from protocol.generation import TokenIds
 from protocol.schema import Schema
 from protocol.text.chat import Conversation, Message
+from protocol.text.tokenizer import Tokenizer
 
 
 class TokenizePrompt(Schema):
@@ -38,14 +41,14 @@ async def tokenize(call: Call) -> Response:
     else:
         conversation = await work_on_body(call.request, lambda: Conversation.read(call.fields))
         ids = await encode_conversation(call.generator, conversation, bool(body.add_special_tokens))
-    names = (
-        await typed.tokenizers.run(len(ids), lambda each: list(map(each.name_of, ids)))
-        if body.return_token_strs
-        else None
-    )
+    names = await typed.tokenizers.run(len(ids), partial(_spell, ids)) if body.return_token_strs else None
     return json_response(
         {"count": len(ids), "max_model_len": typed.info.max_model_len, "tokens": ids, "token_strs": names}
     )
+
+
+def _spell(ids: list[int], tokenizer: Tokenizer) -> list[str]:
+    return list(map(tokenizer.name_of, ids))
 
 
 async def detokenize(call: Call) -> Response:

@@ -4,6 +4,7 @@ import math
 import operator
 from array import array
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
@@ -18,7 +19,6 @@ from frontend.dialects.typed_call import Call, Kinds, typed_endpoint
 from frontend.operation import Operation
 from protocol.encoder_info import EncoderInfo, Source
 from protocol.errors import InvalidRequest
-from protocol.resources import cpu_budget
 from protocol.text.tokenizer import Span, Tokenizer
 
 
@@ -85,16 +85,17 @@ async def tokenize(call: Call) -> Response:
     prompt = info.prompt_named(body.prompt_name)
     for text in body.inputs:
         info.check_length("inputs", len(text))
+    render = partial(_render_spans, prompt, body.inputs, body.add_special_tokens)
+    return Response(await tokenizers.run(call.request.state.body_bytes, render), headers=JSON_HEADERS)
 
-    def render_token(span: Span) -> dict[str, Any]:
+
+def _render_spans(prompt: str, texts: list[str], add_special_tokens: bool, tokenizer: Tokenizer) -> bytes:
+    def render(span: Span) -> dict[str, Any]:
         place = {"start": None, "stop": None} if span.is_added else {"start": span.start, "stop": span.stop}
         return {"id": span.id, "text": span.text, "special": span.is_added} | place
 
-    def render(tokenizer: Tokenizer) -> bytes:
-        texts = (tokenizer.spans(prompt + text, body.add_special_tokens) for text in body.inputs)
-        return b"[%s]" % b",".join(dump_each(map(render_token, spans)) for spans in texts)
-
-    return Response(await tokenizers.run(call.request.state.body_bytes, render), headers=JSON_HEADERS)
+    each_text = (tokenizer.spans(prompt + text, add_special_tokens) for text in texts)
+    return b"[%s]" % b",".join(dump_each(map(render, spans)) for spans in each_text)
 
 
 def describe(call: Call) -> dict[str, Any]:
@@ -110,7 +111,7 @@ def describe(call: Call) -> dict[str, Any]:
         "max_batch_requests": None,
         "max_client_batch_size": info.max_client_batch_size,
         "auto_truncate": info.auto_truncate,
-        "tokenization_workers": cpu_budget(),
+        "tokenization_workers": call.encoder().tokenizers.pool_size,
     }
 
 

@@ -14,7 +14,6 @@ from frontend.dialects.tgi.schema import Generate
 from frontend.dialects.tgi.wire import TGI
 from frontend.dialects.typed_call import Call, typed_endpoint
 from frontend.operation import Operation
-from protocol.resources import cpu_budget
 from protocol.text.tokenizer import Tokenizer
 
 
@@ -31,15 +30,16 @@ async def generate(call: Call, stream: bool | None = None) -> Response:
 
 
 async def tokenize(call: Call) -> Response:
-    def render(tokenizer: Tokenizer) -> bytes:
-        return dump_each(
-            {"id": span.id, "text": "" if span.is_added else span.text, "start": span.start, "stop": span.stop}
-            for span in tokenizer.spans(text)
-        )
-
     text = (await call.parse(Generate)).inputs
     call.generator.info.check_text("inputs", text)
-    return Response(await call.generator.tokenizers.run(len(text), render), headers=JSON_HEADERS)
+    return Response(await call.generator.tokenizers.run(len(text), partial(_render_spans, text)), headers=JSON_HEADERS)
+
+
+def _render_spans(text: str, tokenizer: Tokenizer) -> bytes:
+    return dump_each(
+        {"id": span.id, "text": "" if span.is_added else span.text, "start": span.start, "stop": span.stop}
+        for span in tokenizer.spans(text)
+    )
 
 
 def describe(call: Call) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def describe(call: Call) -> dict[str, Any]:
         "max_stop_sequences": info.max_stop_sequences,
         "max_input_tokens": info.max_input_tokens,
         "max_total_tokens": info.max_model_len,
-        "validation_workers": cpu_budget(),
+        "validation_workers": call.generator.tokenizers.pool_size,
         "max_client_batch_size": MAX_PROMPTS,
         "router": "rollserve",
     }

@@ -1,0 +1,1 @@
+"""Tokenise prompts and render chats off the event loop."""

@@ -1,0 +1,34 @@
+"""A model's tokenizer, and those that its adapters bring."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+from protocol.errors import InvalidRequest
+from protocol.text.tokenizer import Tokenizer
+
+
+class Adapter(NamedTuple):
+    name: str
+    folder: Path
+    max_input_len: int | None = None
+
+
+class TokenizerSet:
+    def __init__(self, definition: bytes, max_adapters: int) -> None:
+        self.base = Tokenizer(definition)
+        self._max_adapters = max_adapters
+        self._of_adapter = functools.lru_cache(max_adapters)(self._read)
+
+    def __reduce__(self) -> tuple[type["TokenizerSet"], tuple[bytes, int]]:
+        return TokenizerSet, (self.base.definition, self._max_adapters)
+
+    def of(self, adapter: Adapter | None) -> Tokenizer:
+        return self._of_adapter(adapter) if adapter else self.base
+
+    def _read(self, adapter: Adapter) -> Tokenizer:
+        file = adapter.folder / "tokenizer.json"
+        try:
+            return Tokenizer(file.read_bytes()) if file.is_file() else self.base
+        except (OSError, ValueError) as error:
+            raise InvalidRequest("adapter", f"cannot read the tokenizer of {adapter.name}: {error}") from None
