@@ -96,6 +96,7 @@ class GenerationRequest(BaseModel):
     top_logprobs: TopLogprobs = 0
     filtered_logprobs: bool = False  # of the distribution that was sampled from, not of the raw logits
     score_prompt: bool = False
+    keeps_logits: bool = Field(False, exclude=True)  # for a caller in the engine's own process
     tenant: str = Field("", exclude=True)  # it travels as a property, like that of a raw body
 
     @property

@@ -51,6 +51,7 @@ class Pick(NamedTuple):
     token: int
     logprob: float
     top: list[tuple[int, float]]
+    logits: Floats | None = None
 
 
 def uniform(seed: int, index: int, position: int) -> float:
@@ -156,4 +157,5 @@ def _describe(row: Row, logits: Floats, picked: int, normalizer: float) -> Pick:
             best = np.argpartition(logits, -count)[-count:].tolist()
         best.sort(key=lambda token: (-logits.item(token), token))
     token = row.sequence.tokens[row.position] if row.in_prompt else picked
-    return Pick(token, logprob(token), [(token, logprob(token)) for token in best])
+    kept_logits = logits.copy() if row.sequence.request.keeps_logits else None
+    return Pick(token, logprob(token), [(token, logprob(token)) for token in best], kept_logits)

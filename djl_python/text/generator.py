@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from djl_python.engine.engine import Engine, Result
+from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.sampler import Pick
 from djl_python.engine.sequence import Constraint, Sequence
 from djl_python.progress import report_progress
@@ -18,6 +19,7 @@ class Generation:
 
     unfinished: dict[Sequence, Transcript]
     events: list[TokenEvent] = field(default_factory=list)
+    logits: list[Floats] = field(default_factory=list)  # of each pick, if the request keeps them
     error: str | None = None
 
     def take_events(self) -> list[TokenEvent]:
@@ -65,9 +67,11 @@ class Generator:
                 if event.finish_reason:
                     self._end(sequence)
 
-    def cancel(self, generation: Generation) -> None:
+    def cancel(self, generation: Generation, index: int | None = None) -> None:
+        """End all of its sequences, or one."""
         for sequence in list(generation.unfinished):
-            self._end(sequence)
+            if index in (None, sequence.index):
+                self._end(sequence)
 
     def collect(self) -> None:
         """Wait for the engine's step in flight, and add its tokens to their generations."""
@@ -77,6 +81,8 @@ class Generator:
 
     def _transcribe(self, result: Result, generation: Generation) -> None:
         transcript = generation.unfinished[result.sequence]
+        if result.pick and result.pick.logits is not None:
+            generation.logits.append(result.pick.logits)
         if result.pick is None:
             fault = result.sequence.constraint.error if result.sequence.constraint else ""
             cause = (
