@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import typer
 
+from frontend.bench.command import bench
 from frontend.config.model import ModelSource
 from frontend.config.server import API_KEY_VARIABLE, ServerConfig, read_server_config
 from frontend.config.startup import sources_from_arguments, sources_from_keys
@@ -64,6 +65,9 @@ def check(models: Models = None, assignments: Assignments = None) -> None:
         overrides = _parse_assignments(assignments)
         config = read_server_config(os.environ, overrides=overrides)
         sys.exit(0 if report(config, sources_from_arguments(models or [], overrides, config)) else 1)
+
+
+app.command()(bench)
 
 
 def main() -> None:

@@ -1,12 +1,10 @@
 """The life of the server: bind, load, serve, drain, stop."""
 
 import asyncio
-import contextlib
 import gc
 import importlib
 import json
 import logging
-import resource
 import shlex
 import signal
 import sys
@@ -30,6 +28,7 @@ from frontend.registry import Registry
 from frontend.reloading import FileWatcher, reload_each
 from frontend.traffic import Traffic
 from protocol.errors import LoadError
+from protocol.resources import raise_descriptor_limit
 
 if TYPE_CHECKING:
     from frontend.listener import Listener
@@ -41,9 +40,7 @@ _EXIT_ON_FAILED_MODEL = 137  # DJL's, under SERVING_FAIL_FAST
 
 def run_server(config: ServerConfig, sources: list[ModelSource], console: Console, watches: bool = False) -> int:
     """Serve until SIGINT or SIGTERM, and return the exit status. Raises LoadError if the server cannot start."""
-    # A full queue is a thousand connections, which is all that the usual soft limit allows.
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_descriptor_limit()
     # After each system call the event loop waits this long for a thread that works on a large body.
     sys.setswitchinterval(0.0005)
     return uvloop.run(_Server(config, console).run(sources, FileWatcher(sources) if watches else None))

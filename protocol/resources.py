@@ -1,6 +1,8 @@
 """How much of the machine this process may use. In a container that is less than it can see."""
 
+import contextlib
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,6 +36,12 @@ def memory_budget(root: Path = _ROOT) -> int:
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
         limits += [int(word) for word in limit if word.isdigit()]
     return min(limits)
+
+
+def raise_descriptor_limit() -> None:
+    """A full queue is a thousand connections, which is all that the usual soft limit allows."""
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def cache_root() -> Path:

@@ -1,0 +1,1 @@
+"""`rollserve bench`: a load generator for any TGI, TEI or OpenAI server."""
