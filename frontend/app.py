@@ -18,9 +18,10 @@ from frontend.failures import Failure, MethodNotAllowed, RouteNotFound, Unavaila
 from frontend.front_door import FrontDoor
 from frontend.operation import Dialect, Operation
 from frontend.site import Site, site_of
+from frontend.ui import routes as ui
 from protocol.errors import InvalidRequest, shorten
 
-_INFERENCE = djl, openai, embeddings, tokens, tgi, tei, shared_paths
+_INFERENCE = djl, openai, embeddings, tokens, tgi, tei, shared_paths, ui
 
 
 def route_table(serves_inference: bool = True, serves_management: bool = True) -> list[Operation]:

@@ -1,5 +1,6 @@
 """A request between admission and its last byte."""
 
+import itertools
 import secrets
 import time
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from protocol.messages import Content
 MAX_UNREAD_BYTES = 16 * 2**20
 PAUSE_AT_UNREAD_BYTES = 256 * 2**10
 
+_NUMBERS = itertools.count(1)
+
 
 class Job:
     """The batch writes and the HTTP response reads. A job ends exactly once, and ignores whatever comes after."""
@@ -21,6 +24,7 @@ class Job:
         self, properties: dict[str, str], content: Content, is_typed: bool = False, changed: Wakeup | None = None
     ) -> None:
         """Jobs that feed one response share their `changed`."""
+        self.number = next(_NUMBERS)
         self.properties = properties
         self.content = content
         self.is_typed = is_typed

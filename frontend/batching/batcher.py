@@ -53,6 +53,7 @@ class Intake:
         self.queue = JobQueue(self.notify)
         self.suspects = JobQueue(self.notify)  # each of these must run alone
         self.reserved = 0  # places in the queue for requests that are still being prepared
+        self.tokens = 0  # generated so far
         self.takers: list[Batcher] = []  # those whose worker is up, unless it is being retired
         self.batchers: list[Batcher] = []  # all whose worker is up
         self._cpus = cpu_budget()

@@ -23,7 +23,7 @@ _SECONDS_BEFORE_ANY_WORKER_TRIES = 30
 
 
 @dataclass
-class _Position:
+class Position:
     job: Job
     has_failed: bool = False  # the worker sent an error without `last`
     is_paused: bool = False
@@ -33,7 +33,7 @@ class RollingBatch(Batcher):
     def __init__(self, capacity: int, intake: Intake) -> None:
         super().__init__(capacity, intake)
         self.paused = 0
-        self._positions: list[_Position] = []
+        self.positions: list[Position] = []
         self._defendant: Job | None = None  # the suspect that runs alone; see `blame.py`
         self._needs_reset = False
         self._statistics: dict[str, str] = {}
@@ -41,7 +41,7 @@ class RollingBatch(Batcher):
 
     @property
     def load(self) -> int:
-        return len(self._positions)
+        return len(self.positions)
 
     @property
     def free_slots(self) -> int:
@@ -84,7 +84,7 @@ class RollingBatch(Batcher):
 
     def _has_work(self) -> bool:
         return bool(
-            any(not held.is_paused or held.job.has_ended or not held.job.is_backed_up for held in self._positions)
+            any(not held.is_paused or held.job.has_ended or not held.job.is_backed_up for held in self.positions)
             or self._defendant
             or self._may_open_trial()
             or self.intake.share_of(self)
@@ -106,13 +106,13 @@ class RollingBatch(Batcher):
         if self._needs_reset:
             step.properties[batch.RESET], self._needs_reset = "true", False
         if self._can_cancel:
-            step.mark(batch.CANCELLED, (index for index, held in enumerate(self._positions) if held.job.has_ended))
+            step.mark(batch.CANCELLED, (index for index, held in enumerate(self.positions) if held.job.has_ended))
         if self.paused:
-            step.mark(batch.PAUSED, (index for index, held in enumerate(self._positions) if held.is_paused))
+            step.mark(batch.PAUSED, (index for index, held in enumerate(self.positions) if held.is_paused))
         if self._can_resume:
             step.add_journals()
         for job in newcomers:
-            self._positions.append(_Position(job))
+            self.positions.append(Position(job))
             if self._can_pause:
                 job.on_end = job.on_catch_up = self.intake.notify
             if not self._can_resume:
@@ -142,12 +142,12 @@ class RollingBatch(Batcher):
     def _pause_and_continue(self) -> None:
         """A request that was paused gets the next free slot, ahead of the queue."""
         ready = []
-        for held in self._positions:
+        for held in self.positions:
             if held.job is not self._defendant if self._defendant else held.job.is_backed_up and not held.job.has_ended:
                 held.is_paused = True
             elif held.is_paused:
                 ready.append(held)
-        paused = sum(held.is_paused for held in self._positions)
+        paused = sum(held.is_paused for held in self.positions)
         for held in ready[: self.capacity + paused - self.load]:
             held.is_paused = False
             paused -= 1
@@ -165,16 +165,16 @@ class RollingBatch(Batcher):
 
         for key, value in reply.properties.items():
             if (header := batch.split_reply_key(key)) and header[0] < len(items):
-                self._positions[header[0]].job.headers[header[1]] = value
-        for position, item in zip(self._positions, items, strict=True):
+                self.positions[header[0]].job.headers[header[1]] = value
+        for position, item in zip(self.positions, items, strict=True):
             self._deliver(position, item)
-        self._positions = [position for position, item in zip(self._positions, items, strict=True) if not item.last]
+        self.positions = [position for position, item in zip(self.positions, items, strict=True) if not item.last]
 
         # A failed item's `last` may never come. Once nobody would be hurt, a reset takes its place.
-        if self._positions and all(position.has_failed for position in self._positions):
+        if self.positions and all(position.has_failed for position in self.positions):
             self._clear()
 
-    def _deliver(self, position: _Position, item: batch.Item) -> None:
+    def _deliver(self, position: Position, item: batch.Item) -> None:
         job = position.job
         if item.code:
             job.end(ItemFailed(item.error, item.code))
@@ -184,13 +184,14 @@ class RollingBatch(Batcher):
             job.journal.memo = item.memo or job.journal.memo
             job.record.note_progress()
         job.count_tokens(item.tokens)
+        self.intake.tokens += item.tokens
         job.write(item.events if job.is_typed else item.data)
         if item.last:
             self.finished += 1
             self.paused -= position.is_paused
             job.end()
 
-    def _clear(self) -> list[_Position]:
-        positions, self._positions = self._positions, []
+    def _clear(self) -> list[Position]:
+        positions, self.positions = self.positions, []
         self.paused, self._defendant, self._statistics, self._needs_reset = 0, None, {}, True
         return positions

@@ -1,0 +1,1 @@
+"""The live page at `/ui`: a playground beside the rolling batch as it runs."""
