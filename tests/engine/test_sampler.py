@@ -76,7 +76,7 @@ def test_picks_follow_the_reference_distribution(seed, spread, sampling):
     probabilities = reference_probabilities(logits, sampling)
     cumulative, logprobs = np.cumsum(probabilities), torch.tensor(logits).double().log_softmax(-1)
     picks = pick([(logits, sampling.model_copy(update={"seed": draw})) for draw in range(20)], top_logprobs=5)
-    for draw, (token, logprob, top) in enumerate(picks):
+    for draw, (token, logprob, top, _) in enumerate(picks):
         point = uniform(draw, 0, len(PROMPT + OUTPUT))
         assert probabilities[token] > 0
         assert cumulative[token] - probabilities[token] - 1e-4 <= point <= cumulative[token] + 1e-4
@@ -111,7 +111,7 @@ def test_a_broken_row_fails_alone(poison):
 def test_logprobs_stay_finite():
     logits = np.full(VOCABULARY, -np.inf, np.float32)
     logits[8] = 1
-    token, logprob, top = pick([(logits, Sampling(temperature=1))], top_logprobs=2)[0]
+    token, logprob, top, _ = pick([(logits, Sampling(temperature=1))], top_logprobs=2)[0]
     assert (token, logprob, top[1][1]) == (8, 0, -9999)
 
 
