@@ -52,6 +52,7 @@ ON_KERNELS = {
     "llama-fp32-sharded": ("llama", {"dtype": torch.float32, "max_shard_size": "60KB"}),
     "llama-tied-biased": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
     "llama-one-kv-head": ("llama", {"num_key_value_heads": 1, "head_dim": 80}),
+    "llama-staggered-rows": ("llama", {"intermediate_size": 4096}),
     "llama-linear": ("llama", rope("linear", factor=4.0)),
     "llama-llama3": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SCALED) | {"head_dim": 32}),
     "llama-yarn": ("llama", rope("yarn", **SCALED) | {"head_dim": 32}),

@@ -20,9 +20,10 @@ def test_smollm2_predicts_nearly_the_same(smol_folder):
     assert found.perplexities[1] == pytest.approx(found.perplexities[0], rel=0.02)
 
 
-def test_padded_sizes_biases_and_a_separate_unembedding(tmp_path):
+@pytest.mark.parametrize("mlp_size", [101, 4096])  # rows of the second lie a page further apart
+def test_padded_sizes_biases_and_a_separate_unembedding(tmp_path, mlp_size):
     requests = [GenerationRequest(prompt_ids=list(range(start, 60)), max_new_tokens=9) for start in (0, 20, 59)]
-    with open_engine(save_tiny_model(tmp_path, "qwen2"), quantize="int8") as engine:
+    with open_engine(save_tiny_model(tmp_path, "qwen2", intermediate_size=mlp_size), quantize="int8") as engine:
         assert_agrees_with_transformers(tmp_path, requests, generate(engine, requests), tolerance=0.3, near_tie=0.3)
 
 
@@ -30,7 +31,7 @@ def test_activations_are_rotated_and_rounded_so_that_no_pair_saturates():
     hadamard = np.array([[(-1) ** (row & column).bit_count() for column in range(MIXED)] for row in range(MIXED)]) / 8
     rows = np.random.default_rng(0).standard_cauchy((50, GROUP)).astype("f4")
     rows[0], rows[1, 1:] = 0, 0  # the second rotates to equal entries
-    Team(1).run(numba.njit(lambda *call: encode(*call)), rows, codes := np.zeros((50, GROUP_BYTES), "i1"))
+    Team(1).run(numba.njit(lambda *call: encode(*call)), rows, GROUP, codes := np.zeros((50, GROUP_BYTES), "i1"))
     levels, scales, sums = codes[:, :GROUP].astype(int), codes[:, GROUP:-4].view("f4"), codes[:, -4:].view("i4")
     rotated = (rows.reshape(-1, MIXED) @ hadamard).reshape(rows.shape)
     assert (abs(levels * scales - rotated) <= 0.501 * scales).all()

@@ -9,7 +9,7 @@ from djl_python.engine.encoders.bert_family import first_position, read_architec
 from djl_python.engine.encoders.head import Dense, Head
 from djl_python.engine.kernels import attention, encoder
 from djl_python.engine.kernels.host import PANEL
-from djl_python.engine.kernels.memory import Floats, allocate, round_up
+from djl_python.engine.kernels.memory import Floats, allocate_rows, round_up
 from djl_python.engine.kernels.team import Team
 from djl_python.engine.runners.llama_family import Unsupported
 from djl_python.engine.runners.packing import Packer
@@ -62,7 +62,7 @@ class KernelEncoder:
     def _reserve(self, rows: int, blocks: int) -> None:
         shape = self._shape
         widths = shape.width, 3 * shape.width, shape.width, shape.inner_width
-        self._state = encoder.Activations(*(allocate(rows, round_up(width, PANEL) + PANEL) for width in widths))
+        self._state = encoder.Activations(*(allocate_rows(rows, round_up(width, PANEL)) for width in widths))
         self._pages = attention.allocate_pages(blocks, 1, shape.heads, shape.width // shape.heads)
 
     def _pack(self, packer: Packer) -> encoder.Model:

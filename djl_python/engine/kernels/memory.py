@@ -11,6 +11,11 @@ from numpy.typing import DTypeLike, NDArray
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
 
+# Streams that lie a power of two apart compete for the same sets of the caches and the TLB. Two cache lines between
+# them settle the one, and a page the other.
+_LINES, _PAGE = 128, 4096
+STAGGER_BYTES = _PAGE + _LINES
+
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
@@ -19,6 +24,11 @@ def round_up(value: int, multiple: int) -> int:
 def allocate(*shape: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
     pages = mmap.mmap(-1, max(1, math.prod(shape) * np.dtype(dtype).itemsize), flags=mmap.MAP_PRIVATE)
     return np.ndarray(shape, dtype, prefer_huge_pages(pages))
+
+
+def allocate_rows(count: int, width: int) -> Floats:
+    """For the inputs of a product, which reads a dozen rows side by side. Short ones share pages anyway."""
+    return allocate(count, width + (_LINES if width % _PAGE else STAGGER_BYTES) // 4)
 
 
 def prefer_huge_pages(pages: mmap.mmap) -> mmap.mmap:

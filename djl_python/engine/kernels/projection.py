@@ -65,6 +65,12 @@ def _multiply_panel(
 
 
 @kernel
+def _byte_depth(matrix: Matrices) -> int:
+    """Of int8 weights, which come four to a step."""
+    return 4 * STRANDS * len(matrix.panels[0, 0])
+
+
+@kernel
 def _count_tasks(rows: int, panels: int) -> int:
     return (rows + BLOCK_ROWS - 1) // BLOCK_ROWS * panels
 
@@ -90,7 +96,7 @@ def project(
     accumulate: np.bool_,
 ) -> None:
     """Set `outputs` to `inputs @ matrix + bias`, or add that to it."""
-    encode(member, inputs, codes)
+    encode(member, inputs, _byte_depth(matrix), codes)
     rows, panels = len(inputs), matrix.panels.shape[1]
     for task in phase(member, _count_tasks(rows, panels)):
         first, end, panel = _locate(task, rows, panels)
@@ -103,7 +109,7 @@ def project_gated(
     member: Member, inputs: Floats, codes: Codes | None, matrix: Matrices, layer: int, spare: Floats, outputs: Floats
 ) -> None:
     """Set `outputs` to `silu(gate) * up`. Each panel holds `LANES` gate columns, then the matching up columns."""
-    encode(member, inputs, codes)
+    encode(member, inputs, _byte_depth(matrix), codes)
     rows, panels = len(inputs), matrix.panels.shape[1]
     for task in phase(member, _count_tasks(rows, panels)):
         first, end, panel = _locate(task, rows, panels)

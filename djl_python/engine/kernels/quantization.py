@@ -76,11 +76,11 @@ def rotate(row: Floats, depth: int) -> None:
 
 
 @kernel
-def encode(member: Member, rows: Floats, codes: Codes | None) -> None:
-    """Only a quantized model has `codes`. The rows are padded with zeros to whole groups, then with less than one."""
+def encode(member: Member, rows: Floats, depth: int, codes: Codes | None) -> None:
+    """Only a quantized model has `codes`. Past `depth`, the rows are padded with zeros to whole groups."""
     if codes is not None:
         for row in phase(member, len(rows)):
-            for group in range(rows.shape[1] // GROUP):
+            for group in range((depth + GROUP - 1) // GROUP):
                 _encode_group(address(rows[row]) + 4 * GROUP * group, address(codes[row]) + GROUP_BYTES * group)
 
 

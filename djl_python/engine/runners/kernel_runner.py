@@ -7,7 +7,7 @@ import numpy as np
 from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.kernels import attention, decoder
 from djl_python.engine.kernels.host import PANEL
-from djl_python.engine.kernels.memory import Floats, allocate, give_back, round_up
+from djl_python.engine.kernels.memory import Floats, allocate, allocate_rows, give_back, round_up
 from djl_python.engine.kernels.projection import BLOCK_ROWS
 from djl_python.engine.kernels.team import Team
 from djl_python.engine.kernels.tiles import GROUP, GROUP_BYTES
@@ -39,8 +39,7 @@ class KernelRunner:
         self.kv_bytes_per_token = sum(pages.nbytes for pages in self._pages) // attention.BLOCK_TOKENS
 
         def rows(width: int) -> Floats:
-            # The spare panel keeps rows of a power-of-two width from competing for the same cache sets.
-            return allocate(step_tokens, round_up(width, GROUP) + PANEL)
+            return allocate_rows(step_tokens, round_up(width, GROUP))
 
         queries = shape.query_heads * shape.head_size
         code_bytes = round_up(max(shape.hidden_size, queries, shape.mlp_size), GROUP) // GROUP * GROUP_BYTES

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from djl_python.engine.checkpoint import STORAGE_TYPES, Tensor
 from djl_python.engine.kernels.decoder import Model
 from djl_python.engine.kernels.host import LANES, PANEL
-from djl_python.engine.kernels.memory import Floats, Integers, allocate, round_up
+from djl_python.engine.kernels.memory import STAGGER_BYTES, Floats, Integers, allocate, round_up
 from djl_python.engine.kernels.projection import Matrices, pack
 from djl_python.engine.kernels.quantization import MIXED, quantize_weights
 from djl_python.engine.kernels.tiles import STRANDS, TURN
@@ -96,11 +96,13 @@ class Packer:
         width = round_up(max(int(columns[-1]) for columns in layout.values()) + 1, PANEL)
         steps = round_up(depth, MIXED) // 4 if is_int8 else round_up(depth, TURN)
         dtype = np.dtype(np.int32 if is_int8 else STORAGE_TYPES[self._form])
-        stored_shape = len(prefixes), STRANDS, width // PANEL, steps // STRANDS, PANEL  # strands come before panels
+        strand = width * steps // STRANDS
+        stored_shape = len(prefixes), STRANDS, strand + STAGGER_BYTES // dtype.itemsize  # strands come before panels
         panel_bytes, scales_shape = math.prod(stored_shape) * dtype.itemsize, (len(prefixes), width * is_int8)
 
         def split(data: Bytes) -> tuple[NDArray[Any], Floats]:
-            panels = data[:panel_bytes].view(dtype).reshape(stored_shape).transpose(0, 2, 3, 1, 4)
+            strands = data[:panel_bytes].view(dtype).reshape(stored_shape)[:, :, :strand]
+            panels = strands.reshape(len(prefixes), STRANDS, width // PANEL, -1, PANEL).transpose(0, 2, 3, 1, 4)
             return panels, data[panel_bytes:].view(np.float32).reshape(scales_shape)
 
         def fill(data: Bytes) -> None:
