@@ -2,11 +2,11 @@
 
 import asyncio
 import inspect
+import math
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future
 from ssl import SSLContext
 from typing import Any, Self, TypeVar, overload
-from urllib.parse import urlsplit
 
 from djl_python.client import background, completions
 from djl_python.client.completions import QueryResult, Response
@@ -14,6 +14,8 @@ from djl_python.client.connection import Connection
 from djl_python.client.errors import bad_argument
 from djl_python.client.parameters import Parameters
 from djl_python.client.streams import AsyncStream, Begin, Stream
+from protocol.errors import InvalidRequest
+from protocol.target import read_target
 
 Result = TypeVar("Result")
 Prompts = str | Iterable[str]
@@ -32,11 +34,12 @@ class _BaseClient:
         ssl: SSLContext | bool = True,
     ) -> None:
         """`timeout` is the most seconds that the server may stay silent, before a reply or within one."""
-        if urlsplit(url).scheme not in ("http", "https"):
-            raise bad_argument("url", f"must begin with http:// or https://, got {url!r}")
-        if timeout is not None and not timeout > 0:
-            raise bad_argument("timeout", f"must be above 0, or None, got {timeout}")
-        self._connection = Connection(url.strip().rstrip("/"), api_key and api_key.strip(), timeout, retries, ssl)
+        if timeout is not None and not 0 < timeout < math.inf:
+            raise bad_argument("timeout", f"must be finite and above 0, or None, got {timeout}")
+        try:
+            self._connection = Connection(*read_target(url, api_key), timeout, retries, ssl)
+        except InvalidRequest as invalid:
+            raise bad_argument(invalid.field, invalid.problem) from None
         self._model = model
         self._calls: set[Future[Any]] = set()
 

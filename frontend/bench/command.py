@@ -9,8 +9,10 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Exit, Option
 
 from frontend.bench.plan import Api, Level, Plan
+from protocol.errors import InvalidRequest
+from protocol.target import read_target
 
-_MOST = 10**6  # of requests in a level, and of tokens in a prompt
+_MOST = 10**6  # of requests in a level, of tokens in a prompt, and of seconds
 
 
 def _panel(name: str) -> Any:
@@ -25,12 +27,12 @@ def bench(
     api: Annotated[Api, _server("tgi and tei are Hugging Face's; the rest are OpenAI's.")] = Api.COMPLETIONS,
     model: Annotated[str | None, _server("The model field of each request.")] = None,
     api_key: Annotated[str | None, _server("Sent as a bearer token.", envvar="ROLLSERVE_BENCH_API_KEY")] = None,
-    timeout: Annotated[float, _server("Seconds that a request may take.", min=0.001)] = 600,
+    timeout: Annotated[float, _server("Seconds that a request may take.", min=0.001, max=_MOST)] = 600,
     concurrency: Annotated[str | None, _load("Clients, or a sweep such as 1,4,16.", show_default="1")] = None,
     rate: Annotated[str | None, _load("Instead, Poisson arrivals per second, or a sweep.")] = None,
     requests: Annotated[int | None, _load("For each level.", min=1, max=_MOST, show_default="16, or more")] = None,
     waves: Annotated[bool, _load("All clients start together, and wait for the slowest.", "--waves")] = False,
-    wave_pause: Annotated[float, _load("Seconds between waves.", min=0)] = 0,
+    wave_pause: Annotated[float, _load("Seconds between waves.", min=0, max=_MOST)] = 0,
     warmup: Annotated[int, _load("Requests sent first, and not counted.", min=0, max=_MOST)] = 1,
     seed: Annotated[int, _load("Fixes prompts, lengths, arrivals and sampling.")] = 0,
     prompts: Annotated[Path | None, _work("A UTF-8 file with a prompt on each line.")] = None,
@@ -58,7 +60,10 @@ def bench(
     """Measure any TGI, TEI or OpenAI server under load. Exits with 1 if any request fails."""
     from frontend.bench.run import Outputs, run
 
-    _require(re.match(r"https?://.", url), "URL", "must begin with http:// or https://")
+    try:
+        target = read_target(url, api_key)
+    except InvalidRequest as invalid:
+        raise BadParameter(invalid.problem, param_hint="URL" if invalid.field == "url" else "--api-key") from None
     _require(not (rate and (concurrency or waves)), "--rate", "cannot be combined with --concurrency or --waves")
     _require(api in (Api.CHAT, Api.TGI) or not (image or image_size), "--api", "must be chat or tgi to send images")
     _require(batch == 1 or not api.generates, "--batch", "needs --api embeddings or tei")
@@ -79,7 +84,7 @@ def bench(
         "ignore_eos": ignore_eos or None,
     }
     plan = Plan(
-        *(url.rstrip("/").removesuffix("/v1"), api, model, api_key, levels, waves, wave_pause, warmup, timeout, seed),
+        *(*target, api, model, levels, waves, wave_pause, warmup, timeout, seed),
         prompt_file=prompts,
         input_tokens=_read_range("--input-tokens", input_tokens),
         output_tokens=_read_range("--output-tokens", output_tokens),

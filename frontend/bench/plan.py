@@ -32,9 +32,9 @@ class Level(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     url: str
+    api_key: str | None = field(repr=False)
     api: Api
     model: str | None
-    api_key: str | None = field(repr=False)
     levels: list[Level]
     waves: bool
     wave_pause: float

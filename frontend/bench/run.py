@@ -62,7 +62,7 @@ def _check_writable(outputs: Outputs) -> None:
 async def _measure(plan: Plan, workload: Workload, measured: list[list[Outcome]]) -> None:
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
-        headers={"Authorization": f"Bearer {plan.api_key.strip()}"} if plan.api_key else None,
+        headers={"Authorization": f"Bearer {plan.api_key}"} if plan.api_key else None,
         timeout=aiohttp.ClientTimeout(total=plan.timeout),
     ) as session:
         for task in workload.tasks("warm-up", plan.warmup):

@@ -166,6 +166,8 @@ def test_images(bench, tmp_path):
         "--input-tokens=9:3",
         "--extra=[1]",
         "--batch=2",
+        "--timeout=inf",
+        "--api-key=a\nb",
         "--html=absent/a",
         "--prompts=absent",
     ],

@@ -42,7 +42,7 @@ def test_every_way_to_ask_gives_the_servers_text(smol, client, expected):
     result = client.query({"query": PROMPTS}, **GREEDY)
     assert (result.response, result.time_taken > 0) == (expected, True)
     assert client.query_async({"query": PROMPTS[0]}, **GREEDY).result().response == expected[:1]
-    assert Client(smol.url + "/", model=SMOL)(PROMPTS[0], **GREEDY) == [Response(expected[0], 5, 6, "length")]
+    assert Client(smol.url + "/v1/", model=SMOL)(PROMPTS[0], **GREEDY) == [Response(expected[0], 5, 6, "length")]
     assert client.generate([], **GREEDY) == []
 
     tokens, called = list(client.stream(PROMPTS[0], **GREEDY)), []
@@ -80,6 +80,22 @@ def test_errors_name_the_keyword(client, keywords, kind, field):
         with pytest.raises(kind, match=f"(?i){field}") as raised:
             call()
         assert raised.value.field == field
+
+
+@pytest.mark.parametrize(
+    ("arguments", "field"),
+    [
+        ({"url": "127.0.0.1:8080"}, "url"),
+        ({"url": "http://[x"}, "url"),
+        ({"url": "http://127.0.0.1:port"}, "url"),
+        ({"api_key": "a\nb"}, "api_key"),
+        ({"url": "http://user:word@127.0.0.1", "api_key": "k"}, "api_key"),
+        ({"timeout": float("inf")}, "timeout"),
+    ],
+)
+def test_a_client_that_could_never_work_is_not_made(arguments, field):
+    with pytest.raises(errors.BadRequest, match=f"^{field}: "):
+        Client(**arguments)
 
 
 def test_an_unknown_model_is_named_also_when_the_prompt_is_counted_first(client):
