@@ -34,7 +34,7 @@ def server(tiny_folder):
 @pytest.mark.parametrize(
     "authorization", [None, "Bearer", "Bearer red-ke", "Bearer red-keyy", "Basic red-key", "red-key"]
 )
-def test_every_route_but_health_needs_the_key(server, tiny_folder, authorization):
+def test_every_route_but_health_and_the_pages_files_needs_the_key(server, tiny_folder, authorization):
     open_paths = set()
     with httpx.Client(base_url=server.url, headers={"Authorization": authorization} if authorization else {}) as http:
         for route in route_table():
@@ -43,7 +43,9 @@ def test_every_route_but_health_needs_the_key(server, tiny_folder, authorization
                 if (reply.status_code, reply.headers.get("www-authenticate")) != (401, "Bearer"):
                     open_paths.add((method.replace("HEAD", "GET"), route.path))
         assert http.get("/no/such/route").status_code == 401
-    assert open_paths == {("POST", "/ping"), *(("GET", path) for path in ("/ping", "/live", "/health", "/"))}
+    files = "style.css", "icon.svg", "main.js", "server.js", "playground.js", "dashboard.js"
+    readable = "/ping", "/live", "/health", "/", "/ui", *(f"/ui/{name}" for name in files)
+    assert open_paths == {("POST", "/ping"), *(("GET", path) for path in readable)}
 
 
 def test_openais_client_with_either_key_and_a_wrong_one(server):

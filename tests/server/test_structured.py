@@ -73,7 +73,8 @@ OK = record(ok={"type": "boolean"})
         ({"grammar": {"type": "json_schema", "value": {"schema": OK}}}, SPELLED),
         ({"guided_json": OK}, SPELLED),
         ({"response_format": {"type": "json_object"}}, r"(?s)\{.*"),
-        ({"grammar": {"type": "regex", "value": r"^\d{2}/é🦉$"}}, r"\d{2}/é🦉"),
+        # Not \d: the grammar may know a newer Unicode, with more digits, than Python does.
+        ({"grammar": {"type": "regex", "value": r"^[0-9]{2}/é🦉$"}}, "[0-9]{2}/é🦉"),
         ({"structured_outputs": {"regex": "(yes|no)\n"}}, "(yes|no)\n"),
         ({"structured_outputs": {"choice": ['a"b', "c|d\\", "é\n\x7f"]}}, r'a"b|c\|d\\|é\n\x7f'),
     ],
