@@ -15,7 +15,7 @@ from djl_python.client.errors import bad_argument
 from djl_python.client.parameters import Parameters
 from djl_python.client.streams import AsyncStream, Begin, Stream
 from protocol.errors import InvalidRequest
-from protocol.target import read_target
+from protocol.remote import read_target
 
 Result = TypeVar("Result")
 Prompts = str | Iterable[str]

@@ -17,6 +17,7 @@ import aiohttp
 from djl_python.client import background
 from djl_python.client.errors import ConnectionFailed, Error, ServerError, Timeout, Unavailable, error_for
 from protocol.errors import shorten
+from protocol.remote import split_events
 
 Json = dict[str, Any]
 
@@ -39,8 +40,8 @@ class Connection:
         async with self._open(path, body) as reply:
             rest = b""
             async for piece in reply.content.iter_any():
-                *lines, rest = (rest + piece).split(b"\n")
-                for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+                events, rest = split_events(rest + piece)
+                for data in events:
                     if data == b"[DONE]":
                         return
                     on_event(self._parse(data))

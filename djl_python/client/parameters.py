@@ -2,17 +2,18 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from djl_python.client.errors import bad_argument
 from protocol import generation
 from protocol.errors import InvalidRequest
+from protocol.schema import Schema
 
 # By the names of /v1/completions, where they differ.
 KEYWORDS = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
 
 
-class Parameters(BaseModel):
+class Parameters(Schema):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     model: str | None = None
@@ -32,15 +33,14 @@ class Parameters(BaseModel):
     presence_penalty: generation.CountPenalty = 0.0
     frequency_penalty: generation.CountPenalty = 0.0
     ignore_eos: bool = False
-    stop: generation.StopStrings = []
+    stop: generation.StopStrings = Field(default_factory=list)
     seed: generation.Seed | None = None
 
     @classmethod
     def read(cls, keywords: dict[str, Any]) -> "Parameters":
         try:
-            return cls.model_validate({key: value for key, value in keywords.items() if value is not None})
-        except ValidationError as error:
-            invalid = InvalidRequest.from_validation(error)
+            return cls.parse(keywords)
+        except InvalidRequest as invalid:
             raise bad_argument(invalid.field, invalid.problem) from None
 
     @property

@@ -10,7 +10,7 @@ from typer import Argument, BadParameter, Exit, Option
 
 from frontend.bench.plan import Api, Level, Plan
 from protocol.errors import InvalidRequest
-from protocol.target import read_target
+from protocol.remote import read_target
 
 _MOST = 10**6  # of requests in a level, of tokens in a prompt, and of seconds
 

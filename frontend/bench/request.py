@@ -11,6 +11,7 @@ from frontend.bench.apis import WIRES, Reading
 from frontend.bench.plan import Plan
 from frontend.bench.workload import Task
 from protocol.errors import shorten
+from protocol.remote import split_events
 
 
 class Fault(Exception):
@@ -65,8 +66,8 @@ async def _read(reply: aiohttp.ClientResponse, plan: Plan, outcome: Outcome) -> 
         rest = b""
         async for piece in reply.content.iter_any():
             now = time.perf_counter()
-            *lines, rest = (rest + piece).split(b"\n")
-            for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+            events, rest = split_events(rest + piece)
+            for data in events:
                 if data != b"[DONE]":
                     _note(data, reply, plan, outcome, now)
     else:

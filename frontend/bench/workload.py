@@ -32,7 +32,7 @@ class Task(NamedTuple):
 
 class Workload:
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self._plan, self._words = plan, _WORDS.split()
         self._lines = read_prompts(plan.prompt_file) if plan.prompt_file else []
         random.Random(plan.seed).shuffle(self._lines)
         # Levels go on through the file, or each would find the last one's prompts in the server's cache.
@@ -49,7 +49,7 @@ class Workload:
     def _text(self, chance: random.Random) -> str:
         if self._lines:
             return next(self._next_lines)
-        return " ".join(chance.choices(_WORDS.split(), k=chance.choice(self._plan.input_tokens)))
+        return " ".join(chance.choices(self._words, k=chance.choice(self._plan.input_tokens)))
 
     def _image(self, chance: random.Random) -> str | None:
         if self._images:

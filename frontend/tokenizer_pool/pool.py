@@ -44,7 +44,7 @@ class TokenizerPool:
     @property
     def failure(self) -> str:
         """Empty while the pool is healthy."""
-        return next((f"The tokenizer failed twice in a row: {cause}" for cause in list(self._broken.values())), "")
+        return next(map(_describe, list(self._broken.values())), "")
 
     def check_health(self) -> None:
         if failure := self.failure:
@@ -119,7 +119,7 @@ class TokenizerPool:
         except MemberLost:
             if self._broken.setdefault(member, cause) is cause:
                 threading.Thread(target=self._probe_while_broken, args=[member], daemon=True).start()
-            raise Failure(f"The tokenizer failed twice in a row: {cause}") from cause
+            raise Failure(_describe(cause)) from cause
 
     def _probe_each(self) -> list[Future[list[int]]]:
         """Members take turns, so each of them gets one unless it is busy."""
@@ -130,6 +130,10 @@ class TokenizerPool:
         with contextlib.suppress(Unavailable):
             while not self._closed.wait(_SECONDS_BETWEEN_PROBES) and member in self._broken:
                 self.ping()
+
+
+def _describe(cause: MemberLost) -> str:
+    return f"The tokenizer failed twice in a row: {cause}"
 
 
 def _make_members(tokenizers: TokenizerSet, count: int, options: Options) -> list[Member]:

@@ -1,4 +1,4 @@
-"""The server that the client or the load generator is pointed at."""
+"""What the client and the load generator share: the address of a server, and the framing of its streams."""
 
 from urllib.parse import urlsplit
 
@@ -20,3 +20,9 @@ def read_target(url: str, api_key: str | None) -> tuple[str, str | None]:
     if key and "@" in parts.netloc:
         raise InvalidRequest("api_key", "cannot be combined with a user and password in the URL")
     return root, key or None
+
+
+def split_events(received: bytes) -> tuple[list[bytes], bytes]:
+    """The data of each server-sent event, and the unfinished line that follows them."""
+    *lines, rest = received.split(b"\n")
+    return [line[5:].strip() for line in lines if line.startswith(b"data:")], rest
