@@ -11,13 +11,16 @@ from typing import Any
 
 from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.encoders import bert_family
-from djl_python.engine.runners.llama_family import Unsupported, read_architecture
+from djl_python.engine.runners.base import Unsupported
+from djl_python.engine.runners.llama_family import read_architecture
 from djl_python.hub import locate_model
 from djl_python.lmi.tasks import EMBEDDING, choose_task, uses_engine
 from djl_python.worker.handler import MODEL_PY, choose_entry_point
 from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, INT8_WITHOUT_ENGINE, Finding, review_options
 from protocol.errors import LoadError
 from protocol.settings import Options
+
+_GENERATORS = {"packed": ", packed", "own_cache": ", own cache"}
 
 
 def preview(model_dir: Path, properties: dict[str, str]) -> dict[str, Any]:
@@ -63,8 +66,8 @@ def _expected_runner(model_dir: Path, options: Options) -> str:
         raise LoadError(INT8_WITHOUT_ENGINE)
     if task != EMBEDDING and not uses_engine(options, checkpoint):
         return f"transformers pipeline for {task}"
-    fallback = "transformers" if task == EMBEDDING else "transformers, own cache"
-    if options.runner == "transformers":
+    fallback = "transformers" + ("" if task == EMBEDDING else _GENERATORS.get(options.runner, ", packed if it can be"))
+    if not options.allows_kernels:
         return fallback
     try:
         (bert_family.read_architecture if task == EMBEDDING else read_architecture)(checkpoint.config)

@@ -96,8 +96,8 @@ def review_options(properties: Mapping[str, object]) -> Iterator[Finding]:
         if values.get(key, "").lower() not in harmless:
             yield Finding("error", f"option.{key}={values[key]!r} cannot be honoured: {reason}")
 
-    if values.get("quantize", "").lower() == "int8" and values.get("runner") == "transformers":
-        yield Finding("error", "option.quantize=int8 needs the CPU kernels, but option.runner is transformers")
+    if values.get("quantize", "").lower() == "int8" and values.get("runner", "") not in ("", "auto", "kernels"):
+        yield Finding("error", f"option.quantize=int8 needs the CPU kernels, but option.runner is {values['runner']}")
 
     hints = sorted(_HINTS & values.keys())
     if values.get("tensor_parallel_degree", "1") not in ("", "0", "1", "max"):

@@ -123,7 +123,7 @@ class Options(RequestLimits):
     tokenizer_pool_size: int = Field(0, ge=0, le=256)  # 0 is the CPU budget
     tokenizer_pool_type: Annotated[Literal["thread", "process", "ray"], BeforeValidator(_lower)] = "thread"
 
-    runner: Literal["auto", "kernels", "transformers"] = "auto"
+    runner: Literal["auto", "kernels", "transformers", "packed", "own_cache"] = "auto"
     quantize: str | None = None
     threads: int | None = Field(None, ge=1, le=1024)
     max_model_len: int | None = Field(None, ge=2)
@@ -139,6 +139,10 @@ class Options(RequestLimits):
     @property
     def is_int8(self) -> bool:
         return (self.quantize or "").lower() == "int8"
+
+    @property
+    def allows_kernels(self) -> bool:
+        return self.runner in ("auto", "kernels")
 
     def forgo_kernels(self, reason: object) -> None:
         """Raises LoadError if an option needs our kernels, which cannot serve for `reason`."""

@@ -28,6 +28,14 @@ class Row(NamedTuple):
         return cls(bits, workload, ours, peer, medians[peer], limit, [each["ours"] / each[peer] for each in rounds])
 
 
+def print_ratio(name, pairs):
+    """Each pair is our rate and the one that it is compared with, from one round."""
+    ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+    ratios = sorted(first / second for first, second in pairs)
+    spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+    print(f"{name}: {ours:.1f} against {theirs:.1f} tokens/s, {statistics.median(ratios):.2f} times ({spread})")
+
+
 def table(rows):
     lines = ["| Weights | Workload | Rollserve | Faster peer | Ratio | By round | Of the limit |", "|---" * 7 + "|"]
     for row in rows:

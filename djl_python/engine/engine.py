@@ -7,11 +7,12 @@ from itertools import chain
 from typing import NamedTuple
 
 from djl_python.engine.kernels.team import Team
+from djl_python.engine.lora import Lora
 from djl_python.engine.pacing import Pacer
 from djl_python.engine.runners.base import Runner
 from djl_python.engine.sampler import Pick, Row, Sampler
 from djl_python.engine.scheduler import Scheduler
-from djl_python.engine.sequence import Chunk, Constraint, Sequence
+from djl_python.engine.sequence import Chunk, Constraint, Picture, Sequence
 from djl_python.engine.speculation import Speculator
 from protocol.generation import FinishReason, GenerationRequest, ModelLimits
 from protocol.settings import Options
@@ -59,12 +60,17 @@ class Engine:
         return all(sequence.is_paused for sequence in chain(self.scheduler.running, self.scheduler.waiting))
 
     def add(
-        self, request: GenerationRequest, constraint: Constraint | None = None, shares_prefill: bool = True
+        self,
+        request: GenerationRequest,
+        constraint: Constraint | None = None,
+        shares_prefill: bool = True,
+        lora: Lora | None = None,
+        pictures: tuple[Picture, ...] = (),
     ) -> list[Sequence]:
         """Without `shares_prefill` the sequences may be given different tokens before the next step."""
         self.limits.check(request)
         sequences = [
-            Sequence(request, index, self.eos_ids, constraint.copy() if constraint else None)
+            Sequence(request, index, self.eos_ids, constraint.copy() if constraint else None, lora, pictures)
             for index in range(request.sequences)
         ]
         if shares_prefill:
@@ -83,6 +89,7 @@ class Engine:
 
     def launch(self) -> None:
         if not self._in_flight and (chunks := self.scheduler.schedule(self._pacer.token_limit(self.scheduler))):
+            chunks.sort(key=lambda chunk: id(chunk.sequence.lora))  # neighbours share a pass over an adapter
             self._chunks, self._rows = self.speculator.extend(chunks), []
             places = [(chunk, position + 1) for chunk in self._chunks for position in chunk.logit_positions]
             for source, (chunk, position) in enumerate(places):

@@ -9,9 +9,7 @@ from djl_python.engine.engine import Engine
 from djl_python.engine.kernels.attention import BLOCK_TOKENS
 from djl_python.engine.kernels.host import UNIT
 from djl_python.engine.kernels.team import Team
-from djl_python.engine.runners.base import Runner
-from djl_python.engine.runners.kernel_runner import KernelRunner
-from djl_python.engine.runners.llama_family import Unsupported
+from djl_python.engine.runners.choice import load_runner
 from djl_python.engine.scheduler import Scheduler
 from protocol.errors import LoadError
 from protocol.generation import GenerationRequest, ModelLimits
@@ -26,7 +24,7 @@ _KV_SHARE_OF_MEMORY = 0.25
 def load_engine(checkpoint: Checkpoint, options: Options, report: Callable[[str], None] = logger.debug) -> Engine:
     """`report` hears of each stage of the load."""
     team = Team(options.threads or cpu_budget(), options.threads or cpu_share())
-    runner = _load_runner(checkpoint, options, team, report)
+    runner = load_runner(checkpoint, options, team, report)
 
     context = options.max_model_len or runner.context_length
     if context > runner.context_length:
@@ -56,17 +54,3 @@ def load_engine(checkpoint: Checkpoint, options: Options, report: Callable[[str]
         blocks * BLOCK_TOKENS * runner.kv_bytes_per_token >> 20,
     )
     return engine
-
-
-def _load_runner(checkpoint: Checkpoint, options: Options, team: Team, report: Callable[[str], None]) -> Runner:
-    if options.runner != "transformers":
-        try:
-            return KernelRunner(checkpoint, team, options.max_rolling_batch_prefill_tokens, report, options.is_int8)
-        except Unsupported as reason:
-            options.forgo_kernels(reason)
-            logger.info("Using transformers, since %s", reason)
-    report("Loading the model with transformers")
-    # Imported here because torch takes seconds to load.
-    from djl_python.engine.runners.own_cache_runner import OwnCacheRunner
-
-    return OwnCacheRunner(checkpoint, team.active, options.trust_remote_code)

@@ -7,6 +7,7 @@ Preemption opens the whole gap again, and a resumed sequence starts that way. A 
 from collections import deque
 
 from djl_python.engine.blocks import BlockPool, hash_block
+from djl_python.engine.lora import Lora
 from djl_python.engine.sequence import Chunk, Sequence
 
 
@@ -19,6 +20,7 @@ class Scheduler:
         self.tokens_admitted = 0
         self.tokens_reused = 0  # of those, found in the cache
         self.step_tokens = step_tokens
+        self.adapter_places = max_sequences  # for adapters in a step, besides those that are pinned
         self._max_sequences = max_sequences
         self._splits_prompts = splits_prompts
 
@@ -49,15 +51,22 @@ class Scheduler:
         self._grow_running()
         chunks: list[Chunk] = []
         budget = min(self.step_tokens, token_limit or self.step_tokens)
-        active = [sequence for sequence in self.running if not sequence.is_paused][: self._max_sequences]
+        adapters: set[Lora] = set()
+        active = [each for each in self.running if not each.is_paused and self._take_place(each, adapters)]
+        active = active[: self._max_sequences]
         for sequence in sorted(active, key=lambda sequence: sequence.gap > 1):  # decodes first
             if budget > 0:
                 chunks.append(self._next_chunk(sequence, budget))
                 budget -= chunks[-1].end - chunks[-1].start
 
+        has_places = True
         for sequence in [sequence for sequence in self.waiting if not sequence.is_paused]:
             if budget <= 0 or len(chunks) >= self._max_sequences:
                 break
+            # Nobody who needs a place passes one who waits for it, or busy adapters would keep theirs for ever.
+            has_places = has_places and self._take_place(sequence, adapters)
+            if not has_places and sequence.lora and not sequence.lora.is_pinned:
+                continue
             hashes = self._hashes(sequence, 0, sequence.first_unread)
             cached = self.pool.find(hashes)
             if len(cached) < len(hashes) and self._is_computing(chunks, hashes[len(cached)]):
@@ -82,6 +91,14 @@ class Scheduler:
         filled = self._hashes(sequence, chunk.start, chunk.end)
         for index, name in enumerate(filled, start=chunk.start // self.pool.block_tokens):
             self.pool.publish(sequence.blocks[index], name)
+
+    def _take_place(self, sequence: Sequence, adapters: set[Lora]) -> bool:
+        """Count the sequence's adapter among the step's, unless there is no place for it."""
+        if not (lora := sequence.lora) or lora.is_pinned or lora in adapters:
+            return True
+        if has_place := len(adapters) < self.adapter_places:
+            adapters.add(lora)
+        return has_place
 
     def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
         end = sequence.computed + (min(sequence.gap, budget) if self._splits_prompts else sequence.gap)
@@ -138,6 +155,13 @@ class Scheduler:
             return []
         size, known = self.pool.block_tokens, sequence.block_hashes
         for index in range(len(known), end // size):
-            previous = known[-1] if known else hash_block(sequence.request.tenant.encode(), [])
-            known.append(hash_block(previous, sequence.tokens[index * size : (index + 1) * size]))
+            previous = known[-1] if known else _name_origin(sequence)
+            pictures = b"".join(each.digest for each in sequence.pictures if each.positions[0] // size == index)
+            known.append(hash_block(previous + pictures, sequence.tokens[index * size : (index + 1) * size]))
         return known[start // size : end // size]
+
+
+def _name_origin(sequence: Sequence) -> bytes:
+    """What keys and values depend on besides the prompt, and who may share them."""
+    tenant = hash_block(sequence.request.tenant.encode(), [])
+    return tenant + sequence.lora.digest if sequence.lora else tenant

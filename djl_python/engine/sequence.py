@@ -1,8 +1,10 @@
 """A sequence of tokens being extended, and the part of it that one step computes."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
+from djl_python.engine.kernels.memory import Floats, Integers
+from djl_python.engine.lora import Lora
 from protocol.generation import FinishReason, GenerationRequest
 
 
@@ -24,6 +26,14 @@ class Constraint(Protocol):
     def copy(self) -> Self: ...
 
 
+class Picture(NamedTuple):
+    """An image in a prompt, as the embeddings that stand in for those of its tokens."""
+
+    digest: bytes
+    positions: Integers  # rising
+    embeddings: Floats  # one for each position
+
+
 class Sequence:
     def __init__(
         self,
@@ -31,6 +41,8 @@ class Sequence:
         index: int = 0,
         eos_ids: frozenset[int] = frozenset(),
         constraint: Constraint | None = None,
+        lora: Lora | None = None,
+        pictures: tuple[Picture, ...] = (),
     ) -> None:
         self.request = request
         self.index = index  # among the request's sequences
@@ -39,6 +51,8 @@ class Sequence:
             frozenset() if request.ignore_eos and not constraint else eos_ids
         )
         self.constraint = constraint
+        self.lora = lora
+        self.pictures = pictures
         # The request's other sequences wait here, outside the scheduler, until this one has computed the prompt.
         self.followers: list[Sequence] = []
         self.is_removed = False
@@ -90,6 +104,10 @@ class Chunk:
     @property
     def tokens(self) -> list[int]:
         return [*self.sequence.tokens[self.start : self.end], *self.guesses]
+
+    @property
+    def rows(self) -> int:
+        return self.end - self.start + len(self.guesses)
 
     @property
     def logit_positions(self) -> range:

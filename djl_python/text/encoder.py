@@ -12,7 +12,7 @@ from djl_python.engine.encoders.bert_family import first_position
 from djl_python.engine.encoders.head import Head, read_sentence_head
 from djl_python.engine.encoders.kernel_encoder import KernelEncoder
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.runners.llama_family import Unsupported
+from djl_python.engine.runners.base import Unsupported
 from djl_python.progress import report_progress
 from djl_python.text.loading import load_tokenizer
 from protocol.encoder_info import EncoderInfo
@@ -87,7 +87,7 @@ class Encoder:
 
 def _load_runner(checkpoint: Checkpoint, options: Options, classifies: bool, model: Any) -> Runner:
     threads = options.threads or cpu_share()
-    if options.runner != "transformers":
+    if options.allows_kernels:
         try:
             return KernelEncoder(checkpoint, threads, classifies, report_progress)
         except Unsupported as reason:

@@ -1,12 +1,15 @@
 """Engines to test, and transformers in float32 as their reference."""
 
 import contextlib
+import itertools
+import random
 
 import torch
 import transformers
 
 from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.loading import load_engine
+from protocol.generation import GenerationRequest
 from protocol.settings import Options
 
 TOLERANCE = 0.01
@@ -38,17 +41,51 @@ def save_tiny_model(folder, model_type, dtype=torch.bfloat16, max_shard_size="1G
     return folder
 
 
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **parameters}}
+
+
+def greedy(prompts, new_tokens=64):
+    return [GenerationRequest(prompt_ids=ids, max_new_tokens=new_tokens, ignore_eos=True) for ids in prompts]
+
+
+def random_prompts(count, new_tokens=64):
+    rng = random.Random(0)
+    lengths = [1, 300, *rng.sample(range(2, 200), count - 2)]
+    return greedy([rng.choices(range(301), k=length) for length in lengths], new_tokens)
+
+
 def open_engine(folder, **options):
     return contextlib.closing(load_engine(Checkpoint(folder), Options.parse(options)))
 
 
-def generate(engine, requests):
+def generate(engine, requests, loras=()):
     """For each request, the picks of its first sequence."""
-    picks = {engine.add(request)[0]: [] for request in requests}
+    picks = {engine.add(request, lora=lora)[0]: [] for request, lora in itertools.zip_longest(requests, loras)}
     while not engine.is_idle:
         for result in engine.step():
             picks.get(result.sequence, []).append(result.pick)
     return list(picks.values())
+
+
+def assert_equals_generate(model, requests, answers, tolerance=TOLERANCE / 10, **more):
+    """The tokens and logprobs of greedy `generate`, for each request alone. After a near-tie the two may part."""
+    for request, picks in zip(requests, answers, strict=True):
+        ids = torch.tensor([request.prompt_ids])
+        settings = {"max_new_tokens": request.max_new_tokens, "eos_token_id": None, "do_sample": False} | more
+        output = model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            output_logits=True,
+            return_dict_in_generate=True,
+            **settings,
+        )
+        for pick, logits in zip(picks, output.logits, strict=True):
+            row = logits[0].log_softmax(-1)
+            assert abs(pick.logprob - row[pick.token]) < tolerance
+            if pick.token != row.argmax():
+                assert row.max() - row[pick.token] < tolerance / 10
+                break
 
 
 @torch.inference_mode()

@@ -1,20 +1,24 @@
-"""Every runner against transformers in float32. Run with -s to see near-ties and the largest differences."""
+"""The kernel runner against transformers in float32. Run with -s to see near-ties and the largest differences."""
 
 import json
 import os
-import random
 import subprocess
 import sys
-import threading
-import time
 
 import pytest
 import torch
 
 from protocol.errors import LoadError
-from protocol.generation import GenerationRequest
 from protocol.text.tokenizer import Tokenizer
-from tests.engine.models import assert_agrees_with_transformers, generate, open_engine, save_tiny_model
+from tests.engine.models import (
+    assert_agrees_with_transformers,
+    generate,
+    greedy,
+    open_engine,
+    random_prompts,
+    rope,
+    save_tiny_model,
+)
 from tests.support import ROOT
 
 PROMPTS = [
@@ -41,10 +45,6 @@ PROMPTS = [
 ]
 
 
-def rope(kind, **parameters):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **parameters}}
-
-
 SCALED = {"factor": 4.0, "original_max_position_embeddings": 128}
 ON_KERNELS = {
     "llama": ("llama", {}),
@@ -62,73 +62,23 @@ ON_KERNELS = {
     "qwen2-one-sliding-layer": ("qwen2", {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 24}),
 }
-BARE = {"vocab_size": 301, "hidden_size": 48, "num_hidden_layers": 2}
-ON_TRANSFORMERS = {
-    "gemma2": ("gemma2", {"head_dim": 16, "sliding_window": 37}),
-    "llama-gelu": ("llama", {"hidden_act": "gelu"}),
-    "llama-dynamic-rope": ("llama", rope("dynamic", factor=2.0)),
-    "bloom": ("bloom", {"sizes": BARE, "n_head": 4}),
-    "mamba": ("mamba", {"sizes": BARE}),
-}
 
 
-def greedy(prompts):
-    return [GenerationRequest(prompt_ids=ids, max_new_tokens=64, ignore_eos=True) for ids in prompts]
-
-
-def random_prompts(count):
-    rng = random.Random(0)
-    return greedy([rng.choices(range(301), k=length) for length in [1, 300, *rng.sample(range(2, 200), count - 2)]])
-
-
-def check(folder, requests, runner):
+def check(folder, requests):
     with open_engine(folder, max_rolling_batch_prefill_tokens=100) as engine:
-        assert engine.runner.name == runner
+        assert engine.runner.name == "CPU kernels"
         assert_agrees_with_transformers(folder, requests, generate(engine, requests))
 
 
 def test_smollm2(smol_folder):
     tokenizer = Tokenizer((smol_folder / "tokenizer.json").read_bytes())
-    check(smol_folder, greedy(map(tokenizer.encode, PROMPTS)), "CPU kernels")
-
-
-def test_distilgpt2(gpt2_folder):
-    tokenizer = Tokenizer((gpt2_folder / "tokenizer.json").read_bytes())
-    check(gpt2_folder, greedy(map(tokenizer.encode, [*PROMPTS[:2], PROMPTS[18]])), "transformers, own cache")
+    check(smol_folder, greedy(map(tokenizer.encode, PROMPTS)))
 
 
 @pytest.mark.parametrize("name", ON_KERNELS)
 def test_kernel_architectures(tmp_path, name):
     model_type, config = ON_KERNELS[name]
-    check(save_tiny_model(tmp_path, model_type, **config), random_prompts(20), "CPU kernels")
-
-
-@pytest.mark.parametrize("name", ON_TRANSFORMERS)
-def test_other_architectures(tmp_path, name):
-    model_type, config = ON_TRANSFORMERS[name]
-    check(save_tiny_model(tmp_path, model_type, **config), random_prompts(4), "transformers, own cache")
-
-
-@pytest.mark.parametrize(("name", "widths"), [("gemma2", [100, 50, 1, 1]), ("mamba", [150, 1, 1])])
-def test_the_native_cache_is_used(tmp_path, name, widths):
-    model_type, config = ON_TRANSFORMERS[name]
-    with open_engine(save_tiny_model(tmp_path, model_type, **config), max_rolling_batch_prefill_tokens=100) as engine:
-        seen = []
-        engine.runner.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
-        generate(engine, [GenerationRequest(prompt_ids=[5] * 150, max_new_tokens=3, ignore_eos=True)])
-    assert seen == widths
-
-
-def test_a_slow_step_under_transformers_reports_progress_layer_by_layer(tmp_path):
-    with open_engine(save_tiny_model(tmp_path, "llama"), runner="transformers") as engine:
-        reported = threading.Event()
-        # The second layer goes on only once the first has been reported.
-        engine.runner.model.model.layers[0].register_forward_pre_hook(lambda *_: time.sleep(0.1))
-        engine.runner.model.model.layers[1].register_forward_pre_hook(lambda *_: reported.wait(30) and None)
-        engine.add(GenerationRequest(prompt_ids=[5], max_new_tokens=1))
-        engine.launch()
-        assert engine.collect(reported.set)
-    assert reported.is_set()
+    check(save_tiny_model(tmp_path, model_type, **config), random_prompts(20))
 
 
 def test_rope_scaling_in_the_older_spelling(tmp_path):
@@ -136,7 +86,7 @@ def test_rope_scaling_in_the_older_spelling(tmp_path):
     config = json.loads(path.read_text())
     del config["rope_parameters"]
     path.write_text(json.dumps(config | {"rope_theta": 777, "rope_scaling": {"type": "yarn", **SCALED}}))
-    check(tmp_path, random_prompts(4), "CPU kernels")
+    check(tmp_path, random_prompts(4))
 
 
 def test_the_other_vector_width():

@@ -52,7 +52,7 @@ def test_a_small_kv_pool_changes_no_answer(smol):
 
 def test_distilgpt2_up_to_the_end_of_its_context():
     with Server(GPT2) as server:
-        assert "Runner: transformers, own cache" in server.log
+        assert "Runner: transformers, packed" in server.log
 
         def cats(count):
             return server.invoke({"inputs": " cat" * count, "parameters": {"max_new_tokens": 5, "details": True}})

@@ -11,7 +11,7 @@ from djl_python.engine.kernels import attention, encoder
 from djl_python.engine.kernels.host import PANEL
 from djl_python.engine.kernels.memory import Floats, allocate_rows, round_up
 from djl_python.engine.kernels.team import Team
-from djl_python.engine.runners.llama_family import Unsupported
+from djl_python.engine.runners.base import Unsupported
 from djl_python.engine.runners.packing import Packer
 from protocol.encoding import EncoderInput
 

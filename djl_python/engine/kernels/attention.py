@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.host import LANES, PANEL
-from djl_python.engine.kernels.memory import Floats, Integers, allocate, round_up
+from djl_python.engine.kernels.memory import Floats, Integers, allocate, give_back, round_up
 from djl_python.engine.kernels.panels import ADD, OVERWRITE, address, multiply, narrow
-from djl_python.engine.kernels.vectors import broadcast, exp, lane_max, lane_sum, load, maximum, store
+from djl_python.engine.kernels.vectors import broadcast, exp, lane_max, lane_sum, load, maximum, store, where_less
 
 BLOCK_TOKENS = 32
 STRETCH = 8 * BLOCK_TOKENS
+NO_WINDOW = 2**62
 SPAN_ROWS = 48  # query rows that share one pass over the keys
 
 # Below any real score, yet finite, so that a row which has seen only masked positions computes no inf - inf.
@@ -30,6 +31,20 @@ class Pages(NamedTuple):
     keys: NDArray[Any]  # [blocks, layers, KV heads, BLOCK_TOKENS / PANEL, head size, PANEL tokens]
     values: NDArray[Any]  # [blocks, layers, KV heads, head size / PANEL, BLOCK_TOKENS, PANEL dimensions]
 
+    @property
+    def bytes_per_token(self) -> int:
+        return (self.keys.strides[0] + self.values.strides[0]) // BLOCK_TOKENS
+
+    def give_back(self, block: int) -> None:
+        for pages in self:
+            give_back(pages, block)
+
+    def copy_unshared(self, source: list[int], target: list[int], tokens: int) -> None:
+        """Two block tables share the full blocks of their first `tokens`. This copies the rest."""
+        index, filled = divmod(tokens, BLOCK_TOKENS)
+        for pages in self if filled else ():
+            pages[target[index]] = pages[source[index]]
+
 
 class Scratch(NamedTuple):
     """Each array is `[threads, rows, ...]`."""
@@ -39,6 +54,13 @@ class Scratch(NamedTuple):
     weighted: Floats  # the running sum of values
     totals: Floats  # the running sum of weights, lane by lane
     peaks: Floats  # the highest score so far
+
+
+class Softening(NamedTuple):
+    """What some models do to a softmax."""
+
+    cap: np.float32  # a score becomes `cap * tanh(score / cap)`, unless this is 0
+    sinks: Floats  # for each query head, the score of a position that has no value; or empty
 
 
 def allocate_pages(blocks: int, layers: int, heads: int, head_size: int, is_float16: bool = False) -> Pages:
@@ -64,6 +86,15 @@ def remember(pages: Pages, layer: int, head: int, table: Integers, position: int
         source, target = value[part * PANEL :], values[part, slot]
         for index in range(PANEL):  # past the head's end these are padding, whose products nobody reads
             target[index] = narrow(values, source[index])
+
+
+@kernel
+def _cap(scores: Floats, cap: np.float32) -> None:
+    for index in range(0, len(scores), LANES):
+        score = load(scores, index)
+        falling = exp(maximum(score, 0.0 - score) * (-2.0 / cap))
+        size = (1.0 - falling) / (1.0 + falling) * cap
+        store(scores, index, where_less(score, 0.0, 0.0 - size, size))
 
 
 @kernel
@@ -99,6 +130,7 @@ def attend(
     position: int,
     window: int,
     visible: int,
+    softening: Softening | None,
     group: int,
     inputs: Floats,
     outputs: Floats,
@@ -121,6 +153,9 @@ def attend(
             store(weighted[row], index, broadcast(0.0))
         store(totals[row], 0, broadcast(0.0))
         peaks[row, 0] = _NO_PEAK
+        if softening is not None:  # noqa: SIM102 (Numba drops a branch by its own test only)
+            if len(softening.sinks):
+                peaks[row, 0], totals[row, 0] = softening.sinks[head * group + row % group], 1.0
 
     end = max(position + len(inputs), visible)
     for start in range(max(0, position + 1 - window) // STRETCH * STRETCH, end, STRETCH):
@@ -134,6 +169,9 @@ def attend(
         width = (length + LANES - 1) // LANES * LANES
         for row in range(rows):
             seen = max(position + row // group + 1, visible) - start
+            if softening is not None:  # noqa: SIM102
+                if softening.cap:
+                    _cap(scores[row, :width], softening.cap)
             _weigh(scores[row, :width], seen - window, seen, peaks[row], totals[row], weighted[row])
         for offset in range(0, length, BLOCK_TOKENS):
             values = pages.values[table[(start + offset) // BLOCK_TOKENS], layer, head]

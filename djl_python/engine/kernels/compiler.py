@@ -70,6 +70,11 @@ def entry_point(function: Function) -> Function:
     return cast(Function, dispatcher)
 
 
+def specialize(function: Any, *examples: Any) -> Callable[..., None]:
+    """An entry point for arguments of just these types, which it trusts. Finding them out takes 40 µs of a call."""
+    return cast(Callable[..., None], function.compile(tuple(map(numba.typeof, examples))))
+
+
 def instruction(define: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
     """Make LLVM IR callable from kernels. `define` maps argument types to a signature and an emitter."""
     return cast(Callable[..., Any], intrinsic(define))

@@ -1,21 +1,25 @@
 """One step of a Llama-family decoder, from token ids to logits, in a single call."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from djl_python.engine.kernels.attention import Pages, Scratch, attend, remember
+from djl_python.engine.kernels.attention import Pages, Scratch, remember
 from djl_python.engine.kernels.compiler import entry_point, kernel
 from djl_python.engine.kernels.host import LANES
+from djl_python.engine.kernels.low_rank import LowRank, add_low_rank
 from djl_python.engine.kernels.memory import Floats, Integers
+from djl_python.engine.kernels.paged import Batch, Focus, attend_spans
 from djl_python.engine.kernels.panels import ADD, OVERWRITE
-from djl_python.engine.kernels.projection import Matrices, project, project_gated, read_column
+from djl_python.engine.kernels.projection import ONLY_LAYER, Matrices, project, project_gated, read_column
 from djl_python.engine.kernels.quantization import Codes
 from djl_python.engine.kernels.team import Member, join, phase
 from djl_python.engine.kernels.vectors import broadcast, fma, lane_sum, load, store
 
-_ONLY: Any = np.int64(0)  # layer of the unembedding. For a plain 0 Numba would compile `project` again.
+# Each layer has these sites for adapters, in this order.
+SITES = QKV, ATTENTION_OUT, GATE_UP, DOWN = range(4)
+_SITE_COUNT = len(SITES)
 
 
 class Model(NamedTuple):
@@ -39,18 +43,6 @@ class Model(NamedTuple):
     down: Matrices
 
 
-class Batch(NamedTuple):
-    """The step's tokens, one to a row, sequence after sequence."""
-
-    tokens: Integers
-    positions: Integers
-    table_starts: Integers  # where each row's block table begins in `tables`
-    tables: Integers
-    spans: Integers  # three for each attention span: its first row, its end row, and the first row of its results
-    logit_rows: Integers
-    logit_spans: Integers  # over those rows alone, with results that follow one another
-
-
 class Activations(NamedTuple):
     """Each array is `[rows, width]`, but `spare`, which has one such for each thread."""
 
@@ -59,6 +51,7 @@ class Activations(NamedTuple):
     rotation: Floats  # cosines, then sines
     qkv: Floats
     attended: Floats
+    additions: Floats  # of adapters, to gate and up
     gated: Floats
     spare: Floats
     codes: Codes | None  # the next product's inputs, if the weights are int8
@@ -125,28 +118,6 @@ def _place(member: Member, model: Model, layer: int, pages: Pages, batch: Batch,
 
 
 @kernel
-def _attend(
-    member: Member,
-    model: Model,
-    layer: int,
-    pages: Pages,
-    batch: Batch,
-    spans: Integers,
-    state: Activations,
-    scratch: Scratch,
-) -> None:
-    kv_heads, window = pages.keys.shape[2], model.windows[layer]
-    group, count = model.query_heads // kv_heads, len(spans) // 3
-    for task in phase(member, kv_heads * count):
-        head, span = divmod(task, count)
-        first, end, first_result = spans[3 * span], spans[3 * span + 1], spans[3 * span + 2]
-        table, position = batch.tables[batch.table_starts[first] :], batch.positions[first]
-        next_table = batch.tables[batch.table_starts[spans[3 * ((span + 1) % count)]] :]
-        inputs, outputs, rank = state.qkv[first:end], state.attended[first_result:], member.rank
-        attend(pages, layer, head, table, next_table, position, window, 0, group, inputs, outputs, scratch, rank)
-
-
-@kernel
 def _keep_rows(member: Member, kept: Integers, hidden: Floats) -> None:
     """Move them to the top. They rise, so one thread can do that in place."""
     for _ in phase(member, 1):
@@ -158,26 +129,42 @@ def _keep_rows(member: Member, kept: Integers, hidden: Floats) -> None:
 
 @entry_point
 def forward(
-    member: Member, model: Model, pages: Pages, batch: Batch, state: Activations, scratch: Scratch, logits: Floats
+    member: Member,
+    model: Model,
+    pages: Pages,
+    batch: Batch,
+    adapters: LowRank,
+    logit_adapters: LowRank,
+    state: Activations,
+    scratch: Scratch,
+    logits: Floats,
 ) -> None:
+    """`logit_adapters` are those of the rows that yield logits, once these are alone."""
     rows, spans, layers = len(batch.tokens), batch.spans, len(model.windows)
     hidden, normed, codes, spare = state.hidden, state.normed, state.codes, state.spare[member.rank]
+    additions = state.additions[: rows if len(adapters.tiles) else 0]
 
     _embed(member, model, batch, state)
     for layer in range(layers):
+        site = layer * _SITE_COUNT
         _normalize(member, hidden, model.attention_norm[layer], model.epsilon, normed[:rows])
         project(member, normed[:rows], codes, model.qkv, layer, state.qkv, OVERWRITE)
+        add_low_rank(member, normed, adapters, site + QKV, state.qkv)
         _place(member, model, layer, pages, batch, state)
         if layer == layers - 1:  # the other rows have now left all their keys and values
-            rows, spans = len(logits), batch.logit_spans
+            rows, spans, adapters = len(logits), batch.logit_spans, logit_adapters
             _keep_rows(member, batch.logit_rows, hidden)
-        _attend(member, model, layer, pages, batch, spans, state, scratch)
+        focus = Focus(layer, model.query_heads, model.windows[layer])
+        attend_spans(member, pages, focus, None, batch, spans, state.qkv, state.attended, scratch)
         project(member, state.attended[:rows], codes, model.attention_out, layer, hidden, ADD)
+        add_low_rank(member, state.attended, adapters, site + ATTENTION_OUT, hidden)
 
         _normalize(member, hidden, model.mlp_norm[layer], model.epsilon, normed[:rows])
-        project_gated(member, normed[:rows], codes, model.gate_up, layer, spare, state.gated)
+        add_low_rank(member, normed, adapters, site + GATE_UP, additions)
+        project_gated(member, normed[:rows], codes, model.gate_up, layer, additions, spare, state.gated)
         project(member, state.gated[:rows], codes, model.down, layer, hidden, ADD)
+        add_low_rank(member, state.gated, adapters, site + DOWN, hidden)
 
     _normalize(member, hidden, model.final_norm, model.epsilon, normed[:rows])
-    project(member, normed[:rows], codes, model.unembedding, _ONLY, logits, OVERWRITE)
+    project(member, normed[:rows], codes, model.unembedding, ONLY_LAYER, logits, OVERWRITE)
     join(member)

@@ -71,7 +71,7 @@ def encode(member: Member, model: Model, pages: Pages, batch: Batch, state: Acti
         len(batch.span_starts) - 1,
     )
     hidden, attended, inner = state.hidden[:rows], state.attended[:rows], state.inner[:rows]
-    query_scale, only_layer, group = np.float32(1.0 / math.sqrt(size)), 0, 1
+    query_scale, only, group = np.float32(1.0 / math.sqrt(size)), 0, 1  # the pages have only one layer
 
     _layer_norm(member, hidden, model.embedding_norm, model.epsilon)
     for layer in range(len(model.mlp_norm)):
@@ -82,14 +82,14 @@ def encode(member: Member, model: Model, pages: Pages, batch: Batch, state: Acti
                 qkv[column] *= query_scale
             for head in range(heads):
                 key = qkv[(heads + head) * size :]
-                remember(pages, only_layer, head, table, batch.positions[row], key, key[heads * size :])
+                remember(pages, only, head, table, batch.positions[row], key, key[heads * size :])
 
         for task in phase(member, spans * heads):
             span, head = divmod(task, heads)
             first, end = batch.span_starts[span], batch.span_starts[span + 1]
             table, start = batch.blocks[batch.first_blocks[first] :], batch.positions[first]
             inputs, outputs, length, rank = state.qkv[first:end], attended[first:end], batch.lengths[first], member.rank
-            attend(pages, only_layer, head, table, table, start, length, length, group, inputs, outputs, scratch, rank)
+            attend(pages, only, head, table, table, start, length, length, None, group, inputs, outputs, scratch, rank)
         project(member, attended, None, model.attention_out, layer, hidden, ADD)
         _layer_norm(member, hidden, model.attention_norm[layer], model.epsilon)
 

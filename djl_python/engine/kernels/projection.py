@@ -12,10 +12,12 @@ from djl_python.engine.kernels.panels import OVERWRITE, address, multiply, widen
 from djl_python.engine.kernels.quantization import Codes, codes_or, encode, rotate
 from djl_python.engine.kernels.team import Member, phase
 from djl_python.engine.kernels.tiles import STRANDS
-from djl_python.engine.kernels.vectors import Vector, exp, fma, load, maximum, store, where_less
+from djl_python.engine.kernels.vectors import Vector, broadcast, exp, fma, load, maximum, store, where_less
 
 # Rows that pass over all panels before the next rows start. Their inputs stay in the second-level cache.
 BLOCK_ROWS = 48
+
+ONLY_LAYER: Any = np.int64(0)  # for a plain 0 Numba would compile `project` again
 
 
 class Matrices(NamedTuple):
@@ -106,9 +108,19 @@ def project(
 
 @kernel
 def project_gated(
-    member: Member, inputs: Floats, codes: Codes | None, matrix: Matrices, layer: int, spare: Floats, outputs: Floats
+    member: Member,
+    inputs: Floats,
+    codes: Codes | None,
+    matrix: Matrices,
+    layer: int,
+    additions: Floats,
+    spare: Floats,
+    outputs: Floats,
 ) -> None:
-    """Set `outputs` to `silu(gate) * up`. Each panel holds `LANES` gate columns, then the matching up columns."""
+    """Set `outputs` to `silu(gate) * up`. Each panel holds `LANES` gate columns, then the matching up columns.
+
+    If `additions` has rows, the first half of each joins the gate and the second the up. They are left as zeros.
+    """
     encode(member, inputs, _byte_depth(matrix), codes)
     rows, panels = len(inputs), matrix.panels.shape[1]
     for task in phase(member, _count_tasks(rows, panels)):
@@ -116,6 +128,11 @@ def project_gated(
         _multiply_panel(codes_or(codes, inputs)[first:end], matrix, layer, panel, spare[:, :PANEL], OVERWRITE)
         for row in range(end - first):
             gate, up = load(spare[row], 0), load(spare[row], LANES)
+            if len(additions):
+                to_gate, to_up = additions[first + row], additions[first + row, additions.shape[1] // 2 :]
+                gate, up = gate + load(to_gate, panel * LANES), up + load(to_up, panel * LANES)
+                store(to_gate, panel * LANES, broadcast(0.0))
+                store(to_up, panel * LANES, broadcast(0.0))
             store(outputs[first + row], panel * LANES, gate / (1.0 + exp(0.0 - maximum(gate, -88.0))) * up)
 
 

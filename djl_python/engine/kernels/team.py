@@ -41,6 +41,9 @@ class Member(NamedTuple):
     cursor: Integers  # this member's own
 
 
+ANY_MEMBER = Member(0, 1, np.zeros(0, np.int64), np.zeros(0, np.int64))  # for its type
+
+
 class Team:
     """The calling thread and `size - 1` helpers, which sleep between calls."""
 
@@ -49,8 +52,9 @@ class Team:
         self.active = active or size  # how many of them take part in the next call
         self._counters: Integers = np.zeros(32, np.int64)
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(size - 1)]
-        for inbox in self._inboxes:
-            threading.Thread(target=_help, args=(inbox,), name="kernel", daemon=True).start()
+        self._helpers = [threading.Thread(None, _help, "kernel", [inbox], daemon=True) for inbox in self._inboxes]
+        for helper in self._helpers:
+            helper.start()
 
     @property
     def tasks_done(self) -> int:
@@ -68,8 +72,9 @@ class Team:
         function(Member(0, size, state[-1], state[0]), *arguments)
 
     def close(self) -> None:
-        for inbox in self._inboxes:
+        for inbox, helper in zip(self._inboxes, self._helpers, strict=True):
             inbox.put(None)
+            helper.join()  # it may free a tensor of torch's, which aborts a process that is already exiting
 
 
 def _help(inbox: SimpleQueue[Any]) -> None:

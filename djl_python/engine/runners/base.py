@@ -3,7 +3,12 @@
 from typing import Protocol
 
 from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.lora import Shape
 from djl_python.engine.sequence import Chunk, Sequence
+
+
+class Unsupported(Exception):
+    """Why a runner cannot serve a model."""
 
 
 class Runner(Protocol):
@@ -11,17 +16,16 @@ class Runner(Protocol):
     vocab_size: int
     context_length: int
     kv_bytes_per_token: int
-    shares_blocks: (
-        bool  # keys and values live in the pool's blocks, so a prefix can be reused and a wrong guess dropped
-    )
+    shares_blocks: bool  # keys and values are in the pool, so a prefix can be reused and a wrong guess dropped
     splits_prompts: bool  # a prompt may be computed in several chunks
+    adaptable: dict[str, Shape]  # the modules that a LoRA adapter may change
 
     @property
     def progress(self) -> int:
         """Changes whenever `forward` gets further. It is read from another thread."""
 
     def reserve(self, blocks: int) -> None:
-        """Make room for a pool of this many blocks. Called once, before `forward`."""
+        """Make room for a pool of this many blocks. Whatever was computed before is lost."""
 
     def give_back(self, block: int) -> None:
         """Free the memory of an empty block, until it is next written."""

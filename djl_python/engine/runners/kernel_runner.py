@@ -7,12 +7,14 @@ import numpy as np
 from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.kernels import attention, decoder
 from djl_python.engine.kernels.host import PANEL
-from djl_python.engine.kernels.memory import Floats, allocate, allocate_rows, give_back, round_up
+from djl_python.engine.kernels.memory import Floats, allocate, allocate_rows, round_up
 from djl_python.engine.kernels.projection import BLOCK_ROWS
 from djl_python.engine.kernels.team import Team
 from djl_python.engine.kernels.tiles import GROUP, GROUP_BYTES
-from djl_python.engine.runners.llama_family import read_architecture
+from djl_python.engine.lora import Shape
+from djl_python.engine.runners.llama_family import Architecture, read_architecture
 from djl_python.engine.runners.packing import pack_model
+from djl_python.engine.runners.step_layout import AdapterSites, lay_out
 from djl_python.engine.sequence import Chunk, Sequence
 
 
@@ -36,7 +38,7 @@ class KernelRunner:
         self.vocab_size = shape.vocab_size
         self.context_length = shape.context_length
         self.reserve(1)
-        self.kv_bytes_per_token = sum(pages.nbytes for pages in self._pages) // attention.BLOCK_TOKENS
+        self.kv_bytes_per_token = self._pages.bytes_per_token
 
         def rows(width: int) -> Floats:
             return allocate_rows(step_tokens, round_up(width, GROUP))
@@ -49,13 +51,15 @@ class KernelRunner:
             rotation=allocate(step_tokens, shape.head_size),
             qkv=rows(queries + 2 * shape.kv_heads * shape.head_size),
             attended=rows(queries),
+            additions=allocate(step_tokens, 2 * round_up(shape.mlp_size, PANEL)),
             gated=rows(shape.mlp_size),
             spare=allocate(team.size, BLOCK_ROWS, PANEL),
             codes=allocate(step_tokens, code_bytes, dtype=np.int8) if quantizes else None,
         )
-        group = shape.query_heads // shape.kv_heads
-        self._span_tokens = max(1, attention.SPAN_ROWS // group)
-        self._scratch = attention.allocate_scratch(team.size, group, shape.head_size)
+        self._group = shape.query_heads // shape.kv_heads
+        self._scratch = attention.allocate_scratch(team.size, self._group, shape.head_size)
+        self._sites = AdapterSites(_adapter_sites(shape), team.size)
+        self.adaptable = self._sites.shapes
 
     @property
     def progress(self) -> int:
@@ -66,36 +70,36 @@ class KernelRunner:
         self._pages = attention.allocate_pages(blocks, shape.layers, shape.kv_heads, shape.head_size, self._quantizes)
 
     def give_back(self, block: int) -> None:
-        for pages in self._pages:
-            give_back(pages, block)
+        self._pages.give_back(block)
 
     def fork(self, leader: Sequence, follower: Sequence) -> None:
-        index, filled = divmod(leader.computed, attention.BLOCK_TOKENS)
-        for pages in self._pages if filled else ():
-            pages[follower.blocks[index]] = pages[leader.blocks[index]]
+        self._pages.copy_unshared(leader.blocks, follower.blocks, leader.computed)
 
     def forward(self, chunks: list[Chunk], logits: Floats) -> None:
-        batch = self._pack(chunks)
-        self._team.run(decoder.forward, self._model, self._pages, batch, self._activations, self._scratch, logits)
+        step = (
+            lay_out(chunks, self._group),
+            self._sites.lay_out((chunk.sequence.lora, chunk.rows) for chunk in chunks),
+            self._sites.lay_out((chunk.sequence.lora, len(chunk.logit_positions)) for chunk in chunks),
+        )
+        self._team.run(decoder.forward, self._model, self._pages, *step, self._activations, self._scratch, logits)
 
-    def _pack(self, chunks: list[Chunk]) -> decoder.Batch:
-        columns: list[list[int]] = [[] for _ in decoder.Batch._fields]
-        tokens, positions, table_starts, tables, spans, logit_rows, logit_spans = columns
-        for chunk in chunks:
-            first_row = len(tokens)
-            tokens += chunk.tokens
-            positions += range(chunk.start, chunk.start + len(tokens) - first_row)
-            table_starts += [len(tables)] * (len(tokens) - first_row)
-            tables += chunk.sequence.blocks
-            wanted = range(len(tokens) - len(chunk.logit_positions), len(tokens))
-            spans += self._spans(range(first_row, len(tokens)), first_row)
-            logit_spans += self._spans(wanted, len(logit_rows))
-            logit_rows += wanted
-        return decoder.Batch(*(np.array(column, np.int64) for column in columns))
 
-    def _spans(self, rows: range, first_result: int) -> list[int]:
-        return [
-            field
-            for first in rows[:: self._span_tokens]
-            for field in (first, min(first + self._span_tokens, rows.stop), first_result + first - rows.start)
-        ]
+def _adapter_sites(shape: Architecture) -> list[dict[str, tuple[int, Shape]]]:
+    """In the order of `decoder.SITES`, layer after layer: each module's first column, and its shape."""
+    hidden, mlp = shape.hidden_size, shape.mlp_size
+    queries, keys = shape.query_heads * shape.head_size, shape.kv_heads * shape.head_size
+    sites = (
+        {
+            "self_attn.q_proj": (0, Shape(queries, hidden)),
+            "self_attn.k_proj": (queries, Shape(keys, hidden)),
+            "self_attn.v_proj": (queries + keys, Shape(keys, hidden)),
+        },
+        {"self_attn.o_proj": (0, Shape(hidden, queries))},
+        {"mlp.gate_proj": (0, Shape(mlp, hidden)), "mlp.up_proj": (round_up(mlp, PANEL), Shape(mlp, hidden))},
+        {"mlp.down_proj": (0, Shape(hidden, mlp))},
+    )
+    return [
+        {f"model.layers.{layer}.{module}": place for module, place in site.items()}
+        for layer in range(shape.layers)
+        for site in sites
+    ]

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from djl_python.engine.kernels.attention import NO_WINDOW
 from djl_python.engine.kernels.host import HAS_VECTOR_UNIT
 from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.runners.base import Unsupported
 from djl_python.engine.runners.rotary import SCALINGS, rotary_frequencies
-
-_NO_WINDOW = 2**62
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -17,10 +17,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": _QWEN | {"head_dim": 128},
 }
 _SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
-
-
-class Unsupported(Exception):
-    """Why the kernels cannot run a model."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +73,7 @@ def read_architecture(stored: dict[str, Any]) -> Architecture:
         context_length=context,
         epsilon=float(config.get("rms_norm_eps", 1e-6)),
         ties_embeddings=config.get("tie_word_embeddings", False),
-        windows=[_window(config, layer) or _NO_WINDOW for layer in range(layers)],
+        windows=[_window(config, layer) or NO_WINDOW for layer in range(layers)],
         rotary_frequencies=frequencies,
         rotary_scale=scale,
     )

@@ -1,61 +1,42 @@
-"""Any causal language model of transformers, one sequence at a time, each with the model's native cache."""
+"""Any causal language model of transformers, on its native cache. Prompts run one by one, and decodes together."""
 
 import copy
-import inspect
+import itertools
+from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.runners import native_caches
+from djl_python.engine.runners.torch_model import TorchModel, cache_of
 from djl_python.engine.sequence import Chunk, Sequence
-from protocol.errors import LoadError
 
-_CONTEXT_KEYS = "max_position_embeddings", "max_seq_len", "seq_length"
-_CONTEXT_WHERE_UNLIMITED = 8192
-_CACHE_ARGUMENTS = "cache", "past_key_values", "cache_params", "state"  # by release of transformers and model
-_ATTENTION_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
+_MOST_PADDING = 2  # a joined cache holds at most this many times its tokens
+_FREE_PADDING = 64  # tokens for each sequence that do not count
 
 
 class OwnCacheRunner:
     name = "transformers, own cache"
     shares_blocks = False
 
-    def __init__(self, checkpoint: Checkpoint, threads: int, trust_remote_code: bool) -> None:
-        torch.set_num_threads(threads)
-        transformers.logging.disable_progress_bar()
-        try:
-            self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                checkpoint.folder, dtype=torch.float32, trust_remote_code=trust_remote_code
-            )
-        except (OSError, ValueError) as error:
-            raise LoadError(f"Cannot load {checkpoint.folder}: {str(error).splitlines()[0]}") from None
+    def __init__(self, model: TorchModel) -> None:
+        self.model = model
+        self.vocab_size, self.context_length, self.adaptable = model.vocab_size, model.context_length, model.adaptable
+        self.kv_bytes_per_token = _estimate_kv_bytes(model.config)
+        # Recurrent layers take one token at a time once they have a state.
+        self.splits_prompts = model.caches_only_attention and not model.rope_switch
+        self.batches_decodes = bool(model.cache_argument) and not model.rope_switch
+        # Those that decoded together in the last step. All have the joined cache as their `native_cache`.
+        self._groups: list[tuple[Sequence, ...]] = []
 
-        config = self.model.config.get_text_config()
-        self.vocab_size: int = config.vocab_size
-        limits = [limit for key in _CONTEXT_KEYS if (limit := getattr(config, key, None) or 0) > 0]
-        self.context_length: int = limits[0] if limits else _CONTEXT_WHERE_UNLIMITED
-        self.kv_bytes_per_token = _estimate_kv_bytes(config)
-
-        self.progress = 0  # layers computed
-        for stack in self.model.modules():
-            for layer in stack if isinstance(stack, torch.nn.ModuleList) else ():
-                layer.register_forward_hook(self._count_layer)
-
-        accepted = inspect.signature(self.model.forward).parameters
-        self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in accepted), None)
-        self._trims_logits = "logits_to_keep" in accepted
-        self._takes_positions = "position_ids" in accepted
-
-        # Recurrent layers take one token at a time once they have a state, and these RoPE scalings give keys
-        # that depend on where a chunk ends.
-        rope = str(getattr(config, "rope_parameters", ""))
-        self.splits_prompts = self._caches_only_attention() and "dynamic" not in rope and "longrope" not in rope
+    @property
+    def progress(self) -> int:
+        return self.model.progress
 
     def reserve(self, blocks: int) -> None:
         """Blocks only count tokens here. That is enough to bound the native caches."""
+        self._groups = []
 
     def give_back(self, block: int) -> None:
         """A native cache goes with its sequence."""
@@ -66,38 +47,65 @@ class OwnCacheRunner:
 
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk], logits: Floats) -> None:
-        row = 0
-        for chunk in chunks:
-            count = len(chunk.logit_positions)
-            computed = self._run(chunk, count)
-            logits[row : row + count, : self.vocab_size] = computed[len(computed) - count :, : self.vocab_size].numpy()
-            row += count
+        ends = dict(zip(chunks, itertools.accumulate(len(chunk.logit_positions) for chunk in chunks), strict=True))
+        groups = self._group(chunks)
+        self._regroup([tuple(chunk.sequence for chunk in group) for group in groups if len(group) > 1])
+        for group in groups:
+            count = len(group[0].logit_positions)
+            for chunk, rows in zip(group, self._run(group, count), strict=True):
+                logits[ends[chunk] - count : ends[chunk], : self.vocab_size] = rows[
+                    len(rows) - count :, : self.vocab_size
+                ]
 
-    def _count_layer(self, *_: object) -> None:
-        self.progress += 1
+    def _group(self, chunks: list[Chunk]) -> list[list[Chunk]]:
+        """The chunks of each pass. One long sequence must not make every short one as long."""
+        decodes = [each for each in chunks if each.sequence.is_decoding and self.batches_decodes]
+        groups: list[list[Chunk]] = []
+        tokens = 0
+        for chunk in sorted(decodes, key=lambda chunk: -chunk.end):
+            tokens += chunk.end + _FREE_PADDING
+            if not groups or groups[-1][0].end * (len(groups[-1]) + 1) > _MOST_PADDING * tokens:
+                groups.append([])
+                tokens = chunk.end + _FREE_PADDING
+            groups[-1].append(chunk)
+        return groups + [[chunk] for chunk in chunks if not (chunk.sequence.is_decoding and self.batches_decodes)]
 
-    @torch.inference_mode()
-    def _caches_only_attention(self) -> bool:
-        cache = _cache_of(self.model(input_ids=torch.tensor([[0]]), use_cache=True))
-        return type(cache) is DynamicCache and all(type(layer) in _ATTENTION_LAYERS for layer in cache.layers)
+    def _regroup(self, groups: list[tuple[Sequence, ...]]) -> None:
+        """Caches are copied only when a group's members change."""
+        kept = [
+            group for group in self._groups if group in groups and all(each.native_cache is not None for each in group)
+        ]
+        grouped = set(itertools.chain(*groups))
+        for group in set(self._groups) - set(kept):
+            for row, sequence in enumerate(group):
+                if sequence.native_cache is not None:  # else it has ended, or was preempted
+                    own = native_caches.select(sequence.native_cache, row, sequence.computed)
+                    sequence.native_cache = own if sequence in grouped else native_caches.join([own], [0])
+        for group in set(groups) - set(kept):
+            joined = native_caches.join([each.native_cache for each in group], [each.computed for each in group])
+            for sequence in group:
+                sequence.native_cache = joined
+        self._groups = groups
 
-    def _run(self, chunk: Chunk, logit_count: int) -> Any:
-        sequence = chunk.sequence
-        start = 0 if sequence.native_cache is None else chunk.start  # a model with no cache starts over
-        arguments: dict[str, Any] = {"input_ids": torch.tensor([sequence.tokens[start : chunk.end]])}
-        if self._cache_argument:
-            arguments |= {self._cache_argument: sequence.native_cache, "use_cache": True}
-        if self._takes_positions:
-            arguments["position_ids"] = torch.arange(start, chunk.end)[None]
-        if self._trims_logits:
+    def _run(self, group: list[Chunk], logit_count: int) -> Any:
+        """Logits `[chunks, positions, vocabulary]`."""
+        model, cache = self.model, group[0].sequence.native_cache
+        if cache is None or group[0].start <= model.rope_switch < group[0].end:  # no keys, or none that still hold
+            group, cache = [replace(group[0], start=0)], None
+        arguments: dict[str, Any] = {"input_ids": torch.tensor([chunk.tokens for chunk in group])}
+        if model.cache_argument:
+            arguments |= {model.cache_argument: cache, "use_cache": True}
+        if "position_ids" in model.accepted:
+            arguments["position_ids"] = torch.stack([torch.arange(chunk.start, chunk.end) for chunk in group])
+        if "logits_to_keep" in model.accepted:
             arguments["logits_to_keep"] = max(1, logit_count)
-        output = self.model(**arguments)
-        sequence.native_cache = _cache_of(output)
-        return output.logits[0]
-
-
-def _cache_of(output: Any) -> Any:
-    return next((output[name] for name in _CACHE_ARGUMENTS if name in output), None)
+        if len(group) > 1 and any(getattr(layer, "keys", None) is not None for layer in cache.layers):
+            padding = torch.tensor([[group[0].end - chunk.end] for chunk in group])
+            arguments["attention_mask"] = (torch.arange(group[0].end) >= padding).long()
+        output = model.run(group, **arguments)
+        for chunk in group:
+            chunk.sequence.native_cache = cache_of(output)
+        return output.logits
 
 
 def _estimate_kv_bytes(config: Any) -> int:

@@ -16,7 +16,8 @@ from djl_python.engine.kernels.memory import STAGGER_BYTES, Floats, Integers, al
 from djl_python.engine.kernels.projection import Matrices, pack
 from djl_python.engine.kernels.quantization import MIXED, quantize_weights
 from djl_python.engine.kernels.tiles import STRANDS, TURN
-from djl_python.engine.runners.llama_family import Architecture, Unsupported
+from djl_python.engine.runners.base import Unsupported
+from djl_python.engine.runners.llama_family import Architecture
 from djl_python.engine.runners.weight_cache import Bytes, WeightCache
 
 # For each module that a packed matrix joins, the columns that its outputs go to.
@@ -59,6 +60,43 @@ def pack_model(
     )
 
 
+def exact_form(tensors: dict[str, Tensor]) -> str:
+    """One format serves a whole model, and float32 holds any mixture exactly."""
+    dtypes = {tensor.dtype for tensor in tensors.values() if len(tensor.shape) == 2}
+    return dtypes.pop() if len(dtypes) == 1 and dtypes <= STORAGE_TYPES.keys() else "F32"
+
+
+class Geometry:
+    """Where the panels and scales of some matrices of one shape lie in a run of bytes."""
+
+    def __init__(self, form: str, count: int, columns: int, depth: int) -> None:
+        is_int8 = form == "int8"
+        self._form, self.width = form, round_up(columns, PANEL)
+        steps = round_up(depth, MIXED) // 4 if is_int8 else round_up(depth, TURN)
+        self._dtype = np.dtype(np.int32 if is_int8 else STORAGE_TYPES[form])
+        self._strand = self.width * steps // STRANDS
+        self._shape = count, STRANDS, self._strand + STAGGER_BYTES // self._dtype.itemsize  # strands come before panels
+        self._panel_bytes = math.prod(self._shape) * self._dtype.itemsize
+        self._scales_shape = count, self.width * is_int8
+        self.size = self._panel_bytes + 4 * math.prod(self._scales_shape)
+
+    def split(self, data: Bytes) -> tuple[NDArray[Any], Floats]:
+        """The panels, with an entry for each weight, and the scales."""
+        strands = data[: self._panel_bytes].view(self._dtype).reshape(self._shape)[:, :, : self._strand]
+        panels = strands.reshape(len(strands), STRANDS, self.width // PANEL, -1, PANEL).transpose(0, 2, 3, 1, 4)
+        return panels, data[self._panel_bytes :].view(np.float32).reshape(self._scales_shape)
+
+    def places(self, columns: Integers) -> Integers:
+        """bfloat16 puts columns j and j + LANES of a panel side by side, where they make one 32-bit lane."""
+        if self._form != "BF16":
+            return columns
+        return columns // PANEL * PANEL + columns % LANES // 4 * 8 + columns % PANEL // LANES * 4 + columns % 4
+
+    def matrices(self, data: Bytes, biases: Floats) -> Matrices:
+        panels, scales = self.split(data)
+        return Matrices(panels.view(np.uint32) if self._form == "BF16" else panels, scales, biases)
+
+
 class Packer:
     def __init__(
         self, tensors: dict[str, Tensor], layers: list[str], report: Callable[[str], None], quantizes: bool = False
@@ -72,11 +110,7 @@ class Packer:
         self._packed = 0
         matrices = [tensor for tensor in tensors.values() if len(tensor.shape) == 2]
         self._total = sum(tensor.shape[0] * tensor.shape[1] for tensor in matrices)
-        # One format serves the whole model, and float32 holds any mixture exactly.
-        dtypes = {tensor.dtype for tensor in matrices}
-        self._form = (
-            "int8" if quantizes else dtypes.pop() if len(dtypes) == 1 and dtypes <= STORAGE_TYPES.keys() else "F32"
-        )
+        self._form = "int8" if quantizes else exact_form(tensors)
         self._cache = WeightCache((tensor.path for tensor in tensors.values()), self._form, _VERSION)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
@@ -88,33 +122,20 @@ class Packer:
 
     def matrices(self, layout: Layout, depth: int, prefixes: list[str] | None = None) -> Matrices:
         """One for each layer, or for each of `prefixes`. The depth is padded with zero weights."""
-        prefixes, is_int8 = prefixes or self.layers, self._form == "int8"
+        prefixes = prefixes or self.layers
         sources = [
             [self.tensor(f"{prefix}{module}.weight", len(columns), depth) for module, columns in layout.items()]
             for prefix in prefixes
         ]
-        width = round_up(max(int(columns[-1]) for columns in layout.values()) + 1, PANEL)
-        steps = round_up(depth, MIXED) // 4 if is_int8 else round_up(depth, TURN)
-        dtype = np.dtype(np.int32 if is_int8 else STORAGE_TYPES[self._form])
-        strand = width * steps // STRANDS
-        stored_shape = len(prefixes), STRANDS, strand + STAGGER_BYTES // dtype.itemsize  # strands come before panels
-        panel_bytes, scales_shape = math.prod(stored_shape) * dtype.itemsize, (len(prefixes), width * is_int8)
-
-        def split(data: Bytes) -> tuple[NDArray[Any], Floats]:
-            strands = data[:panel_bytes].view(dtype).reshape(stored_shape)[:, :, :strand]
-            panels = strands.reshape(len(prefixes), STRANDS, width // PANEL, -1, PANEL).transpose(0, 2, 3, 1, 4)
-            return panels, data[panel_bytes:].view(np.float32).reshape(scales_shape)
+        geometry = Geometry(self._form, len(prefixes), max(int(each[-1]) for each in layout.values()) + 1, depth)
 
         def fill(data: Bytes) -> None:
-            for tensors, panels, scales in zip(sources, *split(data), strict=True):
+            for tensors, panels, scales in zip(sources, *geometry.split(data), strict=True):
                 for tensor, columns in zip(tensors, layout.values(), strict=True):
-                    self._pack(tensor, columns, panels, scales)
+                    self._pack(tensor, geometry.places(columns), panels, scales)
 
-        panels, scales = split(
-            self._cache.get((prefixes, list(layout)), panel_bytes + 4 * math.prod(scales_shape), fill)
-        )
-        biases = self._biases(layout, prefixes, width)
-        return Matrices(panels.view(np.uint32) if self._form == "BF16" else panels, scales, biases)
+        data = self._cache.get((prefixes, list(layout)), geometry.size, fill)
+        return geometry.matrices(data, self._biases(layout, prefixes, geometry.width))
 
     def norms(self, module: str, size: int, optional: bool = False) -> Floats:
         if optional and f"{self.layers[0]}{module}.weight" not in self._tensors:
@@ -137,7 +158,7 @@ class Packer:
                 rows, scales[places] = _quantize(tensor.widen(rows))
             elif self._form != tensor.dtype:
                 rows = tensor.widen(rows)
-            pack(rows, _pair_up(places) if self._form == "BF16" else places, panels)
+            pack(rows, places, panels)
         self._packed += stored.size
         self._report(f"Packing weights: {100 * self._packed // self._total}%")
 
@@ -148,8 +169,3 @@ def _quantize(rows: Floats) -> tuple[NDArray[np.int32], Floats]:
     levels, scales = np.empty(padded.shape, np.uint8), np.empty(len(rows), np.float32)
     quantize_weights(padded, levels, scales)
     return levels.view(np.int32), scales
-
-
-def _pair_up(columns: Integers) -> Integers:
-    """Put columns j and j + LANES of a panel side by side, where they make one 32-bit lane."""
-    return columns // PANEL * PANEL + columns % LANES // 4 * 8 + columns % PANEL // LANES * 4 + columns % 4

@@ -1,0 +1,146 @@
+"""Put our matrix product in the place of a torch model's linear layers.
+
+Weights go back to the precision they were saved in, so a step reads half as much memory, and adapters can add to them.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from djl_python.engine.kernels import layers
+from djl_python.engine.kernels.compiler import specialize
+from djl_python.engine.kernels.host import HAS_VECTOR_UNIT, LANES, PANEL
+from djl_python.engine.kernels.memory import allocate
+from djl_python.engine.kernels.projection import pack
+from djl_python.engine.kernels.team import ANY_MEMBER, Team
+from djl_python.engine.lora import Shape
+from djl_python.engine.runners.packing import Geometry
+from djl_python.engine.runners.step_layout import NO_ADAPTERS, AdapterSites
+from djl_python.engine.runners.weight_cache import Bytes
+
+_FORMS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_FLOATS_IN_A_PAGE = 1024
+
+
+class KernelLinears:
+    """All those of one model."""
+
+    def __init__(self, model: Any, team: Team, trial: Callable[[], object]) -> None:
+        """`trial` runs the model twice: on one prompt, and on its next token."""
+        self.team = team
+        self.adapters = NO_ADAPTERS  # of the pass in progress
+        sites: list[dict[str, tuple[int, Shape]]] = []
+        seen = _observe(model, trial) if HAS_VECTOR_UNIT else {}
+        # One allocation, since huge pages would not cover small ones. What narrower weights leave of it costs nothing.
+        sizes = (Geometry("F32", 1, *_weight_of(model.get_submodule(name)).shape).size for name in seen)
+        self._room = allocate(sum(sizes), dtype=np.uint8)
+        for name, is_adaptable in seen.items():
+            linear = KernelLinear(model.get_submodule(name), self, len(sites) if is_adaptable else None)
+            model.set_submodule(name, linear)
+            sites += [{name: (0, Shape(linear.out_features, linear.in_features))}] * is_adaptable
+        self.sites = AdapterSites(sites, team.size)
+
+    def take_room(self, size: int) -> Bytes:
+        taken, self._room = self._room[:size], self._room[size:]
+        return taken
+
+
+class KernelLinear(torch.nn.Module):
+    def __init__(self, original: Any, owner: KernelLinears, site: int | None) -> None:
+        super().__init__()
+        self._owner, self._site, self._is_transposed = owner, site, isinstance(original, Conv1D)
+        weight, self.bias = _weight_of(original).detach().contiguous(), original.bias
+        self.out_features, self.in_features = weight.shape
+        form = next((form for form in ("BF16", "F16") if weight.to(_FORMS[form]).float().equal(weight)), "F32")
+        geometry = Geometry(form, 1, self.out_features, self.in_features)
+        data, biases = (
+            owner.take_room(geometry.size),
+            np.zeros((1, geometry.width * (self.bias is not None)), np.float32),
+        )
+        self._dtype, self._width = _FORMS[form], geometry.width
+        self._panels, self._places = geometry.split(data)[0][0], geometry.places(np.arange(self.out_features))
+        stored = weight.to(self._dtype)
+        pack((stored if form == "F32" else stored.view(torch.uint16)).numpy(), self._places, self._panels)
+        if self.bias is not None:
+            biases[0, : self.out_features] = self.bias.detach().numpy()
+        self._matrix = geometry.matrices(data, biases)
+        self._kernel = specialize(layers.linear, ANY_MEMBER, biases, self._matrix, NO_ADAPTERS, 0, biases)
+
+    @functools.cached_property
+    def weight(self) -> torch.Tensor:
+        """A second copy, for the few models that read it themselves."""
+        rows = self._panels[self._places // PANEL, :, :, self._places % PANEL].reshape(self.out_features, -1)
+        weight = torch.from_numpy(rows).view(self._dtype)[:, : self.in_features].float()
+        return weight.T if self._is_transposed else weight
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        """In numpy, whose calls cost a fraction of torch's once the weights have swept the caches."""
+        given = inputs.numpy()
+        rows = np.ascontiguousarray(given, np.float32).reshape(-1, self.in_features)
+        # The kernel reads whole vectors. Rows that lie whole pages apart would compete for the same cache sets.
+        is_aliased = len(rows) > 4 and not self.in_features % _FLOATS_IN_A_PAGE
+        if padding := PANEL if is_aliased else -self.in_features % LANES:
+            rows = np.hstack([rows, np.zeros((len(rows), padding), np.float32)])
+        outputs = np.empty((len(rows), self._width), np.float32)
+        adapters = NO_ADAPTERS if self._site is None else self._owner.adapters
+        if len(adapters.tiles) and adapters.tiles[-1, 1] > len(rows):  # kernels check no bounds
+            raise RuntimeError("An adapted layer was not given one row for each token")
+        self._owner.team.run(self._kernel, rows, self._matrix, adapters, self._site or 0, outputs)
+        product = np.ascontiguousarray(outputs[:, : self.out_features])
+        return torch.from_numpy(product.reshape(*given.shape[:-1], self.out_features))
+
+
+def _weight_of(linear: Any) -> torch.Tensor:
+    """`[outputs, inputs]`"""
+    weight: torch.Tensor = linear.weight
+    return weight.T if isinstance(linear, Conv1D) else weight
+
+
+def _observe(model: Any, trial: Callable[[], object]) -> dict[str, bool]:
+    """The layers that were seen to be plain products, and for each whether it got every token, once and in order."""
+    shapes: dict[str, list[tuple[int, ...]]] = {}
+    impostors: set[str] = set()
+
+    def note(name: str, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
+        if keywords or len(arguments) != 1 or not _is_plain_product(module, arguments[0], output):
+            impostors.add(name)
+        else:
+            shapes.setdefault(name, []).append(tuple(arguments[0].shape[:-1]))
+
+    tokens: list[int] = []
+    hooks = [
+        model.register_forward_pre_hook(
+            lambda _, __, given: tokens.append(given["input_ids"].numel()), with_kwargs=True
+        )
+    ]
+    hooks += [
+        module.register_forward_hook(functools.partial(note, name), with_kwargs=True)
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D)
+    ]
+    trial()
+    for hook in hooks:
+        hook.remove()
+    every_token = [(1, count) for count in tokens], [(count,) for count in tokens]
+    head = model.get_output_embeddings()
+    return {
+        name: seen in every_token and model.get_submodule(name) is not head
+        for name, seen in shapes.items()
+        if name not in impostors
+    }
+
+
+def _is_plain_product(module: Any, inputs: Any, output: Any) -> bool:
+    if type(module.weight) is not torch.nn.Parameter or module.weight.dtype != torch.float32:
+        return False
+    if type(module) in (torch.nn.Linear, Conv1D):
+        return True
+    # A subclass may be a router, or work on groups of columns.
+    if not isinstance(output, torch.Tensor) or inputs.shape[-1] != _weight_of(module).shape[1]:
+        return False
+    product = torch.nn.functional.linear(inputs, _weight_of(module), module.bias)
+    return product.shape == output.shape and torch.allclose(product, output, atol=1e-5)

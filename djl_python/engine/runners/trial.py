@@ -1,0 +1,50 @@
+"""Find out at load whether a runner's way of batching leaves a model's logits as they are."""
+
+import numpy as np
+import torch
+
+from djl_python.engine.runners.base import Runner, Unsupported
+from djl_python.engine.runners.torch_model import TorchModel
+from djl_python.engine.sequence import Chunk, Sequence
+from protocol.errors import shorten
+from protocol.generation import GenerationRequest
+
+_PROMPT_LENGTHS = 9, 5  # each sequence fits one block
+_DECODES = 2
+_TOLERANCE = 1e-3  # as a share of the logits' range
+
+
+class Trial:
+    def __init__(self, model: TorchModel) -> None:
+        """The model must still attend in its own way."""
+        random = np.random.default_rng(0)
+        self._texts = [random.integers(model.vocab_size, size=size + _DECODES).tolist() for size in _PROMPT_LENGTHS]
+        self._expected = [model.run([], input_ids=torch.tensor([text])).logits[0].numpy() for text in self._texts]
+
+    def check(self, runner: Runner) -> None:
+        """Raises Unsupported unless two prompts in one step, and then their decodes, give the same logits."""
+        sequences = [
+            Sequence(GenerationRequest(prompt_ids=text[:-_DECODES], max_new_tokens=_DECODES)) for text in self._texts
+        ]
+        runner.reserve(len(sequences))
+        for block, sequence in enumerate(sequences):
+            sequence.blocks = [block]
+        for _ in range(_DECODES + 1):
+            logits = np.empty((len(sequences), runner.vocab_size), np.float32)
+            chunks = [Chunk(each, each.computed, len(each.tokens), len(each.tokens) - 1) for each in sequences]
+            try:
+                runner.forward(chunks, logits)
+            except Exception as error:  # a model can raise anything on input that it did not expect
+                raise as_unsupported(error) from None
+            for sequence, text, expected, row in zip(sequences, self._texts, self._expected, logits, strict=True):
+                sequence.computed = len(sequence.tokens)
+                sequence.tokens = text[: sequence.computed + 1]
+                wanted = expected[sequence.computed - 1, : len(row)]
+                if not np.abs(row - wanted).max() <= _TOLERANCE * np.ptp(wanted):
+                    raise Unsupported("its logits in a batch differ from those of a plain pass")
+
+
+def as_unsupported(error: Exception) -> Unsupported:
+    if isinstance(error, Unsupported):
+        return error
+    return Unsupported(f"it fails on a batch with {shorten(repr(error), 200)}")
