@@ -11,6 +11,7 @@ from djl_python.engine.checkpoint import Checkpoint
 from djl_python.hub import locate_model
 from djl_python.input_parser import parse_input_with_formatter, parse_request
 from djl_python.inputs import Input
+from djl_python.lmi import adapter_calls
 from djl_python.lmi.embeddings import answer_typed, answer_with_vectors
 from djl_python.lmi.sessions import answer_session_request
 from djl_python.lmi.tasks import CLASSIFICATION, EMBEDDING, FEATURES, choose_task, uses_engine
@@ -25,7 +26,7 @@ from djl_python.session_manager import SessionManager
 from djl_python.text.encoder import Encoder
 from djl_python.utils import rolling_batch_inference
 from protocol.batch import TYPED
-from protocol.compatibility import INT8_WITHOUT_ENGINE, review_options
+from protocol.compatibility import INT8_WITHOUT_ENGINE, LORA_WITHOUT_ENGINE, review_options
 from protocol.errors import LoadError
 from protocol.lmi import PARSE_FAILURE
 from protocol.messages import CAN_CANCEL, CAN_PAUSE, CAN_RESUME, MODEL_FOLDER, TAKES_ENCODINGS, TAKES_TYPED_REQUESTS
@@ -61,6 +62,8 @@ class HuggingFaceService:
             self.rolling_batch = backend(configs.model_id_or_path, properties)
         elif configs.is_int8:
             raise LoadError(INT8_WITHOUT_ENGINE)
+        elif configs.enable_lora:
+            raise LoadError(LORA_WITHOUT_ENGINE)
         elif (task := choose_task(configs, Checkpoint(self._folder))) == EMBEDDING:
             self.encoder = Encoder(self._folder, configs, EncoderOptions.parse(properties, "option."), False)
         else:
@@ -111,6 +114,15 @@ class HuggingFaceService:
                 self.encoder = Encoder(self._folder, self.hf_configs, own, task != FEATURES, self.model)
             except Exception as error:  # a model that takes more than text can raise anything
                 logger.warning("This model is served on DJL's routes only: %s", error)
+
+    def register_adapter(self, inputs: Input) -> Output:
+        return adapter_calls.register(self.rolling_batch, self.adapter_registry, inputs, "registered")
+
+    def update_adapter(self, inputs: Input) -> Output:
+        return adapter_calls.register(self.rolling_batch, self.adapter_registry, inputs, "updated")
+
+    def unregister_adapter(self, inputs: Input) -> Output:
+        return adapter_calls.unregister(self.rolling_batch, self.adapter_registry, inputs)
 
     def parse_item(self, item: Input, call_properties: dict[str, Any]) -> Request | Item:
         configs = self.hf_configs
@@ -229,7 +241,12 @@ def _describe() -> Output:
 
 
 def register_adapter(inputs: Input) -> Output:
-    return Output().error("LoRA adapters are not supported", 400)
+    return _service.register_adapter(inputs)
 
 
-update_adapter = unregister_adapter = register_adapter
+def update_adapter(inputs: Input) -> Output:
+    return _service.update_adapter(inputs)
+
+
+def unregister_adapter(inputs: Input) -> Output:
+    return _service.unregister_adapter(inputs)

@@ -1,7 +1,7 @@
 """From a call's items to requests, through the model's input formatter if it has one."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -15,8 +15,7 @@ from djl_python.request import Request
 from djl_python.request_io import RequestInput, TextInput
 from protocol.batch import RESET, TENANT
 from protocol.errors import InvalidRequest
-from protocol.lmi import PARSE_FAILURE
-from protocol.model_info import ModelInfo
+from protocol.lmi import ADAPTER_HEADER, PARSE_FAILURE, adapter_in_body, adapter_name
 from protocol.schema import parse_json_object
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -68,8 +67,9 @@ def parse_request(item: Input, call_properties: dict[str, Any], kwargs: dict[str
     else:
         fields = _decode_body(item, configs, kwargs)
         fields = reader(fields, tokenizer=kwargs.get("tokenizer")) if reader else fields
-        parsed = _read_fields(fields, configs, writer, kwargs)
-        parsed.adapters = _choose_adapter(item, fields)
+        adapter = _choose_adapter(item, fields, kwargs.get("adapter_registry") or ())
+        parsed = _read_fields(fields, adapter, configs, writer, kwargs)
+        parsed.adapters = adapter
 
     parsed.request_id = next(_REQUEST_IDS)
     parsed.client_request_id = item.get_property("requestId")
@@ -91,15 +91,17 @@ def _decode_body(item: Input, configs: object, kwargs: dict[str, Any]) -> Any:
     return decode(item, content_type)
 
 
-def _read_fields(fields: dict[str, Any], configs: Properties, writer: object, kwargs: dict[str, Any]) -> TextInput:
+def _read_fields(
+    fields: dict[str, Any], adapter: Any, configs: Properties, writer: object, kwargs: dict[str, Any]
+) -> TextInput:
     if "messages" in fields:
         if not kwargs.get("rolling_batch"):
             raise InvalidRequest("messages", "a conversation needs the rolling batch")
-        info = getattr(kwargs["rolling_batch"], "info", None)
-        return bodies.read_chat(fields, info if isinstance(info, ModelInfo) else None, kwargs.get("tokenizer"), writer)
+        info_for = getattr(kwargs["rolling_batch"], "info_for", None)  # only our engine has it
+        return bodies.read_chat(fields, info_for and info_for(adapter_name(adapter)), kwargs.get("tokenizer"), writer)
     return bodies.read_bedrock(fields) if configs.bedrock_compat else bodies.read_prompt(fields)
 
 
-def _choose_adapter(item: Input, fields: dict[str, Any]) -> Any:
+def _choose_adapter(item: Input, fields: dict[str, Any], registered: Container[str]) -> Any:
     in_query = item.get_as_string("adapter") if item.contains_key("adapter") else None
-    return item.get_property("X-Amzn-SageMaker-Adapter-Identifier") or in_query or fields.get("adapters")
+    return item.get_property(ADAPTER_HEADER) or in_query or adapter_in_body(fields, registered)

@@ -13,12 +13,21 @@ from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.encoders import bert_family
 from djl_python.engine.runners.base import Unsupported
 from djl_python.engine.runners.llama_family import read_architecture
+from djl_python.engine.runners.vision_language import decoder_config
 from djl_python.hub import locate_model
 from djl_python.lmi.tasks import EMBEDDING, choose_task, uses_engine
 from djl_python.worker.handler import MODEL_PY, choose_entry_point
-from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, INT8_WITHOUT_ENGINE, Finding, review_options
+from protocol.compatibility import (
+    ASYNC_HANDLER,
+    BUILT_IN_HANDLER,
+    INT8_WITHOUT_ENGINE,
+    LORA_WITHOUT_ENGINE,
+    Finding,
+    review_options,
+)
 from protocol.errors import LoadError
-from protocol.settings import Options
+from protocol.images import ImageLimits
+from protocol.settings import AdapterOptions, Options
 
 _GENERATORS = {"packed": ", packed", "own_cache": ", own cache"}
 
@@ -31,7 +40,9 @@ def preview(model_dir: Path, properties: dict[str, str]) -> dict[str, Any]:
         report |= {"handler": f"{entry_point}:{options.handler}", "runner": "the handler's own"}
         if entry_point in (BUILT_IN_HANDLER, ASYNC_HANDLER):
             report |= {"runner": "unknown", "findings": list(review_options(properties))}
-            report["runner"] = _expected_runner(model_dir, options)
+            ImageLimits.parse(properties, "option.")
+            has_adapters = AdapterOptions.parse(properties, "option.").enable_lora
+            report["runner"] = _expected_runner(model_dir, options, has_adapters)
         elif entry_point.endswith(".py") and "://" not in entry_point and not (model_dir / entry_point).is_file():
             raise LoadError(f"option.entryPoint: there is no file {model_dir / entry_point}")
     except (LoadError, SyntaxError) as error:
@@ -57,20 +68,22 @@ def _names_in(path: Path) -> set[str]:
     return names
 
 
-def _expected_runner(model_dir: Path, options: Options) -> str:
+def _expected_runner(model_dir: Path, options: Options, has_adapters: bool) -> str:
     if (options.model_id or "").startswith("s3://"):
         return "known once the model is downloaded"
     checkpoint = Checkpoint(locate_model(model_dir, options, with_weights=False))
     task = choose_task(options, checkpoint)
     if options.is_int8 and not uses_engine(options, checkpoint):
         raise LoadError(INT8_WITHOUT_ENGINE)
+    if has_adapters and not uses_engine(options, checkpoint):
+        raise LoadError(LORA_WITHOUT_ENGINE)
     if task != EMBEDDING and not uses_engine(options, checkpoint):
         return f"transformers pipeline for {task}"
     fallback = "transformers" + ("" if task == EMBEDDING else _GENERATORS.get(options.runner, ", packed if it can be"))
     if not options.allows_kernels:
         return fallback
     try:
-        (bert_family.read_architecture if task == EMBEDDING else read_architecture)(checkpoint.config)
+        (bert_family.read_architecture if task == EMBEDDING else read_architecture)(decoder_config(checkpoint.config))
     except Unsupported as reason:
         options.forgo_kernels(reason)
         return f"{fallback}, since {reason}"

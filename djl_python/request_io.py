@@ -84,6 +84,7 @@ class RequestInput:
     is_chat: bool = field(default=False, kw_only=True)
     tenant: str = field(default="", kw_only=True)
     tool_use: Any = field(default=None, kw_only=True, repr=False)
+    images: list[Any] = field(default_factory=list, kw_only=True, repr=False)  # of a chat
 
 
 @dataclass

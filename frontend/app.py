@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from frontend import openapi
-from frontend.dialects import djl, health, management, shared_paths
+from frontend.dialects import adapter_management, djl, health, management, shared_paths
 from frontend.dialects.openai import embeddings, tokens, wire
 from frontend.dialects.openai import routes as openai
 from frontend.dialects.tei import routes as tei
@@ -25,7 +25,12 @@ _INFERENCE = djl, openai, embeddings, tokens, tgi, tei, shared_paths, ui
 
 
 def route_table(serves_inference: bool = True, serves_management: bool = True) -> list[Operation]:
-    modules = [*(_INFERENCE if serves_inference else ()), health, *([management] * serves_management), openapi]
+    modules = [
+        *(_INFERENCE if serves_inference else ()),
+        health,
+        *([adapter_management, management] * serves_management),
+        openapi,
+    ]
     return [operation for module in modules for operation in module.ROUTES]
 
 

@@ -67,6 +67,10 @@ class Conflict(BadRequest):
     status = 409
 
 
+class AdapterRefused(BadRequest):
+    """With the status that the handler gave, if it was asked."""
+
+
 class RouteNotFound(Failure):
     status = 404
     djl_type = "ResourceNotFoundException"

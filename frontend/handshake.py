@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, TypeVar
 
+from frontend.adapters import Adapter
 from frontend.tokenizer_pool.pool import TokenizerPool
 from protocol.encoder_info import EncoderInfo
 from protocol.errors import LoadError
@@ -20,6 +21,12 @@ class TextModel(NamedTuple):
     tokenizers: TokenizerPool
     has_formatters: bool
     is_built_in: bool
+
+    async def through(self, adapter: Adapter) -> "TextModel":
+        return self._replace(
+            info=self.info.with_template(adapter.chat_template) if adapter.chat_template else self.info,
+            tokenizers=await self.tokenizers.bound_to(adapter.tokenizer) if adapter.tokenizer else self.tokenizers,
+        )
 
 
 class EncoderModel(NamedTuple):

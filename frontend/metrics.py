@@ -79,6 +79,7 @@ class Metrics:
                 ("DownloadModel", "Time to fetch the model's files and install its requirements"),
                 ("LoadModel", "Time for the first workers to load"),
                 ("RegisterWorkflow", "Time for both"),
+                ("LoadAdapter", "Time to register the model's adapters at its load"),
                 ("DynamicBatchSize", "Requests in the latest dynamic batch"),
                 ("QueueDepth", "Requests that wait for a place"),
                 ("RunningRequests", "Requests that workers hold"),

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from frontend.adapters import Adapter, find_bundled
 from frontend.batching.rolling_batch import RollingBatch
 from frontend.config.model import ModelConfig, ModelSource
 from frontend.config.server import ServerConfig
@@ -21,6 +23,8 @@ from frontend.metrics import Metrics, ModelMetrics
 from frontend.pool import WorkerPool
 from protocol.encoder_info import EncoderKind
 from protocol.errors import LoadError
+from protocol.messages import TAKES_ADAPTERS
+from protocol.settings import AdapterOptions
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +55,7 @@ class ServedModel:
         # With neither of these, the handler takes only raw bodies.
         self.text: TextModel | None = None
         self.encoder: EncoderModel | None = None
+        self.takes_adapters = False
         self._services = services
         self._scratch: Path | None = None
         self._stopping: asyncio.Task[None] | None = None
@@ -83,9 +88,13 @@ class ServedModel:
             name for name in (options and options.served_model_name, options and options.model_id, self.name) if name
         ]
 
-    def start(self) -> asyncio.Task[None]:
-        """The task raises LoadError if the model cannot serve."""
-        self._loading = asyncio.create_task(self._load_or_fail())
+    @property
+    def adapters(self) -> list[Adapter]:
+        return list(self.pool.adapters) if self.pool else []
+
+    def start(self, adapters: Sequence[Adapter] = ()) -> asyncio.Task[None]:
+        """The task raises LoadError if the model cannot serve. `adapters` are those that it had before a reload."""
+        self._loading = asyncio.create_task(self._load_or_fail(adapters))
         return self._loading
 
     async def loaded(self) -> None:
@@ -144,9 +153,9 @@ class ServedModel:
             pool.intake.put(job)
         pool.grow_if_needed()
 
-    async def _load_or_fail(self) -> None:
+    async def _load_or_fail(self, adapters: Sequence[Adapter]) -> None:
         try:
-            await self._load()
+            await self._load(adapters)
         except (LoadError, OSError) as error:
             self.state, self.failure = "FAILED", str(error)
             label = (self.config and self.config.settings.metric_dimension) or self.name
@@ -154,7 +163,7 @@ class ServedModel:
             await self._release(Unavailable(self.failure))
             raise error if isinstance(error, LoadError) else LoadError(self.failure) from None
 
-    async def _load(self) -> None:
+    async def _load(self, adapters: Sequence[Adapter]) -> None:
         server, report, began = self._services.config, self._services.on_progress, time.monotonic()
         if downloads := server.settings.download_dir:
             server.path(downloads).mkdir(parents=True, exist_ok=True)
@@ -170,6 +179,11 @@ class ServedModel:
         if ready := self.pool.ready:
             self.text = read_text_model(ready, self.config.options)
             self.encoder = read_encoder_model(ready, self.config.options)
+            self.takes_adapters = TAKES_ADAPTERS in ready.capabilities and _enables_lora(launch.properties)
+        if self.takes_adapters:
+            await _register_adapters(self.pool, adapters, metrics, report)
+        elif launch.properties.get("enable_lora", "").strip().lower() == "true":
+            logger.warning("%s gets no adapters, since its handler has no function register_adapter", self.name)
         self.state = "READY"
         metrics.set("DownloadModel", (prepared - began) * 1e6)
         metrics.set("LoadModel", (time.monotonic() - prepared) * 1e6)
@@ -196,6 +210,30 @@ class ServedModel:
         logger.error("%s has failed. %s", self.name, self.failure)
         self._stopping = asyncio.create_task(self._release(Unavailable(f"Model is not ready: {self.name}")))
         self._services.on_failed()
+
+
+def _enables_lora(properties: dict[str, str]) -> bool:
+    return AdapterOptions.parse({"enable_lora": properties.get("enable_lora", "")}, "option.").enable_lora
+
+
+async def _register_adapters(
+    pool: WorkerPool, earlier: Sequence[Adapter], metrics: ModelMetrics, report: Callable[[str], None]
+) -> None:
+    """Those in the model's folder as it is now, with the settings that they had, and those that came by a route."""
+    adapters = {adapter.name: adapter for adapter in find_bundled(pool.folder)}
+    for old in earlier:
+        if not old.is_bundled:
+            adapters[old.name] = old
+        elif old.name in adapters:
+            adapters[old.name] = dataclasses.replace(old, src=adapters[old.name].src)
+    began = time.monotonic()
+    for adapter in adapters.values():
+        report(f"Registering the adapter {adapter.name!r}")
+        try:
+            await pool.adapters.register(adapter)
+        except Failure as failure:
+            raise LoadError(f"{adapter.src}: {failure.message}") from None
+    metrics.set("LoadAdapter", (time.monotonic() - began) * 1e6)
 
 
 def _watch(pool: WorkerPool, metrics: ModelMetrics) -> None:

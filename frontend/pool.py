@@ -1,12 +1,13 @@
 """A model's workers: between `minWorkers` and `maxWorkers` of them, all taking from one queue."""
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable
 
+from frontend.adapters import Adapters
 from frontend.batching.batcher import Batcher, Intake
 from frontend.batching.encoder_calls import EncoderCalls
 from frontend.batching.plain_calls import ConcurrentCalls, PlainCalls
@@ -41,6 +42,8 @@ class WorkerPool:
         self.name = name
         self.settings = settings
         self.intake = Intake(launch.config.options, metrics)
+        self.folder = launch.config.folder
+        self.adapters = Adapters(launch.config.options.model_loading_timeout)
         self.replicas: list[Replica] = []
         self.ready: Ready | None = None  # the first worker's handshake
         self.min_workers = settings.min_workers
@@ -107,9 +110,15 @@ class WorkerPool:
         self.replicas = []
         self.intake.notify()
 
-    def run_worker(self) -> AbstractAsyncContextManager[Worker]:
+    @contextlib.asynccontextmanager
+    async def run_worker(self) -> AsyncIterator[Worker]:
         threads = max(1, cpu_budget() // self.max_workers) if self.max_workers > 1 else None
-        return run_worker(self._launch, threads, self._on_progress, self.intake.metrics.server.observe_log_line)
+        on_log_line = self.intake.metrics.server.observe_log_line
+        async with (
+            run_worker(self._launch, threads, self._on_progress, on_log_line) as worker,
+            self.adapters.serving(worker),
+        ):
+            yield worker
 
     def make_batcher(self, ready: Ready) -> Batcher:
         self.ready = self.ready or ready

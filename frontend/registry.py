@@ -20,7 +20,7 @@ class Registry:
         self.services = services
         self._models: list[ServedModel] = []
         self._unlisted: set[ServedModel] = set()  # on their way in or out
-        self._reloading = asyncio.Lock()  # a model takes twice its memory meanwhile, so they take turns
+        self.reloading = asyncio.Lock()  # a model takes twice its memory meanwhile, so they take turns
         self._drains = Chores()
         self._turns: dict[str, Iterator[int]] = {}
 
@@ -46,7 +46,7 @@ class Registry:
 
     async def reload(self, name: str, version: str | None) -> None:
         """Load the model's files anew and switch to them. If that fails, nothing changes."""
-        async with self._reloading:
+        async with self.reloading:
             old = self._lookup(name, version)
             if old is None or old.state == "PENDING":
                 logger.warning("%s", problem := f"Model {name} {'is still loading' if old else 'was removed'}")
@@ -54,7 +54,7 @@ class Registry:
             logger.info("Reloading %s", name)
             self._unlisted.add(new := ServedModel(old.source, self.services))
             try:
-                new.start()
+                new.start(old.adapters)
                 await new.loaded()
                 if old not in self._models:
                     raise Conflict(f"Model {name} was removed")

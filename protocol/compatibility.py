@@ -39,7 +39,6 @@ _REFUSED: dict[str, tuple[set[str], str]] = {
         _NO_QUANTIZING[1],
     ),
     "kv_cache_dtype": ({"", "auto"}, "keys and values are float32, or float16 with option.quantize=int8"),
-    "enable_lora": (_OFF, "LoRA adapters are not supported"),
     "pipeline_parallel_degree": ({"", "1"}, "a model is not split into stages"),
     "tool_call_parser": ({*_OFF, *TOOL_FORMATS}, f"the formats that we parse are {', '.join(TOOL_FORMATS)}"),
     "enable_reasoning": _NO_PARSING,
@@ -62,11 +61,10 @@ _HINTS = {
     "enable_chunked_prefill",
     "enforce_eager",
     "gpu_memory_utilization",
+    "limit_mm_per_prompt",
     "load_format",
     "low_cpu_mem_usage",
     "max_cpu_loras",
-    "max_lora_rank",
-    "max_loras",
     "max_seq_len_to_capture",
     "num_speculative_tokens",
     "paged_attention",
@@ -77,6 +75,7 @@ _HINTS = {
 }
 
 INT8_WITHOUT_ENGINE = "option.quantize=int8 cannot be honoured: it is for text generation in a rolling batch"
+LORA_WITHOUT_ENGINE = "option.enable_lora cannot be honoured: it is for text generation in a rolling batch"
 
 FOREIGN_OPTIONS = {*_REFUSED, *_HINTS, "tensor_parallel_degree", "mpi_mode", "enable_auto_tool_choice"}
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from protocol.errors import InvalidRequest, shorten
 from protocol.grammar import Constraints, Grammar
+from protocol.images import ImageSource
 from protocol.schema import as_list
 from protocol.settings import RequestLimits
 
@@ -96,6 +97,8 @@ class GenerationRequest(BaseModel):
     top_logprobs: TopLogprobs = 0
     filtered_logprobs: bool = False  # of the distribution that was sampled from, not of the raw logits
     score_prompt: bool = False
+    adapter: str | None = None
+    images: list[ImageSource] = []  # one for each of the model's placeholder tokens in the prompt
     keeps_logits: bool = Field(False, exclude=True)  # for a caller in the engine's own process
     tenant: str = Field("", exclude=True)  # it travels as a property, like that of a raw body
 

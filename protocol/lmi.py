@@ -1,13 +1,35 @@
 """LMI's generation parameters. The worker reads them, and the frontend lists them in its OpenAPI document."""
 
+from collections.abc import Container
 from typing import Any
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
 from protocol import generation
+from protocol.errors import InvalidRequest
 from protocol.generation import ModelLimits, Sampling
 
 PARSE_FAILURE = "Input Parsing failed. "  # how the error for any bad body begins
+ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
+
+
+def adapter_in_body(fields: dict[str, Any], registered: Container[str]) -> Any:
+    """`adapters` as it came. `adapter_id` and `model` may name the model itself, so they must be registered."""
+    parameters = fields.get("parameters")
+    others = parameters.get("adapter_id") if isinstance(parameters, dict) else None, fields.get("model")
+    return fields.get("adapters") or next(
+        (name for name in others if isinstance(name, str) and name in registered), None
+    )
+
+
+def adapter_name(given: object) -> str | None:
+    """LMI takes a name, or a list with one for each prompt."""
+    match given:
+        case None | [] | [None]:
+            return None
+        case str(name) | [str(name)]:
+            return name or None
+    raise InvalidRequest("adapters", "must be the name of one adapter")
 
 
 class Parameters(generation.CommonFields):

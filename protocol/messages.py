@@ -20,9 +20,13 @@ TAKES_ENCODINGS = "encodings"
 # What the worker adds, from what it finds in the handler.
 HAS_FORMATTERS = "formatters"
 IS_CONCURRENT = "concurrent"
+TAKES_ADAPTERS = "adapters"
 
 # A property of `Ready`. Later workers get it as their `model_id`, so they need no Hub and load the same revision.
 MODEL_FOLDER = "model_folder"
+
+# In the reply to `register_adapter`: a property that names a folder with a `tokenizer.json`, and a content entry.
+ADAPTER_TOKENIZER, ADAPTER_TEMPLATE = "tokenizer_folder", "chat_template"
 
 ASYNC_FAILURE = "Async Inference Failure"  # a reply's message when an async handler raised
 

@@ -1,10 +1,13 @@
 """What a handler that takes typed requests says of its model, in the output of the warm-up call."""
 
+from typing import Self
+
 from pydantic import Field
 
 from protocol.errors import InvalidRequest
 from protocol.generation import ModelLimits
 from protocol.grammar import Grammar
+from protocol.images import ImageLimits, ImageSource
 from protocol.text.chat import ChatTemplate, Conversation
 
 
@@ -13,6 +16,22 @@ class ModelInfo(ModelLimits):
     chat_template: ChatTemplate = ChatTemplate()
     default_max_tokens: int | None = None  # for a chat
     takes_grammars: bool = False
+    image_placeholder: str | None = None  # what stands for an image in a prompt, if the model takes any
+    image_limits: ImageLimits = ImageLimits()
+
+    def taking_images(self, placeholder: str, limits: ImageLimits) -> Self:
+        template = self.chat_template.model_copy(update={"takes_parts": True})
+        return self.with_template(template).model_copy(
+            update={"image_placeholder": placeholder, "image_limits": limits}
+        )
+
+    def with_template(self, template: ChatTemplate) -> Self:
+        return self.model_copy(update={"chat_template": template})
+
+    def split_images(self, field: str, text: str) -> tuple[str, list[ImageSource]]:
+        """TGI's markup. To a model that takes no images, it is text."""
+        placeholder = self.image_placeholder
+        return self.image_limits.split_markup(field, text, placeholder) if placeholder else (text, [])
 
     def render_chat(self, conversation: Conversation) -> str:
         self.check_chat(conversation)  # first, since copying megabytes into a prompt would hold the GIL
@@ -23,6 +42,9 @@ class ModelInfo(ModelLimits):
             raise InvalidRequest(grammar.field, "this model's handler cannot constrain its output")
 
     def check_chat(self, conversation: Conversation) -> None:
+        if (images := conversation.images) and not self.image_placeholder:
+            raise InvalidRequest(images[0].field, "this model takes no images")
+        self.image_limits.check(images)
         self.check_length("messages", _count_characters(conversation.model_dump(include={"messages", "tools"})))
 
 

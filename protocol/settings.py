@@ -90,6 +90,14 @@ class EncoderOptions(Settings):
     max_client_batch_size: PositiveInt = 32
 
 
+class AdapterOptions(Settings):
+    """Apart for the same reason."""
+
+    enable_lora: Annotated[bool, BeforeValidator(lambda value: False if _lower(value) == "none" else value)] = False
+    max_loras: PositiveInt = 4
+    max_lora_rank: int = Field(16, ge=1, le=4096)
+
+
 class Options(RequestLimits):
     """Keys that begin with `option.`."""
 

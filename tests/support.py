@@ -25,6 +25,7 @@ from protocol.settings import Options
 ROOT = Path(__file__).parent.parent
 HANDLERS = ROOT / "tests" / "handlers"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

@@ -51,7 +51,7 @@ class Checkpoint:
     def eos_ids(self, vocab_size: int) -> list[int]:
         listed = self.generation_config.get("eos_token_id")
         if listed is None:
-            listed = self.config.get("eos_token_id")
+            listed = ((self.config.get("text_config") or {}) | self.config).get("eos_token_id")
         ids = listed if isinstance(listed, list) else [listed]
         return [token for token in ids if token is not None and 0 <= token < vocab_size]
 
@@ -65,18 +65,21 @@ class Checkpoint:
         return {name: tensor for file in sorted(files) for name, tensor in list_tensors(self.folder / file).items()}
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
         return self.read_json_as(dict, name)
 
     def read_json_as(self, kind: type[Container], name: str) -> Container:
-        path = self.folder / name
-        try:
-            value = json.loads(path.read_bytes()) if path.is_file() else kind()
-        except ValueError as error:
-            raise LoadError(f"{path} is not JSON: {error}") from None
-        if not isinstance(value, kind):
-            raise LoadError(f"{path} is not a JSON {'object' if kind is dict else 'array'}")
-        return value
+        return read_json(kind, self.folder / name)
+
+
+def read_json(kind: type[Container], path: Path) -> Container:
+    """Empty if there is no such file."""
+    try:
+        value = json.loads(path.read_bytes()) if path.is_file() else kind()
+    except ValueError as error:
+        raise LoadError(f"{path} is not JSON: {error}") from None
+    if not isinstance(value, kind):
+        raise LoadError(f"{path} is not a JSON {'object' if kind is dict else 'array'}")
+    return value
 
 
 def list_tensors(path: Path) -> dict[str, Tensor]:

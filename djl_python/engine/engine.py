@@ -66,11 +66,12 @@ class Engine:
         shares_prefill: bool = True,
         lora: Lora | None = None,
         pictures: tuple[Picture, ...] = (),
+        eos_ids: frozenset[int] | None = None,
     ) -> list[Sequence]:
         """Without `shares_prefill` the sequences may be given different tokens before the next step."""
         self.limits.check(request)
         sequences = [
-            Sequence(request, index, self.eos_ids, constraint.copy() if constraint else None, lora, pictures)
+            Sequence(request, index, eos_ids or self.eos_ids, constraint.copy() if constraint else None, lora, pictures)
             for index in range(request.sequences)
         ]
         if shares_prefill:

@@ -55,6 +55,8 @@ def read_chat(fields: dict[str, Any], model: ModelInfo | None, tokenizer: Any, c
     """`model` is our engine's. Another backend has only transformers' `tokenizer`."""
     conversation, body = Conversation.read(fields), _Chat.parse(fields)
     grammar = Constraints.parse(fields).to_grammar()
+    if not model and conversation.images:
+        raise InvalidRequest(conversation.images[0].field, "images are not supported by this handler")
     if not model and (grammar or conversation.tools):
         raise InvalidRequest(grammar.field if grammar else "tools", "is not supported by this handler")
     streamed = "sse_chat" if configured_format in ("sse", "sse_chat") else "jsonlines_chat"
@@ -64,6 +66,7 @@ def read_chat(fields: dict[str, Any], model: ModelInfo | None, tokenizer: Any, c
         | {name: fields[name] for name in _SHARED_WITH_CHAT if fields.get(name) is not None},
         server_parameters={"add_special_tokens": False},
         is_chat=True,
+        images=conversation.images,
         tool_use=conversation.plan(model.chat_template.tool_format, grammar) if model else None,
         output_formatter=None if callable(configured_format) else streamed if body.stream else "json_chat",
     )

@@ -23,12 +23,14 @@ class Replier(Protocol):
 class TypedReplier:
     def __init__(self, request: GenerationRequest) -> None:
         self.request = request
+        self._has_images = bool(request.images)
 
     def keep_journal(self, memo: bytes) -> None:
         """The request and its events are all there is."""
 
     def render(self, events: list[TokenEvent]) -> Item:
-        return {"data": "", "events": encode_events(events)}
+        item = {"data": "", "events": encode_events(events)}
+        return item | {"prompt_tokens": self.request.input_tokens} if self._has_images else item
 
 
 class FormattedReplier:
@@ -45,10 +47,12 @@ class FormattedReplier:
         self._is_journaled = True
         if memo:
             self._output.created, packed = msgpack.unpackb(memo)
-            self.request = GenerationRequest.decode(packed).model_copy(update={"tenant": self.request.tenant})
+            unchanging = {"tenant": self.request.tenant, "images": self.request.images}
+            self.request = GenerationRequest.decode(packed).model_copy(update=unchanging)
             self._unfinished = self.request.sequences
         else:
-            self._unsent_memo = {"memo": msgpack.packb((self._output.created, self.request.encode()))}
+            packed = self.request.model_copy(update={"images": []}).encode()
+            self._unsent_memo = {"memo": msgpack.packb((self._output.created, packed))}
 
     def render(self, events: list[TokenEvent]) -> Item:
         # The formatter runs once for each token, so the body cannot depend on how tokens fell into steps.

@@ -5,18 +5,19 @@ import logging
 
 from djl_python.request import Request
 from protocol.errors import InvalidRequest, shorten
-from protocol.generation import GenerationRequest, ModelLimits
+from protocol.generation import GenerationRequest
 from protocol.grammar import Constraints
-from protocol.lmi import Parameters
+from protocol.lmi import Parameters, adapter_name
+from protocol.model_info import ModelInfo
 from protocol.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 
-_KNOWN = {*Parameters.model_fields, "stop", "ignore_eos"}
+_KNOWN = {*Parameters.model_fields, "stop", "ignore_eos", "adapter_id"}
 
 
-def to_generation_request(request: Request, tokenizer: Tokenizer, limits: ModelLimits) -> GenerationRequest:
+def to_generation_request(request: Request, tokenizer: Tokenizer, limits: ModelInfo) -> GenerationRequest:
     """Check the input, and write its parameters back in their checked form, for formatters to read."""
     text_input, tool_use = request.request_input, request.request_input.tool_use
     parameters = Parameters.parse(text_input.parameters | request.parameters)
@@ -31,13 +32,14 @@ def to_generation_request(request: Request, tokenizer: Tokenizer, limits: ModelL
         raise InvalidRequest("n" if parameters.n > 1 else "best_of", "must be 1 in a streamed reply")
     parameters.check_limits(limits, text_input.is_chat)
 
-    if request.adapter:
-        raise InvalidRequest("adapters", f"there is no adapter {shorten(repr(request.adapter))}")
     prompt_field = "messages" if text_input.is_chat else "inputs"
     if not isinstance(request.input_text, str):
         raise InvalidRequest(prompt_field, "Input should be a valid string")
-    limits.check_text(prompt_field, request.input_text)
-    prompt_ids = tokenizer.encode(request.input_text, parameters.add_special_tokens)[-(parameters.truncate or 0) :]
+    text, images = request.input_text, text_input.images
+    if not text_input.is_chat:
+        text, images = limits.split_images(prompt_field, text)
+    limits.check_text(prompt_field, text)
+    prompt_ids = tokenizer.encode(text, parameters.add_special_tokens)[-(parameters.truncate or 0) :]
     return GenerationRequest(
         prompt_ids=prompt_ids,
         max_new_tokens=min(parameters.max_new_tokens, limits.room_after(prompt_field, prompt_ids)),
@@ -52,6 +54,8 @@ def to_generation_request(request: Request, tokenizer: Tokenizer, limits: ModelL
         grammar=tool_use.grammar if tool_use else parameters.to_grammar(),
         top_logprobs=parameters.top_n_tokens,
         score_prompt=parameters.decoder_input_details,
+        adapter=adapter_name(request.adapter),
+        images=images,
         tenant=text_input.tenant,
     )
 

@@ -14,7 +14,7 @@ from typing import Any
 from djl_python.errors import explain
 from djl_python.huggingface import HuggingFaceService
 from djl_python.inputs import Input
-from djl_python.lmi.positions import Parsed
+from djl_python.lmi.preparation import Parsed
 from djl_python.outputs import Output
 from djl_python.rolling_batch.rolling_batch import Item, failed_item, unfinished
 
@@ -70,6 +70,8 @@ class _Stepper:
 
 service = HuggingFaceService()
 _stepper = _Stepper(service)
+register_adapter, update_adapter = service.register_adapter, service.update_adapter
+unregister_adapter = service.unregister_adapter
 
 
 async def handle(inputs: Input) -> Any:

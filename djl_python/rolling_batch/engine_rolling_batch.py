@@ -6,20 +6,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from djl_python.engine.checkpoint import Checkpoint
 from djl_python.hub import locate_model
 from djl_python.inputs import Input
-from djl_python.lmi.positions import Parsed, Positions
+from djl_python.lmi.positions import Positions
+from djl_python.lmi.preparation import Parsed, Preparer
 from djl_python.lmi.replies import FormattedReplier, Replier, TypedReplier
 from djl_python.lmi.schema import to_generation_request
 from djl_python.outputs import Output
 from djl_python.properties_manager.properties import Properties
 from djl_python.request import Request
 from djl_python.rolling_batch.rolling_batch import Item, RollingBatch, unfinished
+from djl_python.text.adapters import Adapters
 from djl_python.text.loading import load_generator
 from djl_python.utils import add_items
+from djl_python.vision.loading import load_viewer
 from protocol import batch
 from protocol.generation import GenerationRequest
+from protocol.images import ImageLimits
 from protocol.journal import decode_journals
+from protocol.lmi import adapter_name
+from protocol.model_info import ModelInfo
+from protocol.settings import AdapterOptions
 
 
 class EngineRollingBatch(RollingBatch):
@@ -28,8 +36,13 @@ class EngineRollingBatch(RollingBatch):
     def __init__(self, model_id_or_path: str, properties: dict[str, Any], **kwargs: Any) -> None:
         super().__init__(Properties.parse(properties | {"model_id": str(model_id_or_path)}, "option."))
         self.folder = locate_model(Path(self.configs.model_dir or "."), self.configs)
+        for_adapters, for_images = AdapterOptions.parse(properties, "option."), ImageLimits.parse(properties, "option.")
         self.generator, self.info = load_generator(self.folder, self.configs)
-        self.positions = Positions(self.generator, self.configs)
+        if viewer := load_viewer(Checkpoint(self.folder), for_images, self.generator.engine.team.active):
+            self.info = self.info.taking_images(viewer.placeholder, for_images)
+        self.adapters = Adapters(self.generator, self.info.chat_template, self.configs, for_adapters)
+        self._preparer = Preparer(self.generator, self.adapters, viewer, self.configs)
+        self.positions = Positions(self.generator, self._preparer)
         self._reported: dict[str, int] = {}
 
     def step(self, inputs: Input, parse: Callable[[Input], Request | Item]) -> Output:
@@ -60,14 +73,29 @@ class EngineRollingBatch(RollingBatch):
         return items
 
     def preprocess_requests(self, requests: list[Request]) -> list[Parsed]:
-        return [self.positions.parsers.submit(partial(self._prepare, request)) for request in requests]
+        return [self._preparer.parsers.submit(partial(self._prepare, request)) for request in requests]
 
     def parse_later(self, parse: Callable[[Input], Request | Item], item: Input) -> Parsed:
-        return self.positions.parsers.submit(lambda: self._prepare(parse(item)))
+        return self._preparer.parsers.submit(lambda: self._prepare(parse(item)))
 
     def reset(self) -> None:
         super().reset()
         self.positions.reset()
+
+    def add_lora(self, lora_name: str, lora_path: str, long_lora_max_len: int | None = None) -> Any:
+        self.adapters.register(lora_name, Path(lora_path))
+        return True
+
+    def remove_lora(self, lora_name: str) -> Any:
+        self.adapters.unregister(lora_name)
+        return True
+
+    def pin_lora(self, lora_name: str) -> Any:
+        self.adapters.register(lora_name, self.adapters.find(lora_name).folder, pins=True)
+        return True
+
+    def info_for(self, adapter_name: str | None) -> ModelInfo:
+        return self.info.with_template(self.adapters.find(adapter_name).chat_template) if adapter_name else self.info
 
     def get_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -86,7 +114,11 @@ class EngineRollingBatch(RollingBatch):
             return request
         if self.configs.stop_sequence and not {"stop", "stop_sequences"} & request.parameters.keys():
             request.parameters["stop_sequences"] = self.configs.stop_sequence
-        return FormattedReplier(to_generation_request(request, self.generator.tokenizer, self.info), request)
+        if self.configs.enable_lora:  # where there are adapters, a misspelt one must not pass for the model
+            request.adapter = request.adapter or request.parameters.get("adapter_id")
+        adapter = self.adapters.find(name) if (name := adapter_name(request.adapter)) else None
+        voice = self.adapters.voice_of(adapter) if adapter and adapter.has_own_tokenizer else self.generator.voice
+        return FormattedReplier(to_generation_request(request, voice.tokenizer, self.info), request)
 
     def _with_statistics(self, output: Output) -> Output:
         scheduler, speculator = self.generator.engine.scheduler, self.generator.engine.speculator

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 from djl_python.engine.engine import Engine, Result
 from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.lora import Lora
 from djl_python.engine.sampler import Pick
-from djl_python.engine.sequence import Constraint, Sequence
+from djl_python.engine.sequence import Constraint, Picture, Sequence
 from djl_python.progress import report_progress
 from djl_python.text.grammars import Grammars
 from djl_python.text.transcript import Transcript
@@ -13,11 +14,22 @@ from protocol.generation import GenerationRequest, TokenEvent
 from protocol.text.tokenizer import Tokenizer
 
 
+@dataclass(frozen=True, eq=False)
+class Voice:
+    """How the model speaks: as it was saved, or through an adapter."""
+
+    tokenizer: Tokenizer
+    grammars: Grammars
+    eos_ids: frozenset[int]
+    lora: Lora | None = None
+
+
 @dataclass(eq=False)
 class Generation:
     """A request being served."""
 
     unfinished: dict[Sequence, Transcript]
+    voice: Voice
     events: list[TokenEvent] = field(default_factory=list)
     logits: list[Floats] = field(default_factory=list)  # of each pick, if the request keeps them
     error: str | None = None
@@ -35,15 +47,21 @@ class Generator:
     def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
         self.engine = engine
         self.tokenizer = tokenizer
-        self.grammars = Grammars(tokenizer, engine.limits.vocab_size, engine.eos_ids)
+        self.voice = Voice(tokenizer, Grammars(tokenizer, engine.limits.vocab_size, engine.eos_ids), engine.eos_ids)
         self._owners: dict[Sequence, Generation] = {}
 
     def start(
-        self, request: GenerationRequest, constraint: Constraint | None, delivered: list[TokenEvent]
+        self,
+        request: GenerationRequest,
+        constraint: Constraint | None,
+        delivered: list[TokenEvent],
+        voice: Voice | None = None,
+        pictures: tuple[Picture, ...] = (),
     ) -> Generation:
         """`delivered` are the events that another worker has already sent."""
-        sequences = self.engine.add(request, constraint, shares_prefill=all(event.in_prompt for event in delivered))
-        generation = Generation({each: Transcript(self.tokenizer, request, each.index) for each in sequences})
+        voice, shares_prefill = voice or self.voice, all(event.in_prompt for event in delivered)
+        sequences = self.engine.add(request, constraint, shares_prefill, voice.lora, pictures, voice.eos_ids)
+        generation = Generation({each: Transcript(voice.tokenizer, request, each.index) for each in sequences}, voice)
         self._owners |= dict.fromkeys(sequences, generation)
         if request.score_prompt:
             generation.events.append(generation.unfinished[sequences[0]].prompt_event(request.prompt_ids[0]))

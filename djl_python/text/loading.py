@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from djl_python.engine.checkpoint import Checkpoint
+from djl_python.engine.checkpoint import Checkpoint, read_json
 from djl_python.engine.loading import load_engine
 from djl_python.progress import report_progress
 from djl_python.text.generator import Generator
@@ -24,7 +24,7 @@ def load_generator(folder: Path, options: Options) -> tuple[Generator, ModelInfo
         "sampling_defaults": _sampling_defaults(checkpoint),
         "default_max_tokens": checkpoint.generation_config.get("max_new_tokens"),
         "takes_grammars": True,
-        "chat_template": _chat_template(checkpoint, options),
+        "chat_template": read_chat_template(folder, options),
     }
     tokenizer = load_tokenizer(checkpoint.folder, options.trust_remote_code)
     engine = load_engine(checkpoint, options, report_progress)
@@ -46,10 +46,11 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
         raise LoadError(f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
 
 
-def _chat_template(checkpoint: Checkpoint, options: Options) -> ChatTemplate:
-    stored = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
+def read_chat_template(folder: Path, options: Options) -> ChatTemplate:
+    files = "special_tokens_map.json", "tokenizer_config.json", "chat_template.json"  # the last is a processor's
+    stored = {key: value for name in files for key, value in read_json(dict, folder / name).items()}
     tokens = {name: token.get("content") if isinstance(token, dict) else token for name, token in stored.items()}
-    source, file = stored.get("chat_template"), checkpoint.folder / "chat_template.jinja"
+    source, file = stored.get("chat_template"), folder / "chat_template.jinja"
     if isinstance(source, list):
         source = next((each["template"] for each in source if each["name"] == "default"), None)
     if options.chat_template and "{" in options.chat_template:

@@ -15,7 +15,7 @@ from djl_python.inputs import Input
 from djl_python.worker.import_path import add_model_folder
 from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, RETIRED_HANDLERS
 from protocol.errors import LoadError
-from protocol.messages import HAS_FORMATTERS, IS_CONCURRENT
+from protocol.messages import HAS_FORMATTERS, IS_CONCURRENT, TAKES_ADAPTERS
 from protocol.settings import Options
 
 logger = logging.getLogger(__name__)
@@ -50,6 +50,7 @@ class Handler:
     def capabilities(self) -> list[str]:
         """Read after the warm-up call, which may have changed what the module declares."""
         found = [IS_CONCURRENT] * self.is_async + [HAS_FORMATTERS] * bool(self.formatters)
+        found += [TAKES_ADAPTERS] * hasattr(self.module, "register_adapter")
         return sorted([*getattr(self.module, "ROLLSERVE_CAPABILITIES", ()), *found])
 
 

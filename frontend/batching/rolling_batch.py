@@ -183,6 +183,7 @@ class RollingBatch(Batcher):
             job.journal.events += item.events
             job.journal.memo = item.memo or job.journal.memo
             job.record.note_progress()
+        job.input_tokens = item.prompt_tokens or job.input_tokens
         job.count_tokens(item.tokens)
         self.intake.tokens += item.tokens
         job.write(item.events if job.is_typed else item.data)

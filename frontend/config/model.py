@@ -15,6 +15,7 @@ from frontend.job import MAX_UNREAD_BYTES, PAUSE_AT_UNREAD_BYTES
 from frontend.loading.artifacts import hub_id
 from protocol.compatibility import FOREIGN_OPTIONS, Finding
 from protocol.errors import LoadError
+from protocol.images import ImageLimits
 from protocol.properties import (
     OPTION,
     Entries,
@@ -24,7 +25,7 @@ from protocol.properties import (
     with_prefix,
     without_prefix,
 )
-from protocol.settings import Options, Seconds, Settings
+from protocol.settings import AdapterOptions, Options, Seconds, Settings
 
 MAX_WORKERS = 256
 MODEL_ID = "option.model_id"
@@ -127,7 +128,9 @@ def _explain_model_id(entries: Entries, source: ModelSource) -> Iterator[Finding
 
 
 def _near_misses(entries: Entries) -> Iterator[Finding]:
-    options = [key for keys in Options.spellings().values() for key in keys]
+    options = [
+        key for kind in (Options, AdapterOptions, ImageLimits) for keys in kind.spellings().values() for key in keys
+    ]
     known = {OPTION + key for key in (*options, *FOREIGN_OPTIONS, "s3url", "batch_size", "env", "enable_venv")}
     known |= {key for keys in ModelSettings.spellings().values() for key in keys}
     by_stem = {_stem(key): key for key in sorted(known, key=lambda key: not key.startswith(OPTION))}

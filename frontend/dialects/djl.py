@@ -145,7 +145,9 @@ async def _screen(request: Request, body: bytes, model: ModelInfo) -> None:
             case {"messages": _}:
                 model.check_chat(await work_on_body(request, lambda: Conversation.read(fields)))
             case {"inputs": str(prompt)}:
-                model.check_text("inputs", prompt)
+                model.check_text(
+                    "inputs", (await work_on_body(request, lambda: model.split_images("inputs", prompt)))[0]
+                )
     except InvalidRequest as error:
         raise ItemFailed(f"{PARSE_FAILURE}{error}") from None
 

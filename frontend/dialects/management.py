@@ -15,7 +15,7 @@ from frontend.config.model import ModelSource, WorkerCount
 from frontend.config.startup import default_name
 from frontend.dialects.djl import DJL
 from frontend.dialects.management_access import check_access, check_model_url
-from frontend.failures import BadRequest, Failure, ModelNotFound
+from frontend.failures import Failure, ModelNotFound
 from frontend.model import ServedModel
 from frontend.operation import Operation
 from frontend.site import site_of
@@ -30,12 +30,19 @@ _PAGE_SIZE = 100
 _MAX_BODY = 2**16
 _KEYS = {"min_worker": "minWorkers", "max_worker": "maxWorkers"}
 
+Served = Callable[[Request, dict[str, Any]], Awaitable[Response]]
 Label = Annotated[str, Field(max_length=256, pattern=r"^[\w.-]+$")]
 
 
 class Page(Schema):
     limit: PositiveInt = _PAGE_SIZE
     next_page_token: NonNegativeInt = 0
+
+    def cut(self, name: str, entries: list[dict[str, Any]]) -> dict[str, Any]:
+        end = self.next_page_token + min(self.limit, _PAGE_SIZE)
+        return _present(nextPageToken=str(end) if end < len(entries) else None) | {
+            name: entries[self.next_page_token : end]
+        }
 
 
 class Scaling(Schema):
@@ -56,13 +63,11 @@ class Registration(Scaling):
 
 
 async def list_models(request: Request, fields: dict[str, Any]) -> Response:
-    page, models = Page.parse(fields), list(site_of(request).registry)
-    end = page.next_page_token + min(page.limit, _PAGE_SIZE)
     listed = [
         _present(modelName=model.name, version=model.source.version, modelUrl=model.source.url, status=model.state)
-        for model in models[page.next_page_token : end]
+        for model in site_of(request).registry
     ]
-    return JSONResponse(_present(nextPageToken=str(end) if end < len(models) else None, models=listed))
+    return JSONResponse(Page.parse(fields).cut("models", listed))
 
 
 async def register(request: Request, fields: dict[str, Any]) -> Response:
@@ -74,13 +79,13 @@ async def register(request: Request, fields: dict[str, Any]) -> Response:
     model = registry.add(ModelSource(body.url, name, body.model_version, overrides, is_startup=False))
     model.start().add_done_callback(_log_failure)
     if not body.synchronous:
-        return _status(f'Model "{name}" registration scheduled.', 202)
+        return status(f'Model "{name}" registration scheduled.', 202)
     try:
         await model.loaded()
     except Exception:
         await registry.remove(model)
         raise
-    return _status(f'Model "{name}" registered.')
+    return status(f'Model "{name}" registered.')
 
 
 async def describe(request: Request, fields: dict[str, Any]) -> Response:
@@ -101,7 +106,7 @@ async def scale(request: Request, fields: dict[str, Any]) -> Response:
         await pool.scale(minimum, maximum)
         kept = _as_entries({"min_worker": minimum, "max_worker": maximum}, "a scaling request")  # through reloads
         model.source = dataclasses.replace(model.source, overrides=model.source.overrides | kept)
-    return _status(
+    return status(
         f'Model "{models[0].name}" worker scaled. New Worker configuration min workers:{minimum} max workers:{maximum}'
     )
 
@@ -110,23 +115,19 @@ async def reload(request: Request, fields: dict[str, Any]) -> Response:
     models = _addressed(request)
     for model in models:
         await site_of(request).registry.reload(model.name, model.source.version)
-    return _status(f'Model "{models[0].name}" reloaded.')
+    return status(f'Model "{models[0].name}" reloaded.')
 
 
 async def unregister(request: Request, fields: dict[str, Any]) -> Response:
     models = _addressed(request)
     await asyncio.gather(*map(site_of(request).registry.remove, models))
-    return _status(f'Model or workflow "{models[0].name}" unregistered')
+    return status(f'Model or workflow "{models[0].name}" unregistered')
 
 
-async def refuse_adapters(request: Request, fields: dict[str, Any]) -> Response:
-    raise BadRequest("LoRA adapters are not supported")
-
-
-def _route(
+def route(
     methods: str,
     path: str,
-    handle: Callable[[Request, dict[str, Any]], Awaitable[Response]],
+    handle: Served,
     summary: str,
     schema: type[Schema] | None = None,
 ) -> Operation:
@@ -152,20 +153,16 @@ def _route(
 
 
 ROUTES = [
-    _route("GET", "/models", list_models, "List the models", Page),
-    _route("POST", "/models", register, "Register a model", Registration),
+    route("GET", "/models", list_models, "List the models", Page),
+    route("POST", "/models", register, "Register a model", Registration),
     *(
-        _route("GET POST DELETE", path, refuse_adapters, "Refused: LoRA adapters are not supported")
-        for path in ("/adapters{rest:path}", "/models/{name}/adapters{rest:path}")
-    ),
-    *(
-        route
+        operation
         for path in ("/models/{name}", "/models/{name}/{version}")
-        for route in (
-            _route("GET", path, describe, "Describe a model and its workers"),
-            _route("PUT", path, scale, "Scale a model", Scaling),
-            _route("DELETE", path, unregister, "Unregister a model"),
-            _route("POST", f"{path}/reload", reload, "Load a model's files anew, with no downtime"),
+        for operation in (
+            route("GET", path, describe, "Describe a model and its workers"),
+            route("PUT", path, scale, "Scale a model", Scaling),
+            route("DELETE", path, unregister, "Unregister a model"),
+            route("POST", f"{path}/reload", reload, "Load a model's files anew, with no downtime"),
         )
     ),
 ]
@@ -209,7 +206,7 @@ def _present(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _status(text: str, code: int = 200) -> Response:
+def status(text: str, code: int = 200) -> Response:
     return JSONResponse({"status": text}, code)
 
 

@@ -37,4 +37,4 @@ def check_model_url(request: Request, url: str) -> None:
     allowed = [site.registry.services.config.path(name.strip()).resolve() for name in names if name.strip()]
     path = local_path(url)
     if not (path and any(path.is_relative_to(folder) for folder in allowed)):
-        raise Forbidden("On this listener, models load only from model_store and allowed_model_dirs")
+        raise Forbidden("On this listener, models and adapters load only from model_store and allowed_model_dirs")

@@ -18,8 +18,9 @@ from frontend.operation import Endpoint
 from frontend.site import site_of
 from frontend.wakeup import Wakeup
 from protocol.encoding import EncodingRequest
-from protocol.errors import InvalidRequest
+from protocol.errors import InvalidRequest, shorten
 from protocol.generation import GenerationRequest
+from protocol.lmi import ADAPTER_HEADER, adapter_in_body, adapter_name
 from protocol.messages import Content
 from protocol.schema import Schema
 
@@ -43,12 +44,32 @@ class Call:
     request: Request
     model: ServedModel
     fields: dict[str, Any]
+    adapter: str | None = None
+    adapted: TextModel | None = None  # the model with that adapter's tokenizer and chat template
 
     @property
     def generator(self) -> TextModel:
         if not self.model.text:
             raise self._wrong_kind(["generator"])
-        return self.model.text
+        return self.adapted or self.model.text
+
+    @property
+    def model_name(self) -> str:
+        return self.adapter or self.model.aliases[0]
+
+    async def choose_adapter(self, content: Content) -> None:
+        """By the same rules as the built-in handler, on a raw body."""
+        adapters, in_query = self.model.ready_pool().adapters, dict(content).get("adapter", b"")
+        for field, given in (
+            (ADAPTER_HEADER, self.request.headers.get(ADAPTER_HEADER)),
+            ("adapter", in_query.decode(errors="replace")),
+            ("adapters", adapter_in_body(self.fields, adapters)),
+        ):
+            if name := adapter_name(given):
+                if not (adapter := adapters.get(name)):
+                    raise InvalidRequest(field, f"there is no adapter {shorten(repr(name))}")
+                self.adapter, self.adapted = name, await self.generator.through(adapter)
+                return
 
     def encoder(self, *kinds: Kind) -> EncoderModel:
         if not self.model.encoder or (kinds and self.model.kind not in kinds):
@@ -61,6 +82,7 @@ class Call:
     def submit(self, requests: Sequence[GenerationRequest | EncodingRequest], is_patient: bool = False) -> list[Job]:
         changed, properties, jobs = Wakeup(), djl.own_properties(self.request), []
         for typed in requests:
+            typed = typed.model_copy(update={"adapter": self.adapter}) if self.adapter else typed
             jobs.append(job := Job(properties, [("data", typed.encode())], True, changed))
             job.input_tokens, job.is_patient = typed.input_tokens, is_patient
         self.model.submit(*jobs, has_reserved=True)
@@ -92,7 +114,10 @@ def typed_endpoint(
         if fault:
             raise BadRequest(fault)
         with model.reserving():
-            return await serve(Call(request, model, fields))
+            call = Call(request, model, fields)
+            if model.text:
+                await call.choose_adapter(content)
+            return await serve(call)
 
     return endpoint
 
@@ -106,6 +131,8 @@ def find_model(request: Request, content: Content, fields: dict[str, Any], kinds
     try:
         return registry.find(name, None, kinds)
     except ModelNotFound:
+        if owners := [model for model in registry if model.pool and name in model.pool.adapters]:
+            return owners[0]
         # DJL never looks at `model`, so any name reaches a lone handler that gets raw bodies.
         with contextlib.suppress(BadRequest):
             only = registry.find(None, None, kinds if name in _PLACEHOLDER_NAMES else ())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import queue
 import threading
@@ -27,6 +28,7 @@ class TokenizerPool:
     def __init__(self, definition: bytes, max_input_len: int, options: Options) -> None:
         self.pool_size = options.tokenizer_pool_size or cpu_budget()
         self._max_input_len = max_input_len
+        self._adapter: Adapter | None = None  # for calls that name none
         self._tokenizers = TokenizerSet(definition, options.max_rolling_batch_size)
         self.special_ids = self._tokenizers.base.special_ids
         self._members = _make_members(self._tokenizers, self.pool_size, options)
@@ -62,6 +64,12 @@ class TokenizerPool:
     async def get_lora_tokenizer_async(self, adapter: Adapter | None = None) -> Tokenizer:
         return await asyncio.to_thread(self.get_lora_tokenizer, adapter)
 
+    async def bound_to(self, adapter: Adapter) -> "TokenizerPool":
+        """The same members, with the adapter's tokenizer for every call."""
+        bound = copy.copy(self)
+        bound._adapter, bound.special_ids = adapter, (await self.get_lora_tokenizer_async(adapter)).special_ids
+        return bound
+
     def encode(
         self, prompt: str, add_special_tokens: bool = True, adapter: Adapter | None = None, field: str | None = None
     ) -> list[int]:
@@ -78,7 +86,12 @@ class TokenizerPool:
 
     async def run(self, characters: int | None, work: Work[Result], adapter: Adapter | None = None) -> Result:
         """`characters` is how much text the work covers, or None if that says nothing of its time."""
-        if self._inline and not adapter and characters is not None and characters <= _INLINE_CHARACTERS:
+        if (
+            self._inline
+            and not (adapter or self._adapter)
+            and characters is not None
+            and characters <= _INLINE_CHARACTERS
+        ):
             with contextlib.suppress(MemberLost):
                 return self._inline.call(work, None)
         return await asyncio.wrap_future(self._submit(work, adapter))
@@ -94,7 +107,7 @@ class TokenizerPool:
 
     def _submit(self, work: Work[Result], adapter: Adapter | None = None) -> Future[Result]:
         try:
-            return self._threads.submit(self._call_idle_member, work, adapter)
+            return self._threads.submit(self._call_idle_member, work, adapter or self._adapter)
         except RuntimeError:
             raise Unavailable("The model was stopped") from None
 

@@ -12,6 +12,7 @@ class Adapter(NamedTuple):
     name: str
     folder: Path
     max_input_len: int | None = None
+    version: int = 0  # a folder is read again when this changes
 
 
 class TokenizerSet:

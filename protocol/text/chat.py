@@ -10,9 +10,10 @@ from typing import Any, Literal, NoReturn, Self
 import jinja2
 import jinja2.ext
 import jinja2.sandbox
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_serializer, field_validator, model_validator
 
 from protocol.errors import InvalidRequest, shorten
+from protocol.images import ImageSource
 from protocol.schema import Schema, parse_json
 from protocol.settings import JsonLimits
 from protocol.text.tool_calls import TOOL_FORMATS
@@ -24,11 +25,14 @@ _ARGUMENT_LIMITS = JsonLimits(max_json_values=2**16)
 _UNFINISHED = "ROLLSERVE_CONTINUES_HERE"
 
 
+Parts = list[dict[str, str]]  # as templates know them, and an image also has its `url`
+
+
 class Message(Schema):
     model_config = ConfigDict(extra="allow")  # templates read `name`, `tool_calls` and more
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: str | Parts = ""
 
     @model_validator(mode="after")
     def _parse_arguments(self) -> Self:
@@ -43,12 +47,33 @@ class Message(Schema):
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, Any]])
     @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
+    def _read_parts(cls, content: Any, info: ValidationInfo) -> Any:
+        """Parts that are all text become one string."""
+        if isinstance(content, str):
             return content
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("only parts of type text are supported")
-        return "\n".join(part["text"] for part in content)
+        if not isinstance(content, list):
+            raise ValueError("must be a string or a list of parts")
+        parts = list(map(_read_part, content))
+        if all(part["type"] == "text" for part in parts):
+            return "\n".join(part["text"] for part in parts)
+        if info.data.get("role") != "user":
+            raise ValueError("only a message of the user can hold an image")
+        return parts
+
+    @field_serializer("content")
+    def _leave_urls_out(self, content: str | Parts) -> str | Parts:
+        return (
+            content if isinstance(content, str) else [{"type": "image"} if "url" in part else part for part in content]
+        )
+
+
+def _read_part(part: object) -> dict[str, str]:
+    match part:
+        case {"text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+            return {"type": "image", "url": url}
+    raise ValueError("each part must be of type text with a text, or of type image_url with an image_url.url")
 
 
 class Conversation(ToolOffer):
@@ -68,6 +93,15 @@ class Conversation(ToolOffer):
             raise InvalidRequest("continue_final_message", "cannot be combined with add_generation_prompt")
         return conversation
 
+    @property
+    def images(self) -> list[ImageSource]:
+        return [
+            ImageSource(f"messages.{index}.content.{place}", part["url"])
+            for index, message in enumerate(self.messages)
+            for place, part in enumerate(message.content if isinstance(message.content, list) else ())
+            if "url" in part
+        ]
+
     def as_dicts(self) -> list[dict[str, Any]]:
         """Templates know no `developer`, which is OpenAI's newer name for `system`."""
         return [each.model_dump() | {"role": each.role.replace("developer", "system")} for each in self.messages]
@@ -79,6 +113,7 @@ class ChatTemplate(BaseModel):
     source: str | None = None
     special_tokens: dict[str, str] = {}  # as in {"bos_token": "<s>"}
     tool_call_parser: str | None = None  # the operator's choice
+    takes_parts: bool = False  # a vision-language model's expects each content as a list
 
     @cached_property
     def knows_tools(self) -> bool:
@@ -108,11 +143,19 @@ class ChatTemplate(BaseModel):
         if tools and not self.knows_tools:
             messages = spell_out(messages, tools)
         if conversation.continue_final_message:
-            messages[-1]["content"] += _UNFINISHED
+            messages[-1]["content"] += (
+                _as_parts(_UNFINISHED) if isinstance(messages[-1]["content"], list) else _UNFINISHED
+            )
+        if self.takes_parts:
+            messages = [message | {"content": _as_parts(message["content"])} for message in messages]
         prompts = conversation.add_generation_prompt and not conversation.continue_final_message
         # Some templates ask whether `tools` is none, which an undefined name is not.
         offered = tools or conversation.chat_template_kwargs.get("tools")
         return {"messages": messages, "add_generation_prompt": prompts, "tools": offered}
+
+
+def _as_parts(content: str | Parts) -> Parts:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 @lru_cache(maxsize=32)

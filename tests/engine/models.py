@@ -33,12 +33,20 @@ def save_tiny_model(folder, model_type, dtype=torch.bfloat16, max_shard_size="1G
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(model_type, **sizes | config)
     )
-    # Large random values everywhere, so that a dropped bias, norm or position shows in the logits.
+    randomize(model).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder
+
+
+def randomize(model):
+    """Large values everywhere, so that a dropped bias, norm or position shows in the logits."""
     for name, parameter in model.named_parameters():
         is_scale = parameter.ndim == 1 and name.endswith("weight")
         torch.nn.init.normal_(parameter, mean=float(is_scale), std=0.2)
-    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
-    return folder
+    return model
+
+
+def load_reference(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def rope(kind, **parameters):

@@ -6,7 +6,6 @@ import time
 
 import pytest
 import torch
-import transformers
 
 from protocol.errors import LoadError
 from protocol.generation import GenerationRequest
@@ -15,6 +14,7 @@ from tests.engine.models import (
     assert_equals_generate,
     generate,
     greedy,
+    load_reference,
     open_engine,
     random_prompts,
     rope,
@@ -78,17 +78,13 @@ def watch_passes(engine):
     return shapes
 
 
-def reference(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_a_batch_gives_what_generate_gives_each_alone(tmp_path, name):
     requests = random_prompts(5, new_tokens=20)
     with open_on_transformers(save(tmp_path, name)) as engine:
         assert engine.runner.name == MODELS[name][0]
         passes = watch_passes(engine)
-        assert_equals_generate(reference(tmp_path), requests, generate(engine, requests))
+        assert_equals_generate(load_reference(tmp_path), requests, generate(engine, requests))
     if name != "phi3-longrope":
         assert len(passes) < sum(request.max_new_tokens for request in requests) / 2
 
@@ -99,7 +95,7 @@ def test_distilgpt2(gpt2_folder):
     requests = greedy(map(tokenizer.encode, texts), 20)
     with open_engine(gpt2_folder, max_rolling_batch_prefill_tokens=100) as engine:
         assert engine.runner.name == PACKED
-        assert_equals_generate(reference(gpt2_folder), requests, generate(engine, requests))
+        assert_equals_generate(load_reference(gpt2_folder), requests, generate(engine, requests))
 
 
 @pytest.mark.parametrize(("name", "runner"), [("gemma2-capped", "packed"), ("gemma3", "own_cache"), ("mamba", "auto")])
@@ -114,14 +110,14 @@ def test_sequences_that_pause_fork_and_are_preempted(tmp_path, name, runner):
                 picks[result.sequence].append(result.pick)
         assert engine.scheduler.preemptions
     for index in range(2):
-        assert_equals_generate(reference(tmp_path), requests, list(picks.values())[index::2])
+        assert_equals_generate(load_reference(tmp_path), requests, list(picks.values())[index::2])
 
 
 def test_a_packed_model_reuses_a_prefix(tmp_path):
     first, second = requests = greedy([[*range(100), 7], [*range(100), 8]], 5)
     with open_on_transformers(save(tmp_path, "gpt2"), max_speculative_tokens=0) as engine:
         answers, passes = generate(engine, [first]), watch_passes(engine)
-        assert_equals_generate(reference(tmp_path), requests, answers + generate(engine, [second]))
+        assert_equals_generate(load_reference(tmp_path), requests, answers + generate(engine, [second]))
     assert passes[0] == (1, 101 - 96)
 
 
@@ -151,7 +147,7 @@ def test_longrope_is_packed_only_within_its_original_context(tmp_path, context, 
     requests = greedy([list(range(context - 20)), [4]], 20)
     with open_on_transformers(save(tmp_path, "phi3-longrope"), max_model_len=context) as engine:
         assert engine.runner.name == runner
-        assert_equals_generate(reference(tmp_path), requests, generate(engine, requests), use_cache=False)
+        assert_equals_generate(load_reference(tmp_path), requests, generate(engine, requests), use_cache=False)
 
 
 def test_the_log_gives_the_reason_and_an_option_cannot_force_a_wrong_runner(tmp_path, caplog):
@@ -176,7 +172,9 @@ def test_a_replaced_layer_still_has_its_weight(tmp_path, dtype):
     _, model_type, config = MODELS["gpt2"]
     with open_engine(save_tiny_model(tmp_path, model_type, dtype, **config)) as engine:
         for name in ("lm_head", "transformer.h.0.mlp.c_fc"):
-            ours, theirs = (model.get_submodule(name) for model in (engine.runner.model.module, reference(tmp_path)))
+            ours, theirs = (
+                model.get_submodule(name) for model in (engine.runner.model.module, load_reference(tmp_path))
+            )
             assert type(ours) is not type(theirs)
             assert ours.weight.equal(theirs.weight)
 

@@ -17,6 +17,8 @@ from djl_python.engine.kernels.quantization import Codes
 from djl_python.engine.kernels.team import Member, join, phase
 from djl_python.engine.kernels.vectors import broadcast, fma, lane_sum, load, store
 
+EMBEDDED = -1  # as a token: the caller has written its embedding to `hidden`
+
 # Each layer has these sites for adapters, in this order.
 SITES = QKV, ATTENTION_OUT, GATE_UP, DOWN = range(4)
 _SITE_COUNT = len(SITES)
@@ -82,7 +84,9 @@ def _normalize(member: Member, hidden: Floats, weight: Floats, epsilon: float, n
 def _embed(member: Member, model: Model, batch: Batch, state: Activations) -> None:
     half = len(model.rotary_frequencies)
     for row in phase(member, len(batch.tokens)):
-        read_column(model.embedding, batch.tokens[row], state.codes, state.spare[member.rank, 0], state.hidden[row])
+        token = batch.tokens[row]
+        if token != EMBEDDED:
+            read_column(model.embedding, token, state.codes, state.spare[member.rank, 0], state.hidden[row])
         for index in range(half):
             # The angle is rounded to float32, as it was in training.
             angle = np.float64(np.float32(batch.positions[row]) * model.rotary_frequencies[index])

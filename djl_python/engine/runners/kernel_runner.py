@@ -14,7 +14,8 @@ from djl_python.engine.kernels.tiles import GROUP, GROUP_BYTES
 from djl_python.engine.lora import Shape
 from djl_python.engine.runners.llama_family import Architecture, read_architecture
 from djl_python.engine.runners.packing import pack_model
-from djl_python.engine.runners.step_layout import AdapterSites, lay_out
+from djl_python.engine.runners.step_layout import AdapterSites, lay_out, picture_rows
+from djl_python.engine.runners.vision_language import find_decoder
 from djl_python.engine.sequence import Chunk, Sequence
 
 
@@ -31,8 +32,9 @@ class KernelRunner:
         report: Callable[[str], None],
         quantizes: bool = False,
     ) -> None:
-        self._shape = shape = read_architecture(checkpoint.config)
-        self._model = pack_model(checkpoint.tensors, shape, quantizes, report)
+        stored = find_decoder(checkpoint)
+        self._shape = shape = read_architecture(stored.config)
+        self._model = pack_model(stored.tensors, shape, quantizes, report)
         self._team = team
         self._quantizes = quantizes
         self.vocab_size = shape.vocab_size
@@ -58,7 +60,7 @@ class KernelRunner:
         )
         self._group = shape.query_heads // shape.kv_heads
         self._scratch = attention.allocate_scratch(team.size, self._group, shape.head_size)
-        self._sites = AdapterSites(_adapter_sites(shape), team.size)
+        self._sites = AdapterSites(_adapter_sites(shape, stored.module), team.size)
         self.adaptable = self._sites.shapes
 
     @property
@@ -76,15 +78,18 @@ class KernelRunner:
         self._pages.copy_unshared(leader.blocks, follower.blocks, leader.computed)
 
     def forward(self, chunks: list[Chunk], logits: Floats) -> None:
+        batch = lay_out(chunks, self._group)
+        for rows, embeddings in picture_rows(chunks):
+            batch.tokens[rows], self._activations.hidden[rows, : self._shape.hidden_size] = decoder.EMBEDDED, embeddings
         step = (
-            lay_out(chunks, self._group),
+            batch,
             self._sites.lay_out((chunk.sequence.lora, chunk.rows) for chunk in chunks),
             self._sites.lay_out((chunk.sequence.lora, len(chunk.logit_positions)) for chunk in chunks),
         )
         self._team.run(decoder.forward, self._model, self._pages, *step, self._activations, self._scratch, logits)
 
 
-def _adapter_sites(shape: Architecture) -> list[dict[str, tuple[int, Shape]]]:
+def _adapter_sites(shape: Architecture, decoder_module: str) -> list[dict[str, tuple[int, Shape]]]:
     """In the order of `decoder.SITES`, layer after layer: each module's first column, and its shape."""
     hidden, mlp = shape.hidden_size, shape.mlp_size
     queries, keys = shape.query_heads * shape.head_size, shape.kv_heads * shape.head_size
@@ -99,7 +104,7 @@ def _adapter_sites(shape: Architecture) -> list[dict[str, tuple[int, Shape]]]:
         {"mlp.down_proj": (0, Shape(hidden, mlp))},
     )
     return [
-        {f"model.layers.{layer}.{module}": place for module, place in site.items()}
+        {f"{decoder_module}.layers.{layer}.{module}": place for module, place in site.items()}
         for layer in range(shape.layers)
         for site in sites
     ]

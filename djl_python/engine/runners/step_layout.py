@@ -1,14 +1,14 @@
 """A step's chunks, as the arrays that kernels read."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from djl_python.engine.kernels.attention import SPAN_ROWS
 from djl_python.engine.kernels.low_rank import TILE_ROWS, LowRank, Update
-from djl_python.engine.kernels.memory import Integers
+from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.kernels.paged import Batch
 from djl_python.engine.lora import Lora, Shape
 from djl_python.engine.sequence import Chunk
@@ -40,6 +40,17 @@ def lay_out(chunks: list[Chunk], group: int) -> Batch:
         logit_spans += split(wanted, len(logit_rows))
         logit_rows += wanted
     return Batch(*(np.array(column, np.int64) for column in columns))
+
+
+def picture_rows(chunks: list[Chunk]) -> Iterator[tuple[Integers, Floats]]:
+    """The rows that lie in an image, and their embeddings."""
+    first_row = 0
+    for chunk in chunks:
+        for picture in chunk.sequence.pictures:
+            first, end = np.searchsorted(picture.positions, (chunk.start, chunk.end))
+            if first < end:
+                yield picture.positions[first:end] - chunk.start + first_row, picture.embeddings[first:end]
+        first_row += chunk.rows
 
 
 class AdapterSites:

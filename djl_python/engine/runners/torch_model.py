@@ -3,7 +3,6 @@
 import inspect
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from transformers.activations import NewGELUActivation
@@ -12,7 +11,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.kernels.team import Team
 from djl_python.engine.runners.kernel_linear import KernelLinears
-from djl_python.engine.runners.step_layout import NO_ADAPTERS
+from djl_python.engine.runners.step_layout import NO_ADAPTERS, picture_rows
+from djl_python.engine.runners.vision_language import DECODER_MODULES
 from djl_python.engine.sequence import Chunk
 from protocol.errors import LoadError
 from protocol.settings import Options
@@ -46,7 +46,9 @@ class TorchModel:
             for layer in stack if isinstance(stack, torch.nn.ModuleList) else ():
                 layer.register_forward_hook(self._count_layer)
         self._pictures: list[tuple[Any, Any]] = []  # of the pass in progress: rows, and their embeddings
-        if "vision_config" in checkpoint.config:
+        if checkpoint.config.get("model_type") in DECODER_MODULES:
+            for name in {"vision_model", "vision_tower"} & dict(self.module.model.named_children()).keys():
+                self.module.model.set_submodule(name, torch.nn.Identity())  # it runs elsewhere
             self.module.get_input_embeddings().register_forward_hook(self._show_pictures)
 
     @property
@@ -63,13 +65,7 @@ class TorchModel:
     def run(self, chunks: list[Chunk], **arguments: Any) -> Any:
         """One pass, whose tokens are those of `chunks` in order."""
         self._linears.adapters = self._linears.sites.lay_out((chunk.sequence.lora, chunk.rows) for chunk in chunks)
-        first_row = 0
-        for chunk in chunks:
-            for picture in chunk.sequence.pictures:
-                first, end = np.searchsorted(picture.positions, (chunk.start, chunk.end))
-                rows = picture.positions[first:end] - chunk.start + first_row
-                self._pictures += [(rows, picture.embeddings[first:end])] * bool(len(rows))
-            first_row += chunk.rows
+        self._pictures = list(picture_rows(chunks))
         try:
             return self.module(**arguments)
         finally:

@@ -38,7 +38,6 @@ class _GenerationResponse(JobResponse):
         self._options = body.stream_options or StreamOptions()
         self._choices = [_Choice(index, echoes[index // body.sequences]) for index in range(len(jobs) * body.sequences)]
         self._begun = 0
-        self._prompt_tokens = sum(job.input_tokens for job in jobs)
         self._completion_tokens = 0
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -124,10 +123,11 @@ class _GenerationResponse(JobResponse):
         return {"index": choice.index, **text, "logprobs": logprobs, "finish_reason": choice.finish_reason}
 
     def _usage(self) -> dict[str, int]:
+        prompt_tokens = sum(job.input_tokens for job in self.jobs)  # the worker counts those of images
         return {
-            "prompt_tokens": self._prompt_tokens,
+            "prompt_tokens": prompt_tokens,
             "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
         }
 
 

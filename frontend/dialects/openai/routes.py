@@ -35,7 +35,7 @@ async def complete(call: Call) -> Response:
             prompt = await tokenizers.decode_async(typed.prompt_ids)
         requests.append(typed)
         echoes.append(prompt if body.echo else "")
-    return CompletionResponse(call.submit(requests), body, call.model.aliases[0], echoes)
+    return CompletionResponse(call.submit(requests), body, call.model_name, echoes)
 
 
 async def chat(call: Call) -> Response:
@@ -47,8 +47,10 @@ async def chat(call: Call) -> Response:
     tool_use = await work_on_body(call.request, lambda: conversation.plan(info.chat_template.tool_format, grammar))
     if tool_use:
         grammar, body.skip_special_tokens = tool_use.grammar, False  # some formats mark calls with special tokens
-    typed = body.to_generation_request("messages", ids, grammar, info)
-    return ChatResponse(call.submit([typed]), body, call.model.aliases[0], tool_use)
+    typed = body.to_generation_request("messages", ids, grammar, info).model_copy(
+        update={"images": conversation.images}
+    )
+    return ChatResponse(call.submit([typed]), body, call.model_name, tool_use)
 
 
 async def encode_conversation(text: TextModel, conversation: Conversation, add_special_tokens: bool) -> list[int]:
@@ -77,7 +79,13 @@ async def list_models(request: Request) -> Response:
         }
         for model in sorted(site_of(request).registry, key=lambda model: bool(model.encoder))
     }
-    return json_response({"object": "list", "data": list(models.values())})
+    adapters = {
+        adapter.name: models[model.aliases[0]] | {"id": adapter.name, "root": adapter.name, "parent": model.aliases[0]}
+        for model in site_of(request).registry
+        for adapter in model.adapters
+        if adapter.name not in models
+    }
+    return json_response({"object": "list", "data": [*models.values(), *adapters.values()]})
 
 
 ROUTES = [

@@ -93,7 +93,7 @@ class ModelCard(Shape):
     created: int
     owned_by: str
     root: str
-    parent: None
+    parent: str | None
     max_model_len: int | None
 
 

@@ -34,7 +34,7 @@ class Detokenize(Schema):
 
 
 async def tokenize(call: Call) -> Response:
-    typed, body = call.model.text or call.encoder(), await call.parse(TokenizePrompt)
+    typed, body = call.adapted or call.model.text or call.encoder(), await call.parse(TokenizePrompt)
     if body.messages is None:
         typed.info.check_length("prompt", len(body.prompt))
         ids = await typed.tokenizers.encode_async(body.prompt, body.add_special_tokens is not False)
@@ -52,7 +52,7 @@ def _spell(ids: list[int], tokenizer: Tokenizer) -> list[str]:
 
 
 async def detokenize(call: Call) -> Response:
-    typed, body = call.model.text or call.encoder(), await call.parse(Detokenize)
+    typed, body = call.adapted or call.model.text or call.encoder(), await call.parse(Detokenize)
     await work_on_body(call.request, lambda: typed.info.check_ids("tokens", body.tokens))
     return json_response({"prompt": await typed.tokenizers.decode_async(body.tokens)})
 

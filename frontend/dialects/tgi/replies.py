@@ -80,7 +80,7 @@ class GenerateResponse(JobResponse):
             "token": self._token(event.id, event.piece, event.logprob),
             **({"top_tokens": self._top(event)} if event.top else {}),
             "generated_text": self._text(answer) if event.finish_reason else None,
-            "details": self._ending(answer) | {"input_length": self._typed.input_tokens} if has_details else None,
+            "details": self._ending(answer) | {"input_length": self.jobs[0].input_tokens} if has_details else None,
         }
 
     def _details(self, answer: list[TokenEvent]) -> dict[str, Any]:

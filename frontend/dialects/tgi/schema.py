@@ -9,6 +9,7 @@ from protocol import generation
 from protocol.errors import InvalidRequest, shorten
 from protocol.generation import GenerationRequest, Sampling
 from protocol.grammar import Constraints
+from protocol.images import ImageSource
 from protocol.model_info import ModelInfo
 from protocol.schema import Schema
 
@@ -50,13 +51,13 @@ class Generate(Schema):
     parameters: TgiParameters = TgiParameters(do_sample=True)
     stream: bool = Field(False, description="Read on / only")
 
-    def check(self, model: ModelInfo, model_names: list[str]) -> None:
+    def check(self, model: ModelInfo, known_names: list[str]) -> None:
         asked, several = self.parameters, self.parameters.best_of > 1
         has_sampling = asked.do_sample or asked.model_fields_set & {"temperature", "top_k", "top_p", "typical_p"}
         for is_wrong, field, problem in (
             (asked.watermark, "watermark", "is not supported"),
             (
-                asked.adapter_id not in (None, *model_names),
+                asked.adapter_id not in (None, *known_names),
                 "adapter_id",
                 f"there is no adapter {shorten(repr(asked.adapter_id))}",
             ),
@@ -72,17 +73,17 @@ class Generate(Schema):
         model.check_logprobs("top_n_tokens", asked.top_n_tokens)
         model.check_stops("stop", asked.stop)
 
-    def text_to_encode(self, model: ModelInfo) -> str:
-        """What `truncate` is sure to drop is not tokenised."""
-        text = (
-            self.inputs[-model.max_model_len * generation.MAX_CHARACTERS_PER_TOKEN :]
-            if self.parameters.truncate
-            else self.inputs
-        )
+    def read_inputs(self, model: ModelInfo) -> tuple[str, list[ImageSource]]:
+        """The text to encode, and its images. What `truncate` is sure to drop is not tokenised."""
+        text, images = model.split_images("inputs", self.inputs)
+        if self.parameters.truncate:
+            text = text[-model.max_model_len * generation.MAX_CHARACTERS_PER_TOKEN :]
         model.check_text("inputs", text)
-        return text
+        return text, images
 
-    def to_generation_request(self, prompt_ids: list[int], model: ModelInfo) -> GenerationRequest:
+    def to_generation_request(
+        self, prompt_ids: list[int], images: list[ImageSource], model: ModelInfo
+    ) -> GenerationRequest:
         asked = self.parameters
         prompt_ids, grammar = prompt_ids[-(asked.truncate or 0) :], asked.to_grammar()
         room = model.room_after("inputs", prompt_ids)
@@ -110,4 +111,5 @@ class Generate(Schema):
             top_logprobs=asked.top_n_tokens,
             filtered_logprobs=True,
             score_prompt=asked.decoder_input_details,
+            images=images,
         )

@@ -1,0 +1,118 @@
+"""The LoRA adapters that a worker knows by name, and those of them that it keeps in memory."""
+
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from djl_python.engine.peft import PeftAdapter
+from djl_python.text.generator import Generator, Voice
+from djl_python.text.grammars import Grammars
+from djl_python.text.loading import load_tokenizer, read_chat_template
+from protocol.errors import InvalidRequest, LoadError, shorten
+from protocol.settings import AdapterOptions, Options
+from protocol.text.chat import ChatTemplate
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Adapter:
+    name: str
+    folder: Path
+    is_pinned: bool
+    chat_template: ChatTemplate
+    has_own_tokenizer: bool
+    kept: Voice | None = None
+    latest: Callable[[], Voice | None] = lambda: None  # requests may hold on to one that is no longer kept
+    used_at: float = 0
+
+
+class Adapters:
+    """Safe to use from any thread. A request keeps the weights that it began with, whatever happens to their name."""
+
+    def __init__(self, generator: Generator, template: ChatTemplate, options: Options, own: AdapterOptions) -> None:
+        self.registered: dict[str, Adapter] = {}
+        self._engine = generator.engine
+        self._base, self._base_template = generator.voice, template
+        self._options, self._own = options, own
+        self._lock = threading.RLock()
+
+    def register(self, name: str, folder: Path, preloads: bool = True, pins: bool = False) -> Adapter:
+        """It takes the place of any of the same name. If this raises LoadError, nothing has changed."""
+        if not self._own.enable_lora:
+            raise LoadError("option.enable_lora is not set")
+        self._warn_of_other_base(name, self._open(folder).base_model)
+        template, vocabulary = read_chat_template(folder, self._options), folder / "tokenizer.json"
+        template.special_tokens = self._base_template.special_tokens | template.special_tokens
+        template.takes_parts = self._base_template.takes_parts
+        has_own_tokenizer = vocabulary.is_file() and vocabulary.read_bytes() != self._base.tokenizer.definition
+        adapter = Adapter(name, folder, pins, template if template.source else self._base_template, has_own_tokenizer)
+        with self._lock:
+            self._check_pins(registered := self.registered | {name: adapter})
+            if preloads or pins:
+                adapter.used_at = time.monotonic()
+                self._load(adapter)
+            self._settle(registered)
+        return adapter
+
+    def unregister(self, name: str) -> None:
+        with self._lock:
+            self._settle({other: adapter for other, adapter in self.registered.items() if other != name})
+
+    def find(self, name: str) -> Adapter:
+        if not (adapter := self.registered.get(name)):
+            raise InvalidRequest("adapters", f"there is no adapter {shorten(repr(name))}")
+        adapter.used_at = time.monotonic()
+        return adapter
+
+    def voice_of(self, adapter: Adapter) -> Voice:
+        """This reads its files, unless it is `kept`."""
+        if voice := adapter.kept:
+            return voice
+        with self._lock:
+            try:
+                voice = adapter.kept = adapter.latest() or self._load(adapter)
+            except (LoadError, OSError) as error:
+                logger.error("The adapter %r cannot be loaded: %s", adapter.name, error)
+                raise RuntimeError(f"The adapter {adapter.name!r} cannot be loaded; the log has the cause") from None
+            self._settle(self.registered)
+        return voice
+
+    def _open(self, folder: Path) -> PeftAdapter:
+        return PeftAdapter(folder, self._engine.runner.adaptable, self._own.max_lora_rank)
+
+    def _load(self, adapter: Adapter) -> Voice:
+        lora = self._open(adapter.folder).load()
+        lora.is_pinned = adapter.is_pinned
+        tokenizer = load_tokenizer(adapter.folder, False) if adapter.has_own_tokenizer else self._base.tokenizer
+        eos_ids, grammars = self._base.eos_ids, self._base.grammars
+        if adapter.chat_template is not self._base_template:  # its turns may end otherwise
+            ending = tokenizer.encode(adapter.chat_template.special_tokens.get("eos_token", ""), False)
+            eos_ids |= set(ending if len(ending) == 1 and ending[0] < self._engine.limits.vocab_size else ())
+        if adapter.has_own_tokenizer or eos_ids != self._base.eos_ids:
+            grammars = Grammars(tokenizer, self._engine.limits.vocab_size, eos_ids)
+        voice = adapter.kept = Voice(tokenizer, grammars, eos_ids, lora)
+        adapter.latest = weakref.ref(voice)
+        return voice
+
+    def _check_pins(self, registered: dict[str, Adapter]) -> None:
+        pinned, most = sum(adapter.is_pinned for adapter in registered.values()), self._own.max_loras
+        if pinned + (pinned < len(registered)) > most:
+            raise LoadError(f"{pinned} pinned adapters leave no place for any other, since option.max_loras is {most}")
+
+    def _settle(self, registered: dict[str, Adapter]) -> None:
+        """Those that are not pinned share the places that are left, in a step and in memory."""
+        unpinned = [adapter for adapter in registered.values() if not adapter.is_pinned]
+        places = max(1, self._own.max_loras - len(registered) + len(unpinned))
+        for adapter in sorted((each for each in unpinned if each.kept), key=lambda each: -each.used_at)[places:]:
+            adapter.kept = None
+        self.registered, self._engine.scheduler.adapter_places = registered, places
+
+    def _warn_of_other_base(self, name: str, base_model: str) -> None:
+        """Only a warning, since copies of a model go by many names."""
+        if (stem := Path(base_model).name.lower()) not in (self._options.model_id or stem).lower():
+            logger.warning("The adapter %r fits this model, but names %r as its base", name, shorten(base_model, 200))

@@ -1,0 +1,127 @@
+"""A model's LoRA adapters. The list lives here, so that each worker that starts can be given all of it."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from frontend.failures import AdapterRefused, Conflict, Failure, Unavailable, WorkerLost
+from frontend.tokenizer_pool import tokenizer_set
+from frontend.worker import Worker, error_text
+from protocol.errors import LoadError, shorten
+from protocol.messages import ADAPTER_TEMPLATE, ADAPTER_TOKENIZER, Reply
+from protocol.text.chat import ChatTemplate
+
+logger = logging.getLogger(__name__)
+
+_VERSIONS = itertools.count()
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    src: str
+    preload: bool = True
+    pin: bool = False
+    alias: str | None = None
+    parameters: dict[str, str] = field(default_factory=dict)  # the rest of the registration, for the handler
+    is_bundled: bool = False  # it came from the model's `adapters/`
+    # What the handler said that it brings.
+    tokenizer: tokenizer_set.Adapter | None = None
+    chat_template: ChatTemplate | None = None
+
+
+class Adapters:
+    def __init__(self, timeout: float) -> None:
+        self._registered: dict[str, Adapter] = {}
+        self._workers: list[Worker] = []  # each has every adapter
+        self._changing = asyncio.Lock()
+        self._timeout = timeout
+
+    def __iter__(self) -> Iterator[Adapter]:
+        return iter(self._registered.values())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._registered
+
+    def get(self, name: str) -> Adapter | None:
+        return self._registered.get(name)
+
+    def find(self, name: str) -> Adapter:
+        if not (adapter := self.get(name)):
+            raise AdapterRefused(f"Adapter not found: {shorten(name)}", 404)
+        return adapter
+
+    async def register(self, adapter: Adapter) -> None:
+        async with self._changing:
+            if adapter.name in self._registered:
+                raise Conflict(f"Adapter {adapter.name} is already registered")
+            self._keep(adapter, await self._tell_all("register_adapter", adapter))
+
+    async def update(self, adapter: Adapter) -> None:
+        async with self._changing:
+            self.find(adapter.name)
+            self._keep(adapter, await self._tell_all("update_adapter", adapter))
+
+    async def unregister(self, adapter: Adapter) -> None:
+        async with self._changing:
+            self.find(adapter.name)
+            await self._tell_all("unregister_adapter", adapter)
+            del self._registered[adapter.name]
+
+    @contextlib.asynccontextmanager
+    async def serving(self, worker: Worker) -> AsyncIterator[None]:
+        """Bring a new worker up to date, and keep it so. An adapter whose files are gone fails only its requests."""
+        async with self._changing:
+            for adapter in self:
+                try:
+                    await self._tell(worker, "register_adapter", adapter)
+                except WorkerLost as lost:
+                    raise LoadError(f"{lost.message} while it registered the adapter {adapter.name!r}") from None
+                except Failure as failure:
+                    logger.error("Worker %d goes without the adapter %r: %r", worker.pid, adapter.name, failure.message)
+            self._workers.append(worker)
+        try:
+            yield
+        finally:
+            self._workers.remove(worker)
+
+    def _keep(self, adapter: Adapter, reply: Reply) -> None:
+        folder, template = reply.properties.get(ADAPTER_TOKENIZER), dict(reply.content).get(ADAPTER_TEMPLATE)
+        self._registered[adapter.name] = replace(
+            adapter,
+            tokenizer=tokenizer_set.Adapter(adapter.name, Path(folder), version=next(_VERSIONS)) if folder else None,
+            chat_template=ChatTemplate.model_validate_json(template) if template else None,
+        )
+
+    async def _tell_all(self, function: str, adapter: Adapter) -> Reply:
+        """The first worker decides. One that then disagrees is replaced."""
+        accepted = None
+        for worker in list(self._workers):
+            try:
+                accepted = await self._tell(worker, function, adapter)
+            except Failure as failure:
+                if accepted or isinstance(failure, WorkerLost):
+                    worker.give_up(WorkerLost(f"{function} failed: {failure.message}"))
+                if not accepted:
+                    raise
+        if not accepted:
+            raise Unavailable("No worker is up to take the change")
+        return accepted
+
+    async def _tell(self, worker: Worker, function: str, adapter: Adapter) -> Reply:
+        names = {"name": adapter.name, "alias": adapter.alias or adapter.name, "src": adapter.src}
+        fields = adapter.parameters | {"preload": str(adapter.preload).lower(), "pin": str(adapter.pin).lower()}
+        content = [(name, value.encode()) for name, value in fields.items()]
+        reply = await worker.call({"handler": function} | names, content, self._timeout)
+        if reply.code >= 300:
+            raise AdapterRefused(error_text(reply), reply.code)
+        return reply
+
+
+def find_bundled(model_folder: Path) -> list[Adapter]:
+    folders = sorted(path for path in (model_folder / "adapters").glob("[!._]*") if path.is_dir())
+    return [Adapter(folder.name, str(folder), is_bundled=True) for folder in folders]
