@@ -102,7 +102,8 @@ def test_what_cannot_be_served_is_named(llama, tmp_path):
     base, (good, high, *_) = llama
 
     def for_other_base(name, **config):
-        return save_adapter(tmp_path / name, save_tiny_model(tmp_path / f"{name}-base", "llama", **config))
+        other = save_tiny_model(tmp_path / f"{name}-base", "llama", **config)
+        return save_adapter(tmp_path / name, other, target_modules=["down_proj"])
 
     def edited(name, **changes):
         edit_config(folder := shutil.copytree(good, tmp_path / name), **changes)

@@ -8,7 +8,6 @@ from djl_python.engine.checkpoint import Checkpoint, Tensor
 # By model type: transformers' name for the decoder, which adapters use too.
 DECODER_MODULES = {
     "idefics3": "model.text_model",
-    "smolvlm": "model.text_model",
     "llava": "model.language_model",
     "llava_next": "model.language_model",
 }
