@@ -5,6 +5,7 @@ It reads `{"model_dir", "properties"}` as JSON on standard input, and writes `{"
 
 import ast
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -26,10 +27,11 @@ from protocol.compatibility import (
     review_options,
 )
 from protocol.errors import LoadError
+from protocol.gpus import visible_gpus
 from protocol.images import ImageLimits
-from protocol.settings import AdapterOptions, Options
+from protocol.settings import AdapterOptions, DeviceOptions, Options
 
-_GENERATORS = {"packed": ", packed", "own_cache": ", own cache"}
+_GENERATORS = {"packed": ", packed", "own_cache": ", own cache", "device": ", packed, in torch"}
 
 
 def preview(model_dir: Path, properties: dict[str, str]) -> dict[str, Any]:
@@ -42,7 +44,9 @@ def preview(model_dir: Path, properties: dict[str, str]) -> dict[str, Any]:
             report |= {"runner": "unknown", "findings": list(review_options(properties))}
             ImageLimits.parse(properties, "option.")
             has_adapters = AdapterOptions.parse(properties, "option.").enable_lora
-            report["runner"] = _expected_runner(model_dir, options, has_adapters)
+            report["runner"] = _expected_runner(
+                model_dir, options, DeviceOptions.parse(properties, "option."), has_adapters
+            )
         elif entry_point.endswith(".py") and "://" not in entry_point and not (model_dir / entry_point).is_file():
             raise LoadError(f"option.entryPoint: there is no file {model_dir / entry_point}")
     except (LoadError, SyntaxError) as error:
@@ -68,7 +72,7 @@ def _names_in(path: Path) -> set[str]:
     return names
 
 
-def _expected_runner(model_dir: Path, options: Options, has_adapters: bool) -> str:
+def _expected_runner(model_dir: Path, options: Options, for_device: DeviceOptions, has_adapters: bool) -> str:
     if (options.model_id or "").startswith("s3://"):
         return "known once the model is downloaded"
     checkpoint = Checkpoint(locate_model(model_dir, options, with_weights=False))
@@ -80,6 +84,13 @@ def _expected_runner(model_dir: Path, options: Options, has_adapters: bool) -> s
     if task != EMBEDDING and not uses_engine(options, checkpoint):
         return f"transformers pipeline for {task}"
     fallback = "transformers" + ("" if task == EMBEDDING else _GENERATORS.get(options.runner, ", packed if it can be"))
+    if task != EMBEDDING and not options.needs_kernels:
+        ranks = for_device.tensor_parallel_degree
+        split = "" if ranks in (0, 1, "max") else f", as {ranks} ranks if it can be split"
+        if gpus := visible_gpus(os.environ):
+            return f"{fallback}, on GPU {', '.join(gpus)}{split}"
+        if split:
+            return f"{fallback}, on the CPU{split}"
     if not options.allows_kernels:
         return fallback
     try:

@@ -38,7 +38,7 @@ _REFUSED: dict[str, tuple[set[str], str]] = {
         {"", "auto", "fp16", "bf16", "fp32", "float16", "bfloat16", "float32", "half", "float"},
         _NO_QUANTIZING[1],
     ),
-    "kv_cache_dtype": ({"", "auto"}, "keys and values are float32, or float16 with option.quantize=int8"),
+    "kv_cache_dtype": ({"", "auto"}, "keys and values are kept in the precision that the model computes in"),
     "pipeline_parallel_degree": ({"", "1"}, "a model is not split into stages"),
     "tool_call_parser": ({*_OFF, *TOOL_FORMATS}, f"the formats that we parse are {', '.join(TOOL_FORMATS)}"),
     "enable_reasoning": _NO_PARSING,
@@ -59,8 +59,6 @@ _HINTS = {
     "disable_flash_attn",
     "disable_sliding_window",
     "enable_chunked_prefill",
-    "enforce_eager",
-    "gpu_memory_utilization",
     "limit_mm_per_prompt",
     "load_format",
     "low_cpu_mem_usage",
@@ -77,7 +75,7 @@ _HINTS = {
 INT8_WITHOUT_ENGINE = "option.quantize=int8 cannot be honoured: it is for text generation in a rolling batch"
 LORA_WITHOUT_ENGINE = "option.enable_lora cannot be honoured: it is for text generation in a rolling batch"
 
-FOREIGN_OPTIONS = {*_REFUSED, *_HINTS, "tensor_parallel_degree", "mpi_mode", "enable_auto_tool_choice"}
+FOREIGN_OPTIONS = {*_REFUSED, *_HINTS, "mpi_mode", "enable_auto_tool_choice"}
 
 
 class Finding(NamedTuple):
@@ -98,10 +96,7 @@ def review_options(properties: Mapping[str, object]) -> Iterator[Finding]:
     if values.get("quantize", "").lower() == "int8" and values.get("runner", "") not in ("", "auto", "kernels"):
         yield Finding("error", f"option.quantize=int8 needs the CPU kernels, but option.runner is {values['runner']}")
 
-    hints = sorted(_HINTS & values.keys())
-    if values.get("tensor_parallel_degree", "1") not in ("", "0", "1", "max"):
-        hints.append("tensor_parallel_degree")
-    if hints:
+    if hints := sorted(_HINTS & values.keys()):
         yield Finding("warning", f"No effect on this engine: {', '.join(f'option.{key}' for key in hints)}")
 
     engines = [
@@ -117,6 +112,4 @@ def review_options(properties: Mapping[str, object]) -> Iterator[Finding]:
     if engines:
         yield Finding("info", f"Rollserve's own engine stands in for {', '.join(engines)}")
     if values.get("dtype", "auto") not in ("", "auto"):
-        yield Finding(
-            "info", "option.dtype changes nothing: weights keep their precision unless option.quantize is set"
-        )
+        yield Finding("info", "option.dtype is for GPUs: on the CPU, weights keep their precision")

@@ -51,6 +51,13 @@ class Sampling(BaseModel):
     seed: Seed = 0
     seeds_each_sequence: bool = False  # sequence i draws as a lone one with the seed `seed + i` would
 
+    @property
+    def has_penalties(self) -> bool:
+        """A pick then depends on the tokens before it."""
+        return bool(
+            self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty or self.share_penalty
+        )
+
 
 class CommonFields(Constraints):
     """Request fields that LMI and OpenAI spell and default alike."""

@@ -1,7 +1,7 @@
 """The options of `serving.properties` that we read, with their types and defaults. Other keys are the handler's."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AliasChoices,
@@ -10,6 +10,7 @@ from pydantic import (
     ConfigDict,
     Field,
     Json,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
     ValidationError,
@@ -98,6 +99,15 @@ class AdapterOptions(Settings):
     max_lora_rank: int = Field(16, ge=1, le=4096)
 
 
+class DeviceOptions(Settings):
+    """Apart for the same reason."""
+
+    tensor_parallel_degree: Annotated[int, Field(ge=0, le=256)] | Literal["max"] = 1  # 0 is 1, as in DJL
+    dtype: Annotated[str, BeforeValidator(_lower)] = "auto"
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    enforce_eager: bool = False
+
+
 class Options(RequestLimits):
     """Keys that begin with `option.`."""
 
@@ -130,8 +140,10 @@ class Options(RequestLimits):
     grammar_timeout: Seconds = 10
     tokenizer_pool_size: int = Field(0, ge=0, le=256)  # 0 is the CPU budget
     tokenizer_pool_type: Annotated[Literal["thread", "process", "ray"], BeforeValidator(_lower)] = "thread"
+    tokenizer_pool_extra_config: Json[dict[str, Any]] | None = None
+    ray_resources: Json[dict[str, NonNegativeFloat]] | None = None
 
-    runner: Literal["auto", "kernels", "transformers", "packed", "own_cache"] = "auto"
+    runner: Literal["auto", "kernels", "transformers", "packed", "own_cache", "device"] = "auto"
     quantize: str | None = None
     threads: int | None = Field(None, ge=1, le=1024)
     max_model_len: int | None = Field(None, ge=2)
@@ -152,9 +164,13 @@ class Options(RequestLimits):
     def allows_kernels(self) -> bool:
         return self.runner in ("auto", "kernels")
 
+    @property
+    def needs_kernels(self) -> bool:
+        return self.runner == "kernels" or self.is_int8
+
     def forgo_kernels(self, reason: object) -> None:
         """Raises LoadError if an option needs our kernels, which cannot serve for `reason`."""
-        if self.runner == "kernels" or self.is_int8:
+        if self.needs_kernels:
             demand = "option.quantize=int8 needs the CPU kernels" if self.is_int8 else "option.runner is kernels"
             raise LoadError(f"{demand}, but {reason}") from None
 

@@ -1,5 +1,8 @@
+import contextlib
 import gc
+import os
 import shutil
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -9,6 +12,11 @@ from tests.support import GPT2, SMOL, model_folder
 gc.set_threshold(100_000)  # collections over all that torch and transformers import take much of a run
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the tests expect the CPU. `benchmarks.gpu` checks a GPU.
+# Triton's own functions are made for its interpreter only if it is asked for on import, which torch may do at any time.
+with mock.patch.dict(os.environ, TRITON_INTERPRET="1"), contextlib.suppress(ImportError):
+    import triton  # noqa: F401
 
 
 @pytest.fixture(scope="session")

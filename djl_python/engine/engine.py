@@ -1,8 +1,8 @@
 """The step loop: schedule, run the model, sample, record."""
 
-import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from itertools import chain
 from typing import NamedTuple
 
@@ -10,10 +10,11 @@ from djl_python.engine.kernels.team import Team
 from djl_python.engine.lora import Lora
 from djl_python.engine.pacing import Pacer
 from djl_python.engine.runners.base import Runner
-from djl_python.engine.sampler import Pick, Row, Sampler
+from djl_python.engine.sampler import Pick, Row
 from djl_python.engine.scheduler import Scheduler
 from djl_python.engine.sequence import Chunk, Constraint, Picture, Sequence
 from djl_python.engine.speculation import Speculator
+from djl_python.engine.stepper import HostStepper, Outcome, Stepper
 from protocol.generation import FinishReason, GenerationRequest, ModelLimits
 from protocol.settings import Options
 
@@ -27,6 +28,12 @@ class Result(NamedTuple):
     pick: Pick | None
     in_prompt: bool = False
     finish_reason: FinishReason | None = None
+
+
+class _Step(NamedTuple):
+    chunks: list[Chunk]
+    rows: list[Row]
+    outcome: Future[Outcome]
 
 
 class Engine:
@@ -46,13 +53,12 @@ class Engine:
         self.limits = limits
         self.eos_ids = eos_ids
         self.team = team
-        self.speculator = Speculator(scheduler, options.max_speculative_tokens if runner.shares_blocks else 0)
+        self._stepper: Stepper = runner if isinstance(runner, Stepper) else HostStepper(runner, team)
+        self._stepper.prepare(options.max_rolling_batch_size, limits.max_model_len)
+        may_guess = runner.shares_blocks and not self._stepper.runs_ahead  # a guess needs the latest token
+        self.speculator = Speculator(scheduler, options.max_speculative_tokens if may_guess else 0)
         self._pacer = Pacer(options.step_seconds)
-        self._sampler = Sampler(limits.vocab_size, team)
-        self._thread = ThreadPoolExecutor(1, "engine")
-        self._in_flight: Future[list[Pick | None]] | None = None
-        self._chunks: list[Chunk] = []
-        self._rows: list[Row] = []
+        self._steps: deque[_Step] = deque()  # in flight: one, and during `collect` perhaps the next
         self._removed: list[Sequence] = []
 
     @property
@@ -83,58 +89,91 @@ class Engine:
     def remove(self, sequence: Sequence) -> None:
         """End a sequence early. A step in flight is still using its blocks, so they are freed on `collect`."""
         sequence.is_removed = True
-        if self._in_flight:
+        if self._steps:
             self._removed.append(sequence)
         else:
             self._release(sequence)
 
     def launch(self) -> None:
-        if not self._in_flight and (chunks := self.scheduler.schedule(self._pacer.token_limit(self.scheduler))):
+        if not self._steps and (chunks := self.scheduler.schedule(self._pacer.token_limit(self.scheduler))):
             chunks.sort(key=lambda chunk: id(chunk.sequence.lora))  # neighbours share a pass over an adapter
-            self._chunks, self._rows = self.speculator.extend(chunks), []
-            places = [(chunk, position + 1) for chunk in self._chunks for position in chunk.logit_positions]
-            for source, (chunk, position) in enumerate(places):
-                self._rows.append(row := Row(chunk.sequence, position, source, chunk.guesses[: position - chunk.end]))
-                if not row.in_prompt:
-                    self._rows += [Row(follower, position, source) for follower in chunk.sequence.followers]
-            self._in_flight = self._thread.submit(self._compute, len(places))
+            self._submit(self.speculator.extend(chunks))
 
     def collect(self, on_progress: Callable[[], None] = lambda: None) -> list[Result]:
         """Wait for the step in flight, if there is one. A long step calls `on_progress` for as long as it advances."""
-        if not self._in_flight:
+        if not self._steps:
             return []
         try:
-            progress = self.runner.progress
-            while wait([self._in_flight], _SECONDS_BETWEEN_PROGRESS).not_done:
-                if progress != (progress := self.runner.progress):
-                    on_progress()
-            picks = self._in_flight.result()
-            for chunk in self._chunks:
-                self.scheduler.complete(chunk)
-            results = [self._record(row, pick) for row, pick in zip(self._rows, picks, strict=True) if row.holds]
-            for chunk in self._chunks:
-                if chunk.sequence.followers and chunk.end == len(chunk.sequence.request.prompt_ids):
-                    self._fork(chunk.sequence)
+            if self._stepper.runs_ahead:
+                self._run_ahead(self._steps[0])
+            results = self._finish(self._steps[0], on_progress)
+            self._steps.popleft()
             return results
+        except BaseException:
+            wait([step.outcome for step in self._steps])
+            self._steps.clear()
+            raise
         finally:
-            self._in_flight = None
-            while self._removed:
-                self._release(self._removed.pop())
+            self._release_removed()
 
     def step(self) -> list[Result]:
         self.launch()
         return self.collect()
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._stepper.close()
         self.team.close()
 
-    def _compute(self, logit_rows: int) -> list[Pick | None]:
-        start = time.perf_counter()
-        self.runner.forward(self._chunks, self._sampler.logits_buffer(logit_rows))
-        picks = self._sampler.sample(self._rows)
-        self._pacer.record(self._chunks, time.perf_counter() - start)
-        return picks
+    def _submit(self, chunks: list[Chunk], feeds: list[int] | None = None) -> None:
+        rows = []
+        places = [(chunk, position + 1) for chunk in chunks for position in chunk.logit_positions]
+        for source, (chunk, position) in enumerate(places):
+            rows.append(row := Row(chunk.sequence, position, source, chunk.guesses[: position - chunk.end]))
+            if not row.in_prompt:
+                rows += [Row(follower, position, source) for follower in chunk.sequence.followers]
+        self._steps.append(_Step(chunks, rows, self._stepper.submit(chunks, rows, feeds)))
+
+    def _run_ahead(self, step: _Step) -> None:
+        """Queue the decodes that follow `step` before its picks are read, so that a device never waits for the host.
+
+        A sequence that ends in `step` costs one row in vain.
+        """
+        picks = {row.sequence: index for index, row in enumerate(step.rows) if not row.in_prompt}
+        for each in chain(self.scheduler.waiting, self.scheduler.running):
+            needs_host = each not in picks or each.followers or each.constraint or each.request.sampling.has_penalties
+            if needs_host and not (each.is_paused or each.is_removed):
+                return
+        going_on = [
+            each
+            for each in (chunk.sequence for chunk in step.chunks)
+            if not (each.is_paused or each.is_removed) and each.generated + 1 < each.request.max_new_tokens
+        ]
+        if going_on and all(self.scheduler.make_room(each, 1) for each in going_on):
+            chunks = [Chunk(each, len(each.tokens), len(each.tokens) + 1, len(each.tokens)) for each in going_on]
+            self._submit(chunks, [picks[each] for each in going_on])
+
+    def _finish(self, step: _Step, on_progress: Callable[[], None]) -> list[Result]:
+        progress = self.runner.progress
+        while wait([step.outcome], _SECONDS_BETWEEN_PROGRESS).not_done:
+            if progress != (progress := self.runner.progress):
+                on_progress()
+        picks, seconds = step.outcome.result()
+        self._pacer.record(step.chunks, seconds)
+        for chunk in step.chunks:
+            if chunk.end <= len(chunk.sequence.tokens):  # else it ran ahead of a sequence that has ended
+                self.scheduler.complete(chunk)
+        results = [self._record(row, pick) for row, pick in zip(step.rows, picks, strict=True) if row.holds]
+        for chunk in step.chunks:
+            if chunk.sequence.followers and chunk.end == len(chunk.sequence.request.prompt_ids):
+                self._fork(chunk.sequence)
+        return results
+
+    def _release_removed(self) -> None:
+        in_use = {chunk.sequence for step in self._steps for chunk in step.chunks} if self._removed else ()
+        for sequence in reversed(self._removed):
+            if sequence not in in_use:
+                self._release(sequence)
+        self._removed = [sequence for sequence in self._removed if sequence in in_use]
 
     def _release(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)

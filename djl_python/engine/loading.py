@@ -1,6 +1,7 @@
 """Build an engine for a model folder: choose the runner, size the KV pool and warm everything up."""
 
 import logging
+import sys
 from collections.abc import Callable
 
 from djl_python.engine.blocks import BlockPool
@@ -9,32 +10,41 @@ from djl_python.engine.engine import Engine
 from djl_python.engine.kernels.attention import BLOCK_TOKENS
 from djl_python.engine.kernels.host import UNIT
 from djl_python.engine.kernels.team import Team
-from djl_python.engine.runners.choice import load_runner
+from djl_python.engine.runners.base import Runner
+from djl_python.engine.runners.choice import count_gpus, load_runner
 from djl_python.engine.scheduler import Scheduler
 from protocol.errors import LoadError
 from protocol.generation import GenerationRequest, ModelLimits
 from protocol.resources import cpu_budget, cpu_share, memory_budget
-from protocol.settings import Options
+from protocol.settings import DeviceOptions, Options
 
 logger = logging.getLogger(__name__)
 
 _KV_SHARE_OF_MEMORY = 0.25
+# A GPU computes a long step in little time, and its pool costs the same memory full or empty.
+_GPU_DEFAULTS = {"max_rolling_batch_prefill_tokens": 4096, "prefix_cache_tokens": sys.maxsize}
 
 
-def load_engine(checkpoint: Checkpoint, options: Options, report: Callable[[str], None] = logger.debug) -> Engine:
+def load_engine(
+    checkpoint: Checkpoint, options: Options, for_device: DeviceOptions, report: Callable[[str], None] = logger.debug
+) -> Engine:
     """`report` hears of each stage of the load."""
-    team = Team(options.threads or cpu_budget(), options.threads or cpu_share())
-    runner = load_runner(checkpoint, options, team, report)
+    team, gpus = Team(options.threads or cpu_budget(), options.threads or cpu_share()), count_gpus(options)
+    if gpus:
+        options = options.model_copy(
+            update=_GPU_DEFAULTS | options.model_dump(include=options.model_fields_set & _GPU_DEFAULTS.keys())
+        )
+    runner = load_runner(checkpoint, options, for_device, gpus, team, report)
 
     context = options.max_model_len or runner.context_length
     if context > runner.context_length:
         raise LoadError(f"option.max_model_len is {context}, but the model's context is {runner.context_length} tokens")
-    affordable = int(memory_budget() * _KV_SHARE_OF_MEMORY) // runner.kv_bytes_per_token
-    wanted = options.kv_cache_tokens or min(affordable, context * options.max_rolling_batch_size)
-    blocks = -(-wanted // BLOCK_TOKENS)
+    blocks = _count_blocks(runner, options, context)
     if context > blocks * BLOCK_TOKENS:
         context = blocks * BLOCK_TOKENS
-        logger.warning("The context is lowered to the %d tokens that option.kv_cache_tokens holds", context)
+        logger.warning(
+            "The context is lowered to the %d tokens that the KV cache holds (option.kv_cache_tokens)", context
+        )
     runner.reserve(blocks)
 
     reuses = options.enable_prefix_caching and runner.shares_blocks
@@ -54,3 +64,14 @@ def load_engine(checkpoint: Checkpoint, options: Options, report: Callable[[str]
         blocks * BLOCK_TOKENS * runner.kv_bytes_per_token >> 20,
     )
     return engine
+
+
+def _count_blocks(runner: Runner, options: Options, context: int) -> int:
+    if options.kv_cache_tokens:
+        return -(-options.kv_cache_tokens // BLOCK_TOKENS)
+    if (room := runner.gpu_room(options.max_rolling_batch_prefill_tokens)) is None:
+        affordable = int(memory_budget() * _KV_SHARE_OF_MEMORY) // runner.kv_bytes_per_token
+        return -(-min(affordable, context * options.max_rolling_batch_size) // BLOCK_TOKENS)
+    if not (blocks := room // (runner.kv_bytes_per_token * BLOCK_TOKENS)):
+        raise LoadError("The model leaves the GPU no room for a KV cache within option.gpu_memory_utilization", 507)
+    return blocks

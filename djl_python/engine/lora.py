@@ -33,6 +33,10 @@ class Factors(NamedTuple):
         up = np.pad(up, ((0, width - len(up)), (0, rank - up.shape[1])))
         return cls(_aligned(down), _aligned(up.reshape(-1, PANEL, rank).transpose(0, 2, 1)))
 
+    def unpack(self, shape: Shape) -> tuple[Floats, Floats]:
+        """What `pack` was given, but for zeros that raise the rank."""
+        return self.down[:, : shape.inputs], self.up.transpose(0, 2, 1).reshape(-1, len(self.down))[: shape.outputs]
+
     def at(self, column: int) -> Update:
         rank, depth = self.down.shape
         return Update(self.down.ctypes.data, self.up.ctypes.data, rank, depth, len(self.up), column)

@@ -6,12 +6,13 @@ same in any batch and after any restart.
 
 import hashlib
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from djl_python.engine.kernels import sampling
-from djl_python.engine.kernels.memory import Floats, allocate, round_up
+from djl_python.engine.kernels.memory import Floats, Integers, allocate, round_up
 from djl_python.engine.kernels.team import Team
 from djl_python.engine.sequence import Sequence
 
@@ -19,6 +20,16 @@ MIN_LOGPROB = -9999.0  # JSON has no -inf
 
 _ROWS_AT_ONCE = 64
 _MOST_TIES = 32
+
+Shift = tuple[Integers, NDArray[Any] | float]  # tokens, and an amount for each or for all
+
+
+class Edits(NamedTuple):
+    """What a request does to a row of logits, in this order."""
+
+    before: list[Shift]  # added
+    repeats: Shift  # the repetition penalty
+    after: list[Shift]  # added
 
 
 class Row(NamedTuple):
@@ -45,6 +56,47 @@ class Row(NamedTuple):
     @property
     def is_filtered(self) -> bool:
         return self.sequence.request.filtered_logprobs and not self.in_prompt
+
+    @property
+    def alternatives(self) -> int:
+        """The most that its pick may list."""
+        count = self.sequence.request.top_logprobs
+        return count + _MOST_TIES if count and self.is_filtered else count
+
+    @property
+    def is_adjusted(self) -> bool:
+        request = self.sequence.request
+        is_early = self.generated < request.min_new_tokens
+        return bool(request.sampling.logit_bias or request.sampling.has_penalties or is_early or self.is_filtered)
+
+    @property
+    def settings(self) -> tuple[float, ...]:
+        """In the columns of `kernels.sampling`."""
+        if self.in_prompt:
+            return self.source, 0, 0, 1, 0, 1, 0, False, False, False
+        index, asked = self.sequence.index, self.sequence.request.sampling
+        stream = (asked.seed + index, 0) if asked.seeds_each_sequence else (asked.seed, index)
+        filters = asked.top_k, asked.top_p, asked.min_p, asked.typical_p
+        flags = self.is_adjusted, bool(self.sequence.constraint), self.is_filtered
+        return self.source, asked.temperature, *filters, uniform(*stream, self.position), *flags
+
+    def edits(self) -> Edits:
+        sequence, asked = self.sequence, self.sequence.request.sampling
+        tokens = [*sequence.tokens, *self.guesses] if self.guesses else sequence.tokens
+        seen = np.array(tokens if asked.repetition_penalty != 1 else [], np.int64)
+        edits = Edits([], (seen, asked.repetition_penalty), [])
+        must_end = sequence.constraint and sequence.constraint.is_complete
+        if self.generated < sequence.request.min_new_tokens and not must_end:
+            edits.before.append((np.fromiter(sequence.ending_ids, np.int64), -np.inf))
+        if biases := asked.logit_bias:
+            edits.before.append((np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)))
+        if self.generated and (asked.frequency_penalty or asked.presence_penalty):
+            output, counts = np.unique(tokens[-self.generated :], return_counts=True)
+            edits.after.append((output, -(counts * asked.frequency_penalty + asked.presence_penalty)))
+        if asked.share_penalty:
+            present, counts = np.unique(tokens, return_counts=True)
+            edits.after.append((present, -counts * (asked.share_penalty / len(tokens))))
+        return edits
 
 
 class Pick(NamedTuple):
@@ -98,49 +150,22 @@ class Sampler:
 
     def _prepare(self, index: int, row: Row) -> tuple[float, ...]:
         """The kernel's settings for a row, with its adjusted logits and its mask written if it needs any."""
-        if row.in_prompt:
-            return row.source, 0, 0, 1, 0, 1, 0, False, False, False
-        sequence, settings = row.sequence, row.sequence.request.sampling
-        is_adjusted = bool(
-            settings.logit_bias
-            or settings.repetition_penalty != 1
-            or settings.frequency_penalty
-            or settings.presence_penalty
-            or settings.share_penalty
-            or row.generated < sequence.request.min_new_tokens
-            or row.is_filtered
-        )
-        if is_adjusted:
+        if row.is_adjusted and not row.in_prompt:
             self._adjusted[index] = self._logits[row.source]
-            _adjust(self._adjusted[index], row)
-        if sequence.constraint:
-            allowed = np.frombuffer(sequence.constraint.allowed(), np.uint8)[: self._masks.shape[1]]
+            _adjust(self._adjusted[index], row.edits())
+        if row.sequence.constraint and not row.in_prompt:
+            allowed = np.frombuffer(row.sequence.constraint.allowed(), np.uint8)[: self._masks.shape[1]]
             self._masks[index, : len(allowed)] = allowed
-        stream = (
-            (settings.seed + sequence.index, 0) if settings.seeds_each_sequence else (settings.seed, sequence.index)
-        )
-        filters = settings.top_k, settings.top_p, settings.min_p, settings.typical_p
-        flags = is_adjusted, bool(sequence.constraint), row.is_filtered
-        return row.source, settings.temperature, *filters, uniform(*stream, row.position), *flags
+        return row.settings
 
 
-def _adjust(scores: Floats, row: Row) -> None:
-    sequence, settings = row.sequence, row.sequence.request.sampling
-    tokens = [*sequence.tokens, *row.guesses] if row.guesses else sequence.tokens
-    must_end = sequence.constraint and sequence.constraint.is_complete
-    if row.generated < sequence.request.min_new_tokens and not must_end:
-        scores[list(sequence.ending_ids)] = -np.inf
-    if settings.logit_bias:
-        scores[list(settings.logit_bias)] += np.array(list(settings.logit_bias.values()), np.float32)
-    if (penalty := settings.repetition_penalty) != 1:
-        seen = np.array(tokens)
-        scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-    if row.generated and (settings.frequency_penalty or settings.presence_penalty):
-        output, counts = np.unique(tokens[-row.generated :], return_counts=True)
-        scores[output] -= counts * settings.frequency_penalty + settings.presence_penalty
-    if settings.share_penalty:
-        present, counts = np.unique(tokens, return_counts=True)
-        scores[present] -= counts * (settings.share_penalty / len(tokens))
+def _adjust(scores: Floats, edits: Edits) -> None:
+    for tokens, amounts in edits.before:
+        scores[tokens] += amounts
+    seen, penalty = edits.repeats
+    scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+    for tokens, amounts in edits.after:
+        scores[tokens] += amounts
 
 
 def _describe(row: Row, logits: Floats, picked: int, normalizer: float) -> Pick:

@@ -19,7 +19,7 @@ from djl_python.pipeline.inputs import GenerationKeys, TextGenerationInput, read
 from djl_python.pipeline.outputs import GeneratedText, TextGenerationOutput
 from djl_python.text.loading import load_generator
 from protocol.errors import InvalidRequest
-from protocol.settings import Options
+from protocol.settings import DeviceOptions, Options
 
 _SECONDS_BEFORE_A_BAR = 2
 
@@ -50,7 +50,8 @@ class TextGeneration(Pipeline):
         """`options` are the server's, without their `option.`."""
         if not (source := model or model_path):
             raise InvalidRequest("model", "must be a Hub id or a folder")
-        if unknown := options.keys() - {key for keys in Options.spellings().values() for key in keys}:
+        known = {key for kind in (Options, DeviceOptions) for keys in kind.spellings().values() for key in keys}
+        if unknown := options.keys() - (known - {"tensor_parallel_degree"}):  # a lost rank would end the program
             raise InvalidRequest(min(unknown), "is no option")
         self._defaults = read_generation_config(generation_config)
         GenerationKeys.parse(self._defaults)  # before the wait for the model
@@ -59,7 +60,9 @@ class TextGeneration(Pipeline):
         renamed = {"max_model_len": sequence_length, "max_num_seqs": max(continuous_batch_sizes or (), default=None)}
         given = {key: value for key, value in (renamed | options).items() if value is not None}
         settings = Options.parse(given | {"model_id": os.fspath(source)})
-        generator, self._limits = load_generator(locate_model(Path.cwd(), settings), settings)
+        generator, self._limits = load_generator(
+            locate_model(Path.cwd(), settings), settings, DeviceOptions.parse(given)
+        )
         self._tokenizer, self._batch_size = generator.tokenizer, settings.max_rolling_batch_size
         self._driver = Driver(generator)
         weakref.finalize(self, self._driver.close)

@@ -27,7 +27,7 @@ from protocol.images import ImageLimits
 from protocol.journal import decode_journals
 from protocol.lmi import adapter_name
 from protocol.model_info import ModelInfo
-from protocol.settings import AdapterOptions
+from protocol.settings import AdapterOptions, DeviceOptions
 
 
 class EngineRollingBatch(RollingBatch):
@@ -37,7 +37,9 @@ class EngineRollingBatch(RollingBatch):
         super().__init__(Properties.parse(properties | {"model_id": str(model_id_or_path)}, "option."))
         self.folder = locate_model(Path(self.configs.model_dir or "."), self.configs)
         for_adapters, for_images = AdapterOptions.parse(properties, "option."), ImageLimits.parse(properties, "option.")
-        self.generator, self.info = load_generator(self.folder, self.configs)
+        self.generator, self.info = load_generator(
+            self.folder, self.configs, DeviceOptions.parse(properties, "option.")
+        )
         if viewer := load_viewer(Checkpoint(self.folder), for_images, self.generator.engine.team.active):
             self.info = self.info.taking_images(viewer.placeholder, for_images)
         self.adapters = Adapters(self.generator, self.info.chat_template, self.configs, for_adapters)

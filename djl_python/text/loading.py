@@ -11,14 +11,14 @@ from djl_python.text.generator import Generator
 from protocol.errors import LoadError
 from protocol.generation import Sampling
 from protocol.model_info import ModelInfo
-from protocol.settings import Options
+from protocol.settings import DeviceOptions, Options
 from protocol.text.chat import ChatTemplate
 from protocol.text.tokenizer import Tokenizer
 
 _DEFAULTED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
-def load_generator(folder: Path, options: Options) -> tuple[Generator, ModelInfo]:
+def load_generator(folder: Path, options: Options, for_device: DeviceOptions) -> tuple[Generator, ModelInfo]:
     checkpoint = Checkpoint(folder)
     described = options.request_limits() | {
         "sampling_defaults": _sampling_defaults(checkpoint),
@@ -27,7 +27,7 @@ def load_generator(folder: Path, options: Options) -> tuple[Generator, ModelInfo
         "chat_template": read_chat_template(folder, options),
     }
     tokenizer = load_tokenizer(checkpoint.folder, options.trust_remote_code)
-    engine = load_engine(checkpoint, options, report_progress)
+    engine = load_engine(checkpoint, options, for_device, report_progress)
     return Generator(engine, tokenizer), ModelInfo.model_validate(engine.limits.model_dump() | described)
 
 

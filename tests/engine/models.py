@@ -10,7 +10,7 @@ import transformers
 from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.loading import load_engine
 from protocol.generation import GenerationRequest
-from protocol.settings import Options
+from protocol.settings import DeviceOptions, Options
 
 TOLERANCE = 0.01
 
@@ -64,7 +64,7 @@ def random_prompts(count, new_tokens=64):
 
 
 def open_engine(folder, **options):
-    return contextlib.closing(load_engine(Checkpoint(folder), Options.parse(options)))
+    return contextlib.closing(load_engine(Checkpoint(folder), Options.parse(options), DeviceOptions.parse(options)))
 
 
 def generate(engine, requests, loras=()):

@@ -132,11 +132,17 @@ def test_a_jvm_engine_is_refused(tmp_path):
 
 
 def test_options_of_other_engines():
-    properties = {"engine": "MPI", "rolling_batch": "lmi-dist", "quantize": "awq", "enforce_eager": "true"}
+    properties = {
+        "engine": "MPI",
+        "rolling_batch": "lmi-dist",
+        "quantize": "awq",
+        "enforce_eager": "true",
+        "swap_space": "4",
+    }
     findings = review_options(properties | {"tensor_parallel_degree": "4", "load_in_8bit": "False"})
     assert [(level, text.split(":")[-1] if level == "warning" else text[:21]) for level, text in findings] == [
         ("error", "option.quantize='awq'"),
-        ("warning", " option.enforce_eager, option.tensor_parallel_degree"),
+        ("warning", " option.swap_space"),
         ("info", "Rollserve's own engin"),
     ]
 

@@ -12,7 +12,6 @@ class Unsupported(Exception):
 
 
 class Runner(Protocol):
-    name: str
     vocab_size: int
     context_length: int
     kv_bytes_per_token: int
@@ -21,8 +20,15 @@ class Runner(Protocol):
     adaptable: dict[str, Shape]  # the modules that a LoRA adapter may change
 
     @property
+    def name(self) -> str: ...
+
+    @property
     def progress(self) -> int:
         """Changes whenever `forward` gets further. It is read from another thread."""
+
+    def gpu_room(self, step_tokens: int) -> int | None:
+        """Bytes that the pool may take on a GPU, beside a step of this size. None on the CPU."""
+        return None
 
     def reserve(self, blocks: int) -> None:
         """Make room for a pool of this many blocks. Whatever was computed before is lost."""

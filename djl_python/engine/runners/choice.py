@@ -1,4 +1,4 @@
-"""Choose the fastest runner that serves a model correctly."""
+"""Choose the fastest runner that serves a model correctly. torch takes seconds to import, so that waits for a need."""
 
 import logging
 import os
@@ -8,50 +8,65 @@ from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.kernels.team import Team
 from djl_python.engine.runners.base import Runner, Unsupported
 from djl_python.engine.runners.kernel_runner import KernelRunner
-from protocol.errors import LoadError
-from protocol.settings import Options
+from protocol.gpus import visible_gpus
+from protocol.settings import DeviceOptions, Options
 
 logger = logging.getLogger(__name__)
 
 
-def load_runner(checkpoint: Checkpoint, options: Options, team: Team, report: Callable[[str], None]) -> Runner:
-    if options.allows_kernels:
+def count_gpus(options: Options) -> int:
+    """Those that the model may run on."""
+    if options.needs_kernels or not visible_gpus(os.environ):
+        return 0
+    _calm_torch_threads()
+    import torch
+
+    if not torch.cuda.is_available():
+        logger.warning("There is a GPU, but torch %s cannot use it, so the CPU serves", torch.__version__)
+        return 0
+    return torch.cuda.device_count()
+
+
+def load_runner(
+    checkpoint: Checkpoint,
+    options: Options,
+    for_device: DeviceOptions,
+    gpus: int,
+    team: Team,
+    report: Callable[[str], None],
+) -> Runner:
+    degree = for_device.tensor_parallel_degree
+    if (ranks := gpus if degree == "max" else degree) > 1:
+        try:
+            _check_ranks(ranks, options, gpus, team)
+            _calm_torch_threads()
+            from djl_python.engine.runners.torch_loading import load_on_ranks
+
+            return load_on_ranks(checkpoint, options, for_device, gpus > 0, ranks, team.active, report)
+        except Unsupported as reason:
+            logger.warning("option.tensor_parallel_degree is %d, but one rank serves, since %s", ranks, reason)
+    if options.allows_kernels and not gpus:
         try:
             return KernelRunner(checkpoint, team, options.max_rolling_batch_prefill_tokens, report, options.is_int8)
         except Unsupported as reason:
             options.forgo_kernels(reason)
             logger.info("Using transformers, since %s", reason)
     report("Loading the model with transformers")
-    return _load_transformers_runner(checkpoint, options, team, report)
+    _calm_torch_threads()
+    from djl_python.engine.runners.torch_loading import load_on_device, load_on_host
+
+    if gpus or options.runner == "device":
+        return load_on_device(checkpoint, options, for_device, gpus > 0, team.active, report)
+    return load_on_host(checkpoint, options, team, report)
 
 
-def _load_transformers_runner(
-    checkpoint: Checkpoint, options: Options, team: Team, report: Callable[[str], None]
-) -> Runner:
-    # torch's threads and ours take turns, so those of torch must not spin for long. It reads this on import.
+def _check_ranks(ranks: int, options: Options, gpus: int, team: Team) -> None:
+    if options.needs_kernels or options.runner == "own_cache":
+        raise Unsupported("option.quantize or option.runner asks for a runner that cannot be split")
+    if ranks > (gpus or team.size):
+        raise Unsupported(f"it has only {gpus} of the GPUs" if gpus else f"it has only {team.size} of the cores")
+
+
+def _calm_torch_threads() -> None:
+    """torch's threads and ours take turns, so those of torch must not spin for long. It reads this on import."""
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    # Imported here because torch takes seconds to load.
-    from djl_python.engine.runners.own_cache_runner import OwnCacheRunner
-    from djl_python.engine.runners.packed_runner import PackedRunner
-    from djl_python.engine.runners.torch_model import TorchModel
-    from djl_python.engine.runners.trial import Trial
-
-    model = TorchModel(checkpoint, team, options)
-    report("Checking how the model can be batched (the first start compiles kernels for this CPU)")
-    trial = Trial(model)
-    if options.runner != "own_cache":
-        try:
-            trial.check(packed := PackedRunner(model, team))
-            logger.info("Steps are packed, since a packed batch gives the logits of a plain pass")
-            return packed
-        except Unsupported as reason:
-            if options.runner == "packed":
-                raise LoadError(f"option.runner is packed, but the model cannot be packed: {reason}") from None
-            logger.info("The model keeps its own cache, since %s", reason)
-    runner = OwnCacheRunner(model)
-    try:
-        trial.check(runner)
-    except Unsupported as reason:
-        runner.batches_decodes = False
-        logger.info("Its sequences decode one at a time, since %s", reason)
-    return runner

@@ -4,7 +4,7 @@ Weights go back to the precision they were saved in, so a step reads half as muc
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from djl_python.engine.kernels.host import HAS_VECTOR_UNIT, LANES, PANEL
 from djl_python.engine.kernels.memory import allocate
 from djl_python.engine.kernels.projection import pack
 from djl_python.engine.kernels.team import ANY_MEMBER, Team
-from djl_python.engine.lora import Shape
+from djl_python.engine.lora import Lora, Shape
+from djl_python.engine.runners.linear_survey import survey_linears, weight_of
 from djl_python.engine.runners.packing import Geometry
 from djl_python.engine.runners.step_layout import NO_ADAPTERS, AdapterSites
 from djl_python.engine.runners.weight_cache import Bytes
@@ -29,20 +30,24 @@ _FLOATS_IN_A_PAGE = 1024
 class KernelLinears:
     """All those of one model."""
 
-    def __init__(self, model: Any, team: Team, trial: Callable[[], object]) -> None:
+    def __init__(self, team: Team, model: Any, trial: Callable[[], object]) -> None:
         """`trial` runs the model twice: on one prompt, and on its next token."""
         self.team = team
         self.adapters = NO_ADAPTERS  # of the pass in progress
         sites: list[dict[str, tuple[int, Shape]]] = []
-        seen = _observe(model, trial) if HAS_VECTOR_UNIT else {}
+        seen = survey_linears(model, trial) if HAS_VECTOR_UNIT else {}
         # One allocation, since huge pages would not cover small ones. What narrower weights leave of it costs nothing.
-        sizes = (Geometry("F32", 1, *_weight_of(model.get_submodule(name)).shape).size for name in seen)
+        sizes = (Geometry("F32", 1, *weight_of(model.get_submodule(name)).shape).size for name in seen)
         self._room = allocate(sum(sizes), dtype=np.uint8)
         for name, is_adaptable in seen.items():
             linear = KernelLinear(model.get_submodule(name), self, len(sites) if is_adaptable else None)
             model.set_submodule(name, linear)
             sites += [{name: (0, Shape(linear.out_features, linear.in_features))}] * is_adaptable
-        self.sites = AdapterSites(sites, team.size)
+        self._sites = AdapterSites(sites, team.size)
+        self.shapes = self._sites.shapes
+
+    def adapt(self, runs: Iterable[tuple[Lora | None, int]]) -> None:
+        self.adapters = self._sites.lay_out(runs)
 
     def take_room(self, size: int) -> Bytes:
         taken, self._room = self._room[:size], self._room[size:]
@@ -53,7 +58,7 @@ class KernelLinear(torch.nn.Module):
     def __init__(self, original: Any, owner: KernelLinears, site: int | None) -> None:
         super().__init__()
         self._owner, self._site, self._is_transposed = owner, site, isinstance(original, Conv1D)
-        weight, self.bias = _weight_of(original).detach().contiguous(), original.bias
+        weight, self.bias = weight_of(original).detach().contiguous(), original.bias
         self.out_features, self.in_features = weight.shape
         form = next((form for form in ("BF16", "F16") if weight.to(_FORMS[form]).float().equal(weight)), "F32")
         geometry = Geometry(form, 1, self.out_features, self.in_features)
@@ -92,55 +97,3 @@ class KernelLinear(torch.nn.Module):
         self._owner.team.run(self._kernel, rows, self._matrix, adapters, self._site or 0, outputs)
         product = np.ascontiguousarray(outputs[:, : self.out_features])
         return torch.from_numpy(product.reshape(*given.shape[:-1], self.out_features))
-
-
-def _weight_of(linear: Any) -> torch.Tensor:
-    """`[outputs, inputs]`"""
-    weight: torch.Tensor = linear.weight
-    return weight.T if isinstance(linear, Conv1D) else weight
-
-
-def _observe(model: Any, trial: Callable[[], object]) -> dict[str, bool]:
-    """The layers that were seen to be plain products, and for each whether it got every token, once and in order."""
-    shapes: dict[str, list[tuple[int, ...]]] = {}
-    impostors: set[str] = set()
-
-    def note(name: str, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
-        if keywords or len(arguments) != 1 or not _is_plain_product(module, arguments[0], output):
-            impostors.add(name)
-        else:
-            shapes.setdefault(name, []).append(tuple(arguments[0].shape[:-1]))
-
-    tokens: list[int] = []
-    hooks = [
-        model.register_forward_pre_hook(
-            lambda _, __, given: tokens.append(given["input_ids"].numel()), with_kwargs=True
-        )
-    ]
-    hooks += [
-        module.register_forward_hook(functools.partial(note, name), with_kwargs=True)
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D)
-    ]
-    trial()
-    for hook in hooks:
-        hook.remove()
-    every_token = [(1, count) for count in tokens], [(count,) for count in tokens]
-    head = model.get_output_embeddings()
-    return {
-        name: seen in every_token and model.get_submodule(name) is not head
-        for name, seen in shapes.items()
-        if name not in impostors
-    }
-
-
-def _is_plain_product(module: Any, inputs: Any, output: Any) -> bool:
-    if type(module.weight) is not torch.nn.Parameter or module.weight.dtype != torch.float32:
-        return False
-    if type(module) in (torch.nn.Linear, Conv1D):
-        return True
-    # A subclass may be a router, or work on groups of columns.
-    if not isinstance(output, torch.Tensor) or inputs.shape[-1] != _weight_of(module).shape[1]:
-        return False
-    product = torch.nn.functional.linear(inputs, _weight_of(module), module.bias)
-    return product.shape == output.shape and torch.allclose(product, output, atol=1e-5)

@@ -12,6 +12,7 @@ from djl_python.engine.kernels.projection import BLOCK_ROWS
 from djl_python.engine.kernels.team import Team
 from djl_python.engine.kernels.tiles import GROUP, GROUP_BYTES
 from djl_python.engine.lora import Shape
+from djl_python.engine.runners.base import Runner
 from djl_python.engine.runners.llama_family import Architecture, read_architecture
 from djl_python.engine.runners.packing import pack_model
 from djl_python.engine.runners.step_layout import AdapterSites, lay_out, picture_rows
@@ -19,7 +20,7 @@ from djl_python.engine.runners.vision_language import find_decoder
 from djl_python.engine.sequence import Chunk, Sequence
 
 
-class KernelRunner:
+class KernelRunner(Runner):
     name = "CPU kernels"
     shares_blocks = True
     splits_prompts = True

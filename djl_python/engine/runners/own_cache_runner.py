@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,21 +10,22 @@ import torch
 
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.runners import native_caches
-from djl_python.engine.runners.torch_model import TorchModel, cache_of
+from djl_python.engine.runners.base import Runner
+from djl_python.engine.runners.torch_model import Extras, TorchModel, cache_of
 from djl_python.engine.sequence import Chunk, Sequence
 
 _MOST_PADDING = 2  # a joined cache holds at most this many times its tokens
 _FREE_PADDING = 64  # tokens for each sequence that do not count
 
 
-class OwnCacheRunner:
+class OwnCacheRunner(Runner):
     name = "transformers, own cache"
     shares_blocks = False
 
-    def __init__(self, model: TorchModel) -> None:
-        self.model = model
+    def __init__(self, model: TorchModel, room: Callable[[], int | None] = lambda: None) -> None:
+        self.model, self._room = model, room
         self.vocab_size, self.context_length, self.adaptable = model.vocab_size, model.context_length, model.adaptable
-        self.kv_bytes_per_token = _estimate_kv_bytes(model.config)
+        self.kv_bytes_per_token = _estimate_kv_values(model.config) * model.dtype.itemsize
         # Recurrent layers take one token at a time once they have a state.
         self.splits_prompts = model.caches_only_attention and not model.rope_switch
         self.batches_decodes = bool(model.cache_argument) and not model.rope_switch
@@ -33,6 +35,11 @@ class OwnCacheRunner:
     @property
     def progress(self) -> int:
         return self.model.progress
+
+    def gpu_room(self, step_tokens: int) -> int | None:
+        """Joined caches are padded, and each step copies them."""
+        room = self._room()
+        return None if room is None else room // (2 * _MOST_PADDING)
 
     def reserve(self, blocks: int) -> None:
         """Blocks only count tokens here. That is enough to bound the native caches."""
@@ -92,24 +99,24 @@ class OwnCacheRunner:
         model, cache = self.model, group[0].sequence.native_cache
         if cache is None or group[0].start <= model.rope_switch < group[0].end:  # no keys, or none that still hold
             group, cache = [replace(group[0], start=0)], None
-        arguments: dict[str, Any] = {"input_ids": torch.tensor([chunk.tokens for chunk in group])}
+        arguments: dict[str, Any] = {"input_ids": model.tensor([chunk.tokens for chunk in group])}
         if model.cache_argument:
             arguments |= {model.cache_argument: cache, "use_cache": True}
         if "position_ids" in model.accepted:
-            arguments["position_ids"] = torch.stack([torch.arange(chunk.start, chunk.end) for chunk in group])
+            arguments["position_ids"] = model.tensor([range(chunk.start, chunk.end) for chunk in group])
         if "logits_to_keep" in model.accepted:
             arguments["logits_to_keep"] = max(1, logit_count)
         if len(group) > 1 and any(getattr(layer, "keys", None) is not None for layer in cache.layers):
-            padding = torch.tensor([[group[0].end - chunk.end] for chunk in group])
-            arguments["attention_mask"] = (torch.arange(group[0].end) >= padding).long()
-        output = model.run(group, **arguments)
+            padding = model.tensor([[group[0].end - chunk.end] for chunk in group])
+            arguments["attention_mask"] = (torch.arange(group[0].end, device=model.device) >= padding).long()
+        output = model.run(Extras.of(group), **arguments)
         for chunk in group:
             chunk.sequence.native_cache = cache_of(output)
-        return output.logits
+        return output.logits.float().cpu()
 
 
-def _estimate_kv_bytes(config: Any) -> int:
+def _estimate_kv_values(config: Any) -> int:
     heads = getattr(config, "num_attention_heads", 1)
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return int(2 * 4 * config.num_hidden_layers * kv_heads * head_size)
+    return int(2 * config.num_hidden_layers * kv_heads * head_size)

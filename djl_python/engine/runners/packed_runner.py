@@ -15,10 +15,10 @@ from djl_python.engine.kernels.memory import Floats, allocate
 from djl_python.engine.kernels.paged import Batch, Focus
 from djl_python.engine.kernels.team import ANY_MEMBER, Team
 from djl_python.engine.runners.attention_interface import Attention, attending
-from djl_python.engine.runners.base import Unsupported
+from djl_python.engine.runners.base import Runner, Unsupported
 from djl_python.engine.runners.step_layout import lay_out
-from djl_python.engine.runners.torch_model import TorchModel
-from djl_python.engine.runners.trial import as_unsupported
+from djl_python.engine.runners.torch_model import Extras, TorchModel
+from djl_python.engine.runners.trial import survey_attention
 from djl_python.engine.sequence import Chunk, Sequence
 
 
@@ -35,7 +35,7 @@ class _Layer(NamedTuple):
     softening: Softening
 
 
-class PackedRunner:
+class PackedRunner(Runner):
     name = "transformers, packed"
     shares_blocks = True
     splits_prompts = True
@@ -43,7 +43,7 @@ class PackedRunner:
     def __init__(self, model: TorchModel, team: Team) -> None:
         self.model, self._team = model, team
         self.vocab_size, self.context_length, self.adaptable = model.vocab_size, model.context_length, model.adaptable
-        self._layers = _survey(model)
+        self._layers = _describe_layers(model)
         self._group = max(layer.focus.query_heads // layer.heads.number for layer in self._layers)
         self._scratch = allocate_scratch(team.size, self._group, max(layer.heads.size for layer in self._layers))
         self.reserve(1)
@@ -76,7 +76,7 @@ class PackedRunner:
         kept = {"logits_to_keep": torch.from_numpy(wanted)} if "logits_to_keep" in self.model.accepted else {}
         with attending(self.model.config, functools.partial(self._attend, batch, iter(self._layers))):
             output = self.model.run(
-                chunks, input_ids=tokens[None], position_ids=positions[None], use_cache=False, **kept
+                Extras.of(chunks), input_ids=tokens[None], position_ids=positions[None], use_cache=False, **kept
             )
         logits[:, : self.vocab_size] = output.logits.numpy()[0, slice(None) if kept else wanted, : self.vocab_size]
 
@@ -95,29 +95,13 @@ class PackedRunner:
         return torch.from_numpy(np.ascontiguousarray(attended[None, :, :, : values.shape[2]]))
 
 
-def _survey(model: TorchModel) -> list[_Layer]:
-    """The calls to attention in a pass, in their order. Raises Unsupported if pages cannot hold all of its state."""
+def _describe_layers(model: TorchModel) -> list[_Layer]:
     if not HAS_VECTOR_UNIT:
         raise Unsupported("this CPU has neither AVX2 nor NEON")
-    if not model.caches_only_attention:
-        raise Unsupported("it keeps a state other than keys and values")
-    if model.rope_switch:
-        raise Unsupported("LongRoPE makes its keys depend on the longest sequence in a step")
     found: list[_Layer] = []
-
-    def note(call: Attention) -> torch.Tensor:
+    for call in survey_attention(model):
         heads = _Heads(call.keys.shape[1], max(call.keys.shape[3], call.values.shape[3]))
         focus = Focus(sum(layer.heads == heads for layer in found), call.queries.shape[1], call.window or NO_WINDOW)
         sinks = np.array([] if call.sinks is None else call.sinks.flatten().tolist(), np.float32)
         found.append(_Layer(heads, focus, Softening(np.float32(call.cap or 0), sinks)))
-        return torch.zeros(1, call.queries.shape[2], focus.query_heads, call.values.shape[3])
-
-    try:
-        with attending(model.config, note):
-            model.run([], input_ids=torch.tensor([[1, 2]]), use_cache=False)
-    except Exception as error:
-        if found or isinstance(error, Unsupported):
-            raise as_unsupported(error) from None
-    if not found:
-        raise Unsupported("it does not use transformers' attention interface")
     return found

@@ -1,7 +1,8 @@
-"""A decoder of transformers, computing in float32, and what both of its runners need to know of it."""
+"""A decoder of transformers, and what its runners need to know of it."""
 
 import inspect
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import transformers
@@ -9,9 +10,9 @@ from transformers.activations import NewGELUActivation
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from djl_python.engine.checkpoint import Checkpoint
-from djl_python.engine.kernels.team import Team
-from djl_python.engine.runners.kernel_linear import KernelLinears
-from djl_python.engine.runners.step_layout import NO_ADAPTERS, picture_rows
+from djl_python.engine.kernels.memory import Floats, Integers
+from djl_python.engine.lora import Lora, Shape
+from djl_python.engine.runners.step_layout import picture_rows
 from djl_python.engine.runners.vision_language import DECODER_MODULES
 from djl_python.engine.sequence import Chunk
 from protocol.errors import LoadError
@@ -22,10 +23,35 @@ _CONTEXT_WHERE_UNLIMITED = 8192
 _CACHE_ARGUMENTS = "cache", "past_key_values", "cache_params", "state"  # by release of transformers and model
 
 
+class Extras(NamedTuple):
+    """What a pass needs beside its tokens."""
+
+    runs: Sequence[tuple[Lora | None, int]] = ()  # an adapter and a count of rows, in the order of the rows
+    pictures: Sequence[tuple[Integers, Floats]] = ()  # rows, and their embeddings
+
+    @classmethod
+    def of(cls, chunks: list[Chunk]) -> "Extras":
+        return cls([(chunk.sequence.lora, chunk.rows) for chunk in chunks], list(picture_rows(chunks)))
+
+
+NO_EXTRAS = Extras()
+
+
+class Linears(Protocol):
+    """A model's linear layers, once adapters can add to them."""
+
+    shapes: dict[str, Shape]
+
+    def adapt(self, runs: Iterable[tuple[Lora | None, int]]) -> None: ...
+
+
 class TorchModel:
-    def __init__(self, checkpoint: Checkpoint, team: Team, options: Options) -> None:
-        torch.set_num_threads(team.active)
-        self.module = _load(checkpoint, options.trust_remote_code)
+    def __init__(
+        self, module: Any, options: Options, take_linears: Callable[[Any, Callable[[], None]], Linears]
+    ) -> None:
+        self.module = module
+        self.device: torch.device = module.device
+        self.dtype: torch.dtype = module.get_input_embeddings().weight.dtype
         self.config = config = self.module.config.get_text_config()
         self.vocab_size: int = config.vocab_size
         limits = [limit for key in _CONTEXT_KEYS if (limit := getattr(config, key, None) or 0) > 0]
@@ -35,18 +61,18 @@ class TorchModel:
         self.cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self.accepted), None)
 
         self.caches_only_attention = False
-        self._linears = KernelLinears(self.module, team, self._try_out)
+        self._linears = take_linears(self.module, self._try_out)
         for name, part in list(self.module.named_modules()):
             if type(part) is NewGELUActivation:  # the same formula, in one operation and not eight
                 self.module.set_submodule(name, torch.nn.GELU("tanh"))
-        self.adaptable = self._linears.sites.shapes
+        self.adaptable = self._linears.shapes
 
         self.progress = 0  # layers computed
         for stack in self.module.get_decoder().modules():
             for layer in stack if isinstance(stack, torch.nn.ModuleList) else ():
                 layer.register_forward_hook(self._count_layer)
-        self._pictures: list[tuple[Any, Any]] = []  # of the pass in progress: rows, and their embeddings
-        if checkpoint.config.get("model_type") in DECODER_MODULES:
+        self._pictures = NO_EXTRAS.pictures  # of the pass in progress
+        if module.config.model_type in DECODER_MODULES:
             for name in {"vision_model", "vision_tower"} & dict(self.module.model.named_children()).keys():
                 self.module.model.set_submodule(name, torch.nn.Identity())  # it runs elsewhere
             self.module.get_input_embeddings().register_forward_hook(self._show_pictures)
@@ -61,21 +87,24 @@ class TorchModel:
         original: int = rope.get("original_max_position_embeddings", 1)
         return original if "longrope" in str(rope) and self.used_context > original else 0
 
+    def tensor(self, values: Any) -> torch.Tensor:
+        return torch.tensor(values, device=self.device)
+
     @torch.inference_mode()
-    def run(self, chunks: list[Chunk], **arguments: Any) -> Any:
-        """One pass, whose tokens are those of `chunks` in order."""
-        self._linears.adapters = self._linears.sites.lay_out((chunk.sequence.lora, chunk.rows) for chunk in chunks)
-        self._pictures = list(picture_rows(chunks))
+    def run(self, extras: Extras = NO_EXTRAS, **arguments: Any) -> Any:
+        self._linears.adapt(extras.runs)
+        self._pictures = extras.pictures
         try:
             return self.module(**arguments)
         finally:
-            self._linears.adapters, self._pictures = NO_ADAPTERS, []
+            self._linears.adapt(())
+            self._pictures = ()
 
     @torch.inference_mode()
     def _try_out(self) -> None:
-        cache = cache_of(self.module(input_ids=torch.tensor([[1, 2, 3]]), use_cache=True))
+        cache = cache_of(self.module(input_ids=self.tensor([[1, 2, 3]]), use_cache=True))
         resumed = {self.cache_argument: cache} if self.cache_argument else {}
-        self.module(input_ids=torch.tensor([[4]]), use_cache=True, **resumed)
+        self.module(input_ids=self.tensor([[4]]), use_cache=True, **resumed)
         self.caches_only_attention = type(cache) is DynamicCache and all(
             type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers
         )
@@ -85,14 +114,14 @@ class TorchModel:
 
     def _show_pictures(self, _: object, __: object, embeddings: torch.Tensor) -> None:
         for rows, shown in self._pictures:
-            embeddings.view(-1, embeddings.shape[-1])[rows] = torch.from_numpy(shown)
+            embeddings.view(-1, embeddings.shape[-1])[rows] = torch.from_numpy(shown).to(embeddings)
 
 
 def cache_of(output: Any) -> Any:
     return next((output[name] for name in _CACHE_ARGUMENTS if name in output), None)
 
 
-def _load(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+def load_module(checkpoint: Checkpoint, options: Options, dtype: torch.dtype) -> Any:
     from transformers.models.auto import modeling_auto as auto
 
     transformers.logging.disable_progress_bar()
@@ -103,7 +132,7 @@ def _load(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     sees = kind in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not is_causal
     loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     try:
-        model = loader.from_pretrained(checkpoint.folder, dtype=torch.float32, trust_remote_code=trust_remote_code)
+        model = loader.from_pretrained(checkpoint.folder, dtype=dtype, trust_remote_code=options.trust_remote_code)
     except (OSError, ValueError) as error:
         raise LoadError(f"Cannot load {checkpoint.folder}: {str(error).splitlines()[0]}") from None
     return model.requires_grad_(False)

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from djl_python.engine.runners.attention_interface import Attention, attending
 from djl_python.engine.runners.base import Runner, Unsupported
 from djl_python.engine.runners.torch_model import TorchModel
 from djl_python.engine.sequence import Chunk, Sequence
@@ -11,7 +12,7 @@ from protocol.generation import GenerationRequest
 
 _PROMPT_LENGTHS = 9, 5  # each sequence fits one block
 _DECODES = 2
-_TOLERANCE = 1e-3  # as a share of the logits' range
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 6e-2}  # as a share of the logits' range
 
 
 class Trial:
@@ -19,7 +20,10 @@ class Trial:
         """The model must still attend in its own way."""
         random = np.random.default_rng(0)
         self._texts = [random.integers(model.vocab_size, size=size + _DECODES).tolist() for size in _PROMPT_LENGTHS]
-        self._expected = [model.run([], input_ids=torch.tensor([text])).logits[0].numpy() for text in self._texts]
+        self._expected = [
+            model.run(input_ids=model.tensor([text])).logits[0].float().cpu().numpy() for text in self._texts
+        ]
+        self._tolerance = _TOLERANCES[model.dtype]
 
     def check(self, runner: Runner) -> None:
         """Raises Unsupported unless two prompts in one step, and then their decodes, give the same logits."""
@@ -35,16 +39,39 @@ class Trial:
             try:
                 runner.forward(chunks, logits)
             except Exception as error:  # a model can raise anything on input that it did not expect
-                raise as_unsupported(error) from None
+                raise _as_unsupported(error) from None
             for sequence, text, expected, row in zip(sequences, self._texts, self._expected, logits, strict=True):
                 sequence.computed = len(sequence.tokens)
                 sequence.tokens = text[: sequence.computed + 1]
                 wanted = expected[sequence.computed - 1, : len(row)]
-                if not np.abs(row - wanted).max() <= _TOLERANCE * np.ptp(wanted):
+                if not np.abs(row - wanted).max() <= self._tolerance * np.ptp(wanted):
                     raise Unsupported("its logits in a batch differ from those of a plain pass")
 
 
-def as_unsupported(error: Exception) -> Unsupported:
+def survey_attention(model: TorchModel) -> list[Attention]:
+    """The calls to attention in a pass, in their order. Raises Unsupported if pages cannot hold all of its state."""
+    if not model.caches_only_attention:
+        raise Unsupported("it keeps a state other than keys and values")
+    if model.rope_switch:
+        raise Unsupported("LongRoPE makes its keys depend on the longest sequence in a step")
+    found: list[Attention] = []
+
+    def note(call: Attention) -> torch.Tensor:
+        found.append(call)
+        return call.queries.new_zeros(1, call.queries.shape[2], call.queries.shape[1], call.values.shape[3])
+
+    try:
+        with attending(model.config, note):
+            model.run(input_ids=model.tensor([[1, 2]]), use_cache=False)
+    except Exception as error:
+        if found or isinstance(error, Unsupported):
+            raise _as_unsupported(error) from None
+    if not found:
+        raise Unsupported("it does not use transformers' attention interface")
+    return found
+
+
+def _as_unsupported(error: Exception) -> Unsupported:
     if isinstance(error, Unsupported):
         return error
     return Unsupported(f"it fails on a batch with {shorten(repr(error), 200)}")

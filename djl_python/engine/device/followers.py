@@ -1,0 +1,111 @@
+"""The ranks after the first. Rank 0 starts them, and passes them its calls over sockets that no other process has.
+
+Ranks wait for one another in every layer, so none can go on alone. When one fails, rank 0 ends its own process, and
+whoever supervises that starts a new group.
+"""
+
+import datetime
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as distributed
+
+from djl_python.engine.device.placement import Placement
+from djl_python.engine.device.rank import Rank
+from djl_python.engine.runners.base import Unsupported
+from protocol.logs import configure_logging
+from protocol.settings import Options
+
+logger = logging.getLogger(__name__)
+
+_HOST = "127.0.0.1"
+
+
+class Followers:
+    def __init__(self, placement: Placement, ranks: int) -> None:
+        self._connections: list[Connection] = []
+        self._is_closed = False
+        listener = socket.create_server((_HOST, 0))  # torch's own would take every interface
+        port, on_gpu = listener.getsockname()[1], placement.device.type == "cuda"
+        # The others may hold a handler's functions, which no other process can import.
+        options = Options.parse(placement.options.model_dump(include={"runner", "trust_remote_code", "max_model_len"}))
+        for rank in range(1, ranks):
+            ours, theirs = Pipe()
+            with theirs:
+                process = subprocess.Popen([sys.executable, "-P", "-m", __name__], stdin=theirs.fileno())
+            threading.Thread(target=self._watch, args=(rank, process), daemon=True).start()
+            ours.send(
+                ((placement.checkpoint, options, placement.own, on_gpu, rank), ranks, port, torch.get_num_threads())
+            )
+            self._connections.append(ours)
+        _join(placement, ranks, port, listener.detach())
+
+    def tell(self, method: str, *arguments: Any) -> None:
+        """Have each call a method of its `Rank`."""
+        for connection in self._connections:
+            connection.send((method, arguments))
+
+    def abort(self, cause: str) -> NoReturn:
+        logger.error("%s, so all ranks stop", cause)
+        os._exit(1)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for connection in self._connections:
+            connection.close()
+        distributed.destroy_process_group()
+
+    def _watch(self, rank: int, process: subprocess.Popen[bytes]) -> None:
+        status = process.wait()
+        if not self._is_closed:
+            self.abort(f"Rank {rank} ended with status {status}")
+
+
+def _join(placement: Placement, ranks: int, port: int, listener: int | None = None) -> None:
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, socket.if_indextoname(1))  # the loopback
+    patience, on_gpu = datetime.timedelta(hours=1), placement.device.type == "cuda"  # the frontend has the timeouts
+    store = distributed.TCPStore(_HOST, port, ranks, listener is not None, patience, master_listen_fd=listener)  # type: ignore[attr-defined]
+    distributed.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=store,
+        rank=placement.rank,
+        world_size=ranks,
+        timeout=patience,
+        device_id=placement.device if on_gpu else None,
+    )
+
+
+def _follow(leader: Connection) -> None:
+    described, ranks, port, threads = leader.recv()
+    torch.set_num_threads(threads)
+    placement = Placement(*described)
+    _join(placement, ranks, port)
+    try:
+        rank = Rank(placement, placement.settle(placement.read(), ranks), ranks)
+    except Unsupported:
+        leader.recv()  # rank 0 finds the same, and dismisses us
+        return
+    while True:
+        method, arguments = leader.recv()
+        with torch.inference_mode():
+            getattr(rank, method)(*arguments)
+
+
+if __name__ == "__main__":
+    configure_logging()
+    try:
+        _follow(Connection(0))
+    except (EOFError, ConnectionResetError):
+        pass
+    except Exception:
+        logger.exception("A rank has failed")
+        os._exit(1)
+    os._exit(0)  # a clean exit would wait for the other ranks

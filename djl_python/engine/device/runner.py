@@ -1,0 +1,168 @@
+"""The engine's side of the device: chunks and rows become plans for the ranks, and what they picked becomes picks."""
+
+import dataclasses
+import logging
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+
+from djl_python.engine.device.followers import Followers
+from djl_python.engine.device.plan import Plan, draws_for, lay_out
+from djl_python.engine.device.rank import Rank
+from djl_python.engine.device.transfers import Download
+from djl_python.engine.kernels.attention import BLOCK_TOKENS
+from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.lora import Lora
+from djl_python.engine.runners.base import Unsupported
+from djl_python.engine.runners.step_layout import picture_rows
+from djl_python.engine.sampler import MIN_LOGPROB, Pick, Row
+from djl_python.engine.sequence import Chunk, Sequence
+from djl_python.engine.stepper import Outcome
+from protocol.errors import LoadError
+from protocol.generation import GenerationRequest, Sampling
+
+logger = logging.getLogger(__name__)
+
+
+class DeviceRunner:
+    """A `Runner`, and its own `Stepper`. One thread queues steps on the device, and another waits for their picks."""
+
+    shares_blocks = True
+    splits_prompts = True
+    runs_ahead = True
+
+    def __init__(self, rank: Rank, followers: Followers | None = None) -> None:
+        """Raises Unsupported if a packed batch does not give the model's logits."""
+        self.rank, self.model, self._followers = rank, rank.model, followers
+        self.vocab_size, self.context_length = self.model.vocab_size, self.model.context_length
+        self.adaptable, self.kv_bytes_per_token = self.model.adaptable, rank.kv_bytes_per_token
+        self._launcher, self._reader = ThreadPoolExecutor(1, "engine"), ThreadPoolExecutor(1, "engine-reader")
+        self._adapters: WeakValueDictionary[bytes, Lora] = WeakValueDictionary()  # those that the ranks have
+        self._finished_at = 0.0
+        self._call("adopt_kernels").result()
+        try:
+            rank.trial.check(self)
+        except Unsupported as reason:
+            if not rank.has_kernels:
+                raise
+            self._call("drop_kernels").result()
+            rank.trial.check(self)
+            logger.warning("Plain torch serves in place of the Triton kernels, since with them %s", reason)
+
+    @property
+    def name(self) -> str:
+        means = "CUDA graphs" if self.rank.graphs else "Triton" if self.rank.has_kernels else "plain torch"
+        return f"transformers, packed, on {self.rank.place}, with {means}"
+
+    @property
+    def progress(self) -> int:
+        return self.model.progress
+
+    def gpu_room(self, step_tokens: int) -> int | None:
+        """What is left after the costliest step: all of its tokens yield logits, and all are sampled from."""
+        if self._call("room").result() is None:
+            return None
+        length = min(step_tokens, self.model.used_context)
+        sampling = Sampling(temperature=1, top_p=0.5, typical_p=0.5, logit_bias={0: 1})
+        sequence = Sequence(GenerationRequest(prompt_ids=[0] * length, max_new_tokens=1, sampling=sampling))
+        sequence.blocks = [0] * -(-length // BLOCK_TOKENS)
+        chunks = [Chunk(sequence, 0, length, 0)] * -(-step_tokens // length)
+        try:
+            self.submit(chunks, [Row(sequence, length, source) for source in range(step_tokens)]).result()
+        except torch.OutOfMemoryError:
+            raise LoadError(
+                f"The GPU has no room for a step of {step_tokens} tokens (option.max_rolling_batch_prefill_tokens)", 507
+            ) from None
+        room: int = self._call("room").result()
+        return room
+
+    def reserve(self, blocks: int) -> None:
+        try:
+            self._call("reserve", blocks).result()
+        except torch.OutOfMemoryError:
+            raise LoadError(
+                f"The GPU has no room for {blocks * BLOCK_TOKENS} tokens (option.kv_cache_tokens)", 507
+            ) from None
+
+    def prepare(self, most_sequences: int, context: int) -> None:
+        self._call("capture", most_sequences, context).result()
+
+    def give_back(self, block: int) -> None:
+        """The pool is one allocation."""
+
+    def fork(self, leader: Sequence, follower: Sequence) -> None:
+        if leader.computed % BLOCK_TOKENS:
+            self._call(
+                "copy_block", *(each.blocks[leader.computed // BLOCK_TOKENS] for each in (leader, follower))
+            ).result()
+
+    def forward(self, chunks: list[Chunk], logits: Floats) -> None:
+        logits[:, : self.vocab_size] = self._call("compute", self._plan(chunks)).result().float().cpu().numpy()
+
+    def submit(self, chunks: list[Chunk], rows: list[Row], feeds: list[int] | None = None) -> Future[Outcome]:
+        return self._reader.submit(
+            self._read, self._call("step", self._plan(chunks, feeds), draws_for(rows)), rows, time.perf_counter()
+        )
+
+    def close(self) -> None:
+        self._reader.shutdown()
+        self._launcher.shutdown()
+        if self._followers:
+            self._followers.close()
+
+    def _call(self, method: str, *arguments: Any) -> Future[Any]:
+        """Of every rank."""
+
+        @torch.inference_mode()
+        def call() -> Any:
+            try:
+                if self._followers:
+                    self._followers.tell(method, *arguments)
+                return getattr(self.rank, method)(*arguments)
+            except Exception as error:
+                if self._followers:  # they would wait for us in the middle of a pass
+                    self._followers.abort(f"Rank 0 failed with {error!r}")
+                raise
+
+        return self._launcher.submit(call)
+
+    def _plan(self, chunks: list[Chunk], feeds: list[int] | None = None) -> Plan:
+        adapters: dict[bytes, Lora | None] = dict.fromkeys(self._adapters)
+        for lora in (chunk.sequence.lora for chunk in chunks):
+            if lora and lora.digest not in adapters:
+                # The ranks hold a copy, so ours goes when the engine is done with it, and theirs with the next plan.
+                self._adapters[lora.digest], adapters[lora.digest] = lora, dataclasses.replace(lora)
+        return Plan(
+            layout=lay_out(chunks, self.rank.span_rows),
+            feeds=None if feeds is None else np.array(feeds, np.int64),
+            runs=[(chunk.sequence.lora.digest if chunk.sequence.lora else None, chunk.rows) for chunk in chunks],
+            adapters=adapters,
+            pictures=list(picture_rows(chunks)),
+        )
+
+    def _read(self, launched: Future[Download | None], rows: list[Row], submitted_at: float) -> Outcome:
+        picks: list[Pick | None] = []
+        if download := launched.result():
+            *lists, logits = download.wait()
+            for row, kept, (token, logprob, best_tokens, best_logprobs) in zip(
+                rows, logits, zip(*(each.tolist() for each in lists), strict=True), strict=True
+            ):
+                top = _list_best(row, best_tokens, best_logprobs) if row.alternatives else []
+                pick = Pick(
+                    token, max(logprob, MIN_LOGPROB), top, kept.copy() if row.sequence.request.keeps_logits else None
+                )
+                picks.append(pick if token >= 0 else None)
+        began, self._finished_at = max(submitted_at, self._finished_at), time.perf_counter()
+        return Outcome(picks, self._finished_at - began)
+
+
+def _list_best(row: Row, tokens: list[int], logprobs: list[float]) -> list[tuple[int, float]]:
+    best = sorted(zip(tokens, logprobs, strict=True), key=lambda pair: (-pair[1], pair[0]))[: row.alternatives]
+    if row.is_filtered:  # what was ruled out is not listed, and a tie is not broken
+        least = best[: row.sequence.request.top_logprobs][-1][1]
+        best = [(token, logprob) for token, logprob in best if logprob >= least and logprob > -np.inf]
+    return [(token, max(logprob, MIN_LOGPROB)) for token, logprob in best]
