@@ -35,7 +35,8 @@ class Adapter:
 
 
 class Adapters:
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, model_folder: Path, timeout: float) -> None:
+        self._model_folder = model_folder
         self._registered: dict[str, Adapter] = {}
         self._workers: list[Worker] = []  # each has every adapter
         self._changing = asyncio.Lock()
@@ -82,7 +83,9 @@ class Adapters:
                 except WorkerLost as lost:
                     raise LoadError(f"{lost.message} while it registered the adapter {adapter.name!r}") from None
                 except Failure as failure:
-                    logger.error("Worker %d goes without the adapter %r: %r", worker.pid, adapter.name, failure.message)
+                    logger.error(
+                        "Worker %s goes without the adapter %r: %r", worker.name, adapter.name, failure.message
+                    )
             self._workers.append(worker)
         try:
             yield
@@ -113,13 +116,24 @@ class Adapters:
         return accepted
 
     async def _tell(self, worker: Worker, function: str, adapter: Adapter) -> Reply:
-        names = {"name": adapter.name, "alias": adapter.alias or adapter.name, "src": adapter.src}
+        names = {
+            "name": adapter.name,
+            "alias": adapter.alias or adapter.name,
+            "src": _moved(adapter.src, self._model_folder, worker.folder),
+        }
         fields = adapter.parameters | {"preload": str(adapter.preload).lower(), "pin": str(adapter.pin).lower()}
         content = [(name, value.encode()) for name, value in fields.items()]
         reply = await worker.call({"handler": function} | names, content, self._timeout)
         if reply.code >= 300:
             raise AdapterRefused(error_text(reply), reply.code)
+        if folder := reply.properties.get(ADAPTER_TOKENIZER):
+            reply.properties[ADAPTER_TOKENIZER] = _moved(folder, worker.folder, self._model_folder)
         return reply
+
+
+def _moved(path: str, old: Path, new: Path) -> str:
+    """A worker on another machine may have a copy of the model's folder."""
+    return str(new / Path(path).relative_to(old)) if old != new and Path(path).is_relative_to(old) else path
 
 
 def find_bundled(model_folder: Path) -> list[Adapter]:

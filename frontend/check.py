@@ -8,9 +8,10 @@ from pathlib import Path
 
 from frontend.config.model import ModelSettings, ModelSource
 from frontend.config.server import ServerConfig, ServerSettings
-from frontend.loading.launch import read_env_option, resolve
+from frontend.loading.launch import resolve
 from protocol.compatibility import Finding
 from protocol.errors import LoadError
+from protocol.gpus import GPUS_VARIABLE
 from protocol.properties import OPTION, Entries, Entry
 from protocol.settings import Options, Settings
 
@@ -28,11 +29,18 @@ def check(server: ServerConfig, sources: list[ModelSource]) -> bool:
 def _check_model(server: ServerConfig, source: ModelSource) -> bool:
     with tempfile.TemporaryDirectory(prefix="rollserve-") as scratch:
         config = resolve(source, server, Path(scratch), lambda text: None)
-        read_env_option(config)
         # Only the worker's packages know the engine, and the frontend does not import them.
         question = json.dumps({"model_dir": str(config.folder), "properties": config.handler_properties()})
         command = sys.executable, "-P", "-m", "djl_python.preview"
-        answer = subprocess.run(command, input=question, stdout=subprocess.PIPE, text=True, cwd=config.folder)
+        answer = subprocess.run(
+            command,
+            input=question,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=config.folder,
+            env={**server.environment, **config.environment}
+            | ({GPUS_VARIABLE: ""} if config.devices.hides_gpus else {}),
+        )
     if answer.returncode:
         raise LoadError(f"The model {source.name} could not be examined")
     preview = json.loads(answer.stdout)

@@ -46,10 +46,11 @@ def serve(
     reload: Annotated[
         bool, typer.Option("--reload", help="Reload a model when its code or properties change.")
     ] = False,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the workers on this Ray cluster.")] = None,
 ) -> None:
     """Serve models over HTTP."""
     with _explaining_errors() as console:
-        overrides = _parse_assignments(assignments)
+        overrides = _parse_assignments(assignments) | ({} if ray is None else {"ray_address": Entry(ray, "--ray")})
         config = read_server_config(os.environ, overrides=overrides, api_keys=api_keys)
         moved = {} if host is None and port is None else _moved_address(config, host, port)
         config = read_server_config(os.environ, overrides=overrides | moved, api_keys=api_keys)

@@ -34,22 +34,22 @@ class EncoderModel(NamedTuple):
     tokenizers: TokenizerPool
 
 
-def read_text_model(ready: Ready, options: Options) -> TextModel | None:
+def read_text_model(ready: Ready, options: Options, has_ray: bool) -> TextModel | None:
     if TAKES_TYPED_REQUESTS not in ready.capabilities:
         return None
     info = _read_info(ready, ModelInfo, "model_info").model_copy(update=options.request_limits())
     is_built_in = CAN_RESUME in ready.capabilities and MODEL_FOLDER in ready.properties
     return TextModel(
         info,
-        _start_tokenizers(ready, info.max_input_tokens, options),
+        _start_tokenizers(ready, info.max_input_tokens, options, has_ray),
         HAS_FORMATTERS in ready.capabilities,
         is_built_in,
     )
 
 
-def read_encoder_model(ready: Ready, options: Options) -> EncoderModel | None:
+def read_encoder_model(ready: Ready, options: Options, has_ray: bool) -> EncoderModel | None:
     info = read_encoder_info(ready)
-    return EncoderModel(info, _start_tokenizers(ready, info.max_model_len, options)) if info else None
+    return EncoderModel(info, _start_tokenizers(ready, info.max_model_len, options, has_ray)) if info else None
 
 
 def read_encoder_info(ready: Ready) -> EncoderInfo | None:
@@ -63,8 +63,8 @@ def _read_info(ready: Ready, kind: type[Info], key: str) -> Info:
         raise LoadError(f"A handler of typed requests must return {key} and tokenizer: {error}") from None
 
 
-def _start_tokenizers(ready: Ready, max_input_len: int, options: Options) -> TokenizerPool:
+def _start_tokenizers(ready: Ready, max_input_len: int, options: Options, has_ray: bool) -> TokenizerPool:
     try:
-        return TokenizerPool(dict(ready.content)["tokenizer"], max_input_len, options)
+        return TokenizerPool(dict(ready.content)["tokenizer"], max_input_len, options, has_ray)
     except (KeyError, ValueError) as error:
         raise LoadError(f"A handler of typed requests must return a tokenizer: {error}") from None

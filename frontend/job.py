@@ -31,6 +31,7 @@ class Job:
         self.seed = secrets.randbits(31)
         self.changed = changed or Wakeup()
         self.input_tokens = 0  # of a typed request
+        self.prefixes: list[int] = []  # see `batching/affinity.py`
         self.is_patient = False  # it may wait in the queue for as long as a worker is up
         self.journal = Journal()
         self.record = Record()

@@ -17,17 +17,24 @@ _GREETING_ID = 0  # a worker's hello is filed as the answer to this call
 
 
 class Link:
-    def __init__(self, endpoint: str) -> None:
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+    def __init__(self, endpoint: str, socket: zmq.Socket[bytes] | None = None) -> None:
+        self._socket: zmq.Socket[bytes] = socket or zmq.Context.instance().socket(zmq.DEALER)
         self._socket.setsockopt(zmq.SNDHWM, 0)
         self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.bind(endpoint)
+        self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self._ids = itertools.count(_GREETING_ID)
         self._inboxes: dict[int, asyncio.Queue[Message | WorkerLost]] = {}
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._socket.fileno(), self._drain)
         self.lost: asyncio.Future[WorkerLost] = self._loop.create_future()
         self.greeting = self.open_call()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close(WorkerLost("The worker was stopped"))
 
     def open_call(self) -> "OpenCall":
         call_id = next(self._ids)

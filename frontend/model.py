@@ -18,9 +18,10 @@ from frontend.config.server import ServerConfig
 from frontend.failures import Failure, Overloaded, Unavailable
 from frontend.handshake import EncoderModel, TextModel, read_encoder_model, read_text_model
 from frontend.job import Job
-from frontend.loading.launch import in_thread, prepare, resolve
+from frontend.loading.launch import Launch, in_thread, prepare, resolve
 from frontend.metrics import Metrics, ModelMetrics
 from frontend.pool import WorkerPool
+from frontend.workplace import ThisMachine, Workplace
 from protocol.encoder_info import EncoderKind
 from protocol.errors import LoadError
 from protocol.messages import TAKES_ADAPTERS
@@ -172,13 +173,14 @@ class ServedModel:
         for finding in self.config.findings:
             finding.log()
         launch = await prepare(self.config, server, scratch, report)
+        workplace = await _choose_workplace(launch, server)
 
         metrics, prepared = ModelMetrics(self._services.metrics, self.name, self.config.settings), time.monotonic()
-        self.pool = WorkerPool(self.name, launch, metrics, report, self._note_crash)
+        self.pool = WorkerPool(self.name, launch, workplace, metrics, report, self._note_crash)
         await self.pool.start()
         if ready := self.pool.ready:
-            self.text = read_text_model(ready, self.config.options)
-            self.encoder = read_encoder_model(ready, self.config.options)
+            self.text = read_text_model(ready, self.config.options, bool(server.cluster))
+            self.encoder = read_encoder_model(ready, self.config.options, bool(server.cluster))
             self.takes_adapters = TAKES_ADAPTERS in ready.capabilities and _enables_lora(launch.properties)
         if self.takes_adapters:
             await _register_adapters(self.pool, adapters, metrics, report)
@@ -210,6 +212,14 @@ class ServedModel:
         logger.error("%s has failed. %s", self.name, self.failure)
         self._stopping = asyncio.create_task(self._release(Unavailable(f"Model is not ready: {self.name}")))
         self._services.on_failed()
+
+
+async def _choose_workplace(launch: Launch, server: ServerConfig) -> Workplace:
+    if not server.cluster:
+        return ThisMachine(launch.config.devices)
+    from frontend.cluster.workplace import RayCluster
+
+    return await asyncio.to_thread(RayCluster, launch, server.cluster)
 
 
 def _enables_lora(properties: dict[str, str]) -> bool:

@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
+from pathlib import Path
 
 from frontend.adapters import Adapters
 from frontend.batching.batcher import Batcher, Intake
@@ -19,6 +20,7 @@ from frontend.loading.launch import Launch
 from frontend.metrics import ModelMetrics
 from frontend.replica import Replica
 from frontend.worker import Worker, run_worker
+from frontend.workplace import Workplace
 from protocol.errors import LoadError
 from protocol.messages import CAN_RESUME, IS_CONCURRENT, MODEL_FOLDER, TAKES_ENCODINGS, Ready
 from protocol.resources import cpu_budget
@@ -34,6 +36,7 @@ class WorkerPool:
         self,
         name: str,
         launch: Launch,
+        workplace: Workplace,
         metrics: ModelMetrics,
         on_progress: Callable[[str], None],
         on_crash: Callable[[str], None],
@@ -41,15 +44,17 @@ class WorkerPool:
         settings = launch.config.settings
         self.name = name
         self.settings = settings
-        self.intake = Intake(launch.config.options, metrics)
+        self.intake = Intake(launch.config.options, metrics, workplace.shares_cpus)
         self.folder = launch.config.folder
-        self.adapters = Adapters(launch.config.options.model_loading_timeout)
+        self.copies = workplace.copies
+        self.adapters = Adapters(self.folder, launch.config.options.model_loading_timeout)
         self.replicas: list[Replica] = []
         self.ready: Ready | None = None  # the first worker's handshake
-        self.min_workers = settings.min_workers
-        self.max_workers = max(settings.max_workers or 1, settings.min_workers)
+        self.min_workers = settings.min_workers * self.copies
+        self.max_workers = max(settings.max_workers or 1, settings.min_workers) * self.copies
         self._on_crash = on_crash
         self._launch = launch
+        self._workplace = workplace
         self._on_progress = on_progress
         self._chores = Chores()
         self._grow_after = 0.0
@@ -73,7 +78,8 @@ class WorkerPool:
         encoder = read_encoder_info(self.ready) if self.ready else None
         # An embedder uses every core by itself.
         is_plain = isinstance(self.replicas[0].batcher, PlainCalls) and not (encoder and encoder.batches_raw_calls)
-        if is_plain and threads.isdecimal() and self.settings.max_workers is None:
+        uses_our_cores = self._workplace.shares_cpus and not self._launch.config.devices.groups
+        if is_plain and uses_our_cores and threads.isdecimal() and self.settings.max_workers is None:
             self.max_workers = max(self.max_workers, cpu_budget() // max(1, int(threads)))
         await self.scale(self.min_workers, self.max_workers)
         self._chores.start(self._shrink_when_idle())
@@ -112,10 +118,10 @@ class WorkerPool:
 
     @contextlib.asynccontextmanager
     async def run_worker(self) -> AsyncIterator[Worker]:
-        threads = max(1, cpu_budget() // self.max_workers) if self.max_workers > 1 else None
         on_log_line = self.intake.metrics.server.observe_log_line
         async with (
-            run_worker(self._launch, threads, self._on_progress, on_log_line) as worker,
+            self._workplace.start(self._launch, self.max_workers) as started,
+            run_worker(started, self._launch, self._on_progress, on_log_line) as worker,
             self.adapters.serving(worker),
         ):
             yield worker
@@ -123,7 +129,8 @@ class WorkerPool:
     def make_batcher(self, ready: Ready) -> Batcher:
         self.ready = self.ready or ready
         if {CAN_RESUME, TAKES_ENCODINGS} & set(ready.capabilities) and (folder := ready.properties.get(MODEL_FOLDER)):
-            self._launch = dataclasses.replace(self._launch, properties=self._launch.properties | {"model_id": folder})
+            properties = self._launch.properties | self._workplace.pin(Path(folder))
+            self._launch = dataclasses.replace(self._launch, properties=properties)
         settings, options = self.settings, self._launch.config.options
         if IS_CONCURRENT in ready.capabilities:
             return ConcurrentCalls(self.intake)

@@ -95,7 +95,7 @@ class Replica:
 
     async def _serve(self, worker: Worker, batcher: Batcher) -> str:
         """Return the cause when the worker is lost, with its requests failed or put back."""
-        logger.info("Worker %d serves %s", worker.pid, self._owner.name)
+        logger.info("Worker %s serves %s", worker.name, self._owner.name)
         intake = self._owner.intake
         intake.takers += [] if self.is_retiring else [batcher]
         intake.batchers.append(batcher)
@@ -108,7 +108,7 @@ class Replica:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             cause = running.exception() if running.done() else worker.lost.result()
             trace = None if isinstance(cause, WorkerLost) else cause
-            logger.error("Worker %d of %s is lost: %s", worker.pid, self._owner.name, cause, exc_info=trace)
+            logger.error("Worker %s of %s is lost: %s", worker.name, self._owner.name, cause, exc_info=trace)
             batcher.interrupt(cause if isinstance(cause, WorkerLost) else WorkerLost(str(cause)))
             return str(cause)
         finally:

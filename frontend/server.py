@@ -1,8 +1,10 @@
 """The life of the server: bind, load, serve, drain, stop."""
 
 import asyncio
+import dataclasses
 import gc
 import importlib
+import importlib.util
 import json
 import logging
 import shlex
@@ -41,6 +43,12 @@ _EXIT_ON_FAILED_MODEL = 137  # DJL's, under SERVING_FAIL_FAST
 def run_server(config: ServerConfig, sources: list[ModelSource], console: Console, watches: bool = False) -> int:
     """Serve until SIGINT or SIGTERM, and return the exit status. Raises LoadError if the server cannot start."""
     raise_descriptor_limit()
+    if address := config.settings.ray_address:
+        if not importlib.util.find_spec("ray"):
+            raise LoadError("--ray needs Ray: pip install 'rollserve[ray]'")
+        from frontend.cluster.joining import join
+
+        config = dataclasses.replace(config, cluster=join(address))
     # After each system call the event loop waits this long for a thread that works on a large body.
     sys.setswitchinterval(0.0005)
     return uvloop.run(_Server(config, console).run(sources, FileWatcher(sources) if watches else None))

@@ -3,31 +3,29 @@
 import asyncio
 import contextlib
 import json
-import os
 import signal
 import sys
-import tempfile
 from collections.abc import AsyncIterator, Callable
 
 from frontend.failures import WorkerKilled, WorkerLost
 from frontend.link import Link, OpenCall
 from frontend.loading.launch import Launch
+from frontend.worker_process import MAX_LINE, Process
+from frontend.workplace import Started
 from protocol.errors import LoadError
 from protocol.messages import VERSION, Call, Content, Hello, Load, Ready, Reply
-from protocol.resources import CPU_SHARE_VARIABLE
 
-_MAX_LINE = 2**16
 _SECONDS_TO_END = 5
 
 
 class Worker:
     """A worker that has loaded its handler."""
 
-    def __init__(self, pid: int, link: Link, ready: Ready) -> None:
-        self.pid = pid
+    def __init__(self, started: Started, ready: Ready) -> None:
+        self.name, self.folder = started.process.name, started.folder
         self.ready = ready
-        self.lost = link.lost
-        self._link = link
+        self.lost = started.link.lost
+        self._link = started.link
 
     def give_up(self, cause: WorkerLost) -> None:
         self._link.close(cause)
@@ -48,69 +46,44 @@ class Worker:
 
 @contextlib.asynccontextmanager
 async def run_worker(
-    launch: Launch, threads: int | None, on_progress: Callable[[str], None], on_log_line: Callable[[str], None]
+    started: Started, launch: Launch, on_progress: Callable[[str], None], on_log_line: Callable[[str], None]
 ) -> AsyncIterator[Worker]:
-    """Start a worker and load its handler, or raise LoadError. The process ends with the block.
-
-    `threads` is the worker's share of the CPU budget, if it has to share.
-    """
-    defaults = {"TOKENIZERS_PARALLELISM": "false"}
-    if threads:
-        defaults |= {"OMP_NUM_THREADS": str(threads), CPU_SHARE_VARIABLE: str(threads)}
-    # Only our user can enter a temporary folder, and so reach the socket.
-    with tempfile.TemporaryDirectory(prefix="rollserve-") as private, contextlib.ExitStack() as cleanup:
-        link = Link(endpoint := f"ipc://{private}/worker")
-        cleanup.callback(link.close, WorkerLost("The worker was stopped"))
-        try:
-            # -P keeps the model folder off the import path until our own packages are loaded. In a session of its
-            # own, the worker does not see the terminal's Ctrl-C: the frontend decides when it ends.
-            process = await asyncio.create_subprocess_exec(
-                *(launch.python, "-P", "-u", "-m", "djl_python.worker", endpoint),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.STDOUT,
-                cwd=launch.config.folder,
-                env=defaults | launch.environment,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise LoadError(f"Cannot start a worker in {launch.config.folder}: {error}") from None
-        watcher = asyncio.create_task(_watch(process, link))
-        relay = asyncio.create_task(_relay_log(process, on_log_line))
-        try:
-            yield Worker(process.pid, link, await _load(link, launch, on_progress))
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # with whatever the handler started
-            await asyncio.wait([watcher, relay], timeout=_SECONDS_TO_END)
-            relay.cancel()
+    """Load the handler, or raise LoadError. The process ends with the block."""
+    watcher = asyncio.create_task(_watch(started.process, started.link))
+    relay = asyncio.create_task(_relay_log(started.process, on_log_line))
+    try:
+        yield Worker(started, await _load(started, launch, on_progress))
+    finally:
+        await started.process.kill()
+        await asyncio.wait([watcher, relay], timeout=_SECONDS_TO_END)
+        relay.cancel()
 
 
-async def _watch(process: asyncio.subprocess.Process, link: Link) -> None:
+async def _watch(process: Process, link: Link) -> None:
     status = await process.wait()
     cause = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
     link.close((WorkerKilled if status == -signal.SIGKILL else WorkerLost)(f"The worker {cause}"))
 
 
-async def _relay_log(process: asyncio.subprocess.Process, on_line: Callable[[str], None]) -> None:
+async def _relay_log(process: Process, on_line: Callable[[str], None]) -> None:
     """Copy the worker's output to ours as it comes, and pass on each whole line."""
     unfinished = b""
-    while process.stdout and (chunk := await process.stdout.read(_MAX_LINE)):
+    while chunk := await process.read():
         with contextlib.suppress(OSError):  # a closed log must not block the worker
             sys.stderr.buffer.write(chunk)
             sys.stderr.buffer.flush()
-        *lines, unfinished = (unfinished[-_MAX_LINE:] + chunk).split(b"\n")
+        *lines, unfinished = (unfinished[-MAX_LINE:] + chunk).split(b"\n")
         for line in lines:
             on_line(line.decode(errors="replace"))
 
 
-async def _load(link: Link, launch: Launch, on_progress: Callable[[str], None]) -> Ready:
-    timeout = launch.config.options.model_loading_timeout
+async def _load(started: Started, launch: Launch, on_progress: Callable[[str], None]) -> Ready:
+    link, timeout = started.link, launch.config.options.model_loading_timeout
     try:
         with link.greeting as greeting, link.open_call() as call:
             if (hello := await greeting.next_message(timeout)) != Hello():
                 raise LoadError(f"The worker greeted with {hello}, but this server speaks protocol version {VERSION}")
-            link.send(Load(id=call.id, model_dir=str(launch.config.folder), properties=launch.properties))
+            link.send(Load(id=call.id, model_dir=str(started.folder), properties=launch.properties))
             answer = await call.next_message(timeout, on_progress)
     except TimeoutError:
         raise LoadError(f"The load made no progress for {timeout:g} s (option.model_loading_timeout)") from None

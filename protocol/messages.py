@@ -9,6 +9,9 @@ from protocol.errors import ProtocolError
 
 VERSION = 1
 
+# For a worker on another machine: the frontend's public key, its own and its secret one, in Z85 with spaces between.
+CURVE_VARIABLE = "ROLLSERVE_CURVE_KEYS"
+
 Content = list[tuple[str, bytes]]  # ordered, and a key may repeat
 
 # What a handler module may list in its `ROLLSERVE_CAPABILITIES`.

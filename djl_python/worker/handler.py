@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import logging
+import os
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from djl_python.inputs import Input
 from djl_python.worker.import_path import add_model_folder
 from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, RETIRED_HANDLERS
 from protocol.errors import LoadError
+from protocol.gpus import visible_gpus
 from protocol.messages import HAS_FORMATTERS, IS_CONCURRENT, TAKES_ADAPTERS
 from protocol.settings import Options
 
@@ -31,6 +33,7 @@ class Handler:
     model_dir: Path
     formatters: Mapping[str, Callable[..., Any]]
     hang_timeout: float | None
+    device_id: str  # a worker sees only its own GPUs, so this is the first
 
     def __call__(self, inputs: Input) -> Any:
         # An option that names an output format beats the decorated function, and only the warm-up call has options.
@@ -38,7 +41,7 @@ class Handler:
             key: hook for key, hook in self.formatters.items() if not (inputs.is_empty() and inputs.properties.get(key))
         }
         inputs.function_name = inputs.properties.setdefault("handler", self.function_name).strip()
-        inputs.properties |= hooks | {"model_dir": str(self.model_dir), "device_id": "-1"}
+        inputs.properties |= hooks | {"model_dir": str(self.model_dir), "device_id": self.device_id}
         return getattr(self.module, inputs.function_name)(inputs)
 
     @property
@@ -82,7 +85,9 @@ def load_handler(model_dir: Path, options: Options) -> Handler:
     formatters = {hook: each for each in functions for hook in _HOOKS if getattr(each, f"is_{hook}", False)}
     hooks = "".join(f", {hook} {function.__name__}" for hook, function in formatters.items())
     logger.info("Handler: %s:%s%s", entry_point, options.handler, hooks)
-    return Handler(module, options.handler, model_dir, formatters, options.hang_timeout)
+    return Handler(
+        module, options.handler, model_dir, formatters, options.hang_timeout, "0" if visible_gpus(os.environ) else "-1"
+    )
 
 
 def _import_module(name: str) -> ModuleType:

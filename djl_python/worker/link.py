@@ -8,10 +8,17 @@ import zmq
 from protocol import messages
 from protocol.messages import Abandon, Message
 
+_CURVE_OPTIONS = zmq.CURVE_SERVERKEY, zmq.CURVE_PUBLICKEY, zmq.CURVE_SECRETKEY
+
 
 class Link:
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: str, curve_keys: str = "") -> None:
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        if curve_keys:
+            for option, key in zip(_CURVE_OPTIONS, curve_keys.split(), strict=True):
+                self._socket.setsockopt_string(option, key)
+            self._socket.ipv6 = "[" in endpoint
+            self._socket.reconnect_ivl = -1  # messages would be missing, so the frontend starts another worker
         self._socket.connect(endpoint)
         self._lock = threading.Lock()  # progress may come from any thread
         self._read_ahead: deque[Message] = deque()

@@ -1,10 +1,10 @@
 """What all ways of calling a worker have in common, and how several workers share one queue."""
 
 import asyncio
-import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from frontend.batching.affinity import RecentPrefixes
 from frontend.batching.job_queue import JobQueue, Patience
 from frontend.failures import Failure, ItemFailed, WorkerKilled
 from frontend.job import Job
@@ -21,6 +21,7 @@ class Batcher(ABC):
         self.capacity = capacity
         self.intake = intake
         self.finished = 0  # jobs that a worker saw through to their end
+        self.prefixes = RecentPrefixes()
 
     @property
     @abstractmethod
@@ -46,7 +47,8 @@ class Batcher(ABC):
 class Intake:
     """A model's waiting jobs, and the batchers that take them."""
 
-    def __init__(self, options: Options, metrics: ModelMetrics) -> None:
+    def __init__(self, options: Options, metrics: ModelMetrics, shares_cpus: bool = True) -> None:
+        self.shares_cpus = shares_cpus
         self.options = options
         self.metrics = metrics
         self.hang_timeout = options.hang_timeout or options.predict_timeout
@@ -103,18 +105,30 @@ class Intake:
         self._changed.set()
         self._changed.clear()
 
-    def share_of(self, taker: Batcher) -> int:
-        """How many queued jobs fall to `taker` if each in turn goes to the least loaded worker."""
-        if not self.queue or taker not in self.takers:
-            return 0
-        loads = [(each.load, each is not taker, free) for each in self.takers if (free := each.free_slots)]
-        heapq.heapify(loads)
-        share, most = 0, taker.free_slots
-        for _ in range(len(self.queue)):
-            if share == most:
-                break
-            load, is_other, free = heapq.heappop(loads)
-            share += not is_other
-            if free > 1:
-                heapq.heappush(loads, (load + 1, is_other, free - 1))
-        return share
+    def has_share(self, taker: Batcher) -> bool:
+        return any(self._share_of(taker))
+
+    def take_share(self, taker: Batcher) -> list[Job]:
+        jobs = list(self._share_of(taker))
+        self.queue.take_these(jobs)
+        return jobs
+
+    def _share_of(self, taker: Batcher) -> Iterator[Job]:
+        """The queued jobs that fall to `taker` if each in turn goes to the least loaded worker.
+
+        Each of a job's prefixes that a worker knows counts as one job less. Ties go to whoever asks.
+        """
+        if not self.queue or taker not in self.takers or taker.free_slots <= 0:
+            return
+        free = {each: slots for each in (taker, *self.takers) if (slots := each.free_slots) > 0}
+        loads = {each: each.load for each in free}
+        for job in self.queue:
+            chosen = min(loads, key=lambda each: loads[each] - each.prefixes.count(job.prefixes))
+            if chosen is taker:
+                yield job
+            loads[chosen] += 1
+            free[chosen] -= 1
+            if not free[chosen]:
+                if chosen is taker:
+                    return
+                del loads[chosen]

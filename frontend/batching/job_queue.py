@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -32,6 +32,9 @@ class JobQueue:
     def __len__(self) -> int:
         return len(self._waits)
 
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self._waits)
+
     @property
     def longest_wait(self) -> float:
         return time.monotonic() - next(iter(self._waits.values())).since if self._waits else 0
@@ -51,9 +54,13 @@ class JobQueue:
         jobs: list[Job] = []
         while len(jobs) < limit and (job := self.first) and is_wanted(job):
             jobs.append(job)
+            self.take_these([job])
+        return jobs
+
+    def take_these(self, jobs: list[Job]) -> None:
+        for job in jobs:
             job.started_at = job.started_at or time.monotonic()
             self._remove(job)
-        return jobs
 
     def fail_all(self, failure: Failure, spares_started: bool = False) -> None:
         for job in list(self._waits):

@@ -78,8 +78,8 @@ class ConcurrentCalls(Batcher):
                 intake.notify()
 
         while True:
-            await intake.until(lambda: intake.share_of(self))
-            for job in intake.queue.take(intake.share_of(self)):
+            await intake.until(lambda: intake.has_share(self))
+            for job in intake.take_share(self):
                 self._calls[job] = asyncio.create_task(serve(job))
 
     def fail(self, failure: Failure) -> None:

@@ -8,6 +8,7 @@ A paused request keeps its position as well, but gives up its slot.
 import logging
 from dataclasses import dataclass
 
+from frontend.batching.affinity import RecentPrefixes
 from frontend.batching.batcher import Batcher, Intake
 from frontend.batching.rolling_step import Step, read_items
 from frontend.failures import BatchFailed, Failure, ItemFailed, WorkerLost
@@ -54,6 +55,7 @@ class RollingBatch(Batcher):
 
     async def run(self, worker: Worker) -> None:
         """Nothing yields between a reply and the next step, so the worker is busy again before clients are written."""
+        self.prefixes = RecentPrefixes()
         intake, declared = self.intake, worker.ready.capabilities
         self._can_cancel, self._can_pause = CAN_CANCEL in declared, CAN_PAUSE in declared
         self._can_resume = CAN_RESUME in declared and self._can_cancel and self._can_pause
@@ -87,14 +89,14 @@ class RollingBatch(Batcher):
             any(not held.is_paused or held.job.has_ended or not held.job.is_backed_up for held in self.positions)
             or self._defendant
             or self._may_open_trial()
-            or self.intake.share_of(self)
+            or self.intake.has_share(self)
         )
 
     def _next_step(self) -> Step:
         known, newcomers = self.load, self._take_suspect()
         if self._can_pause:
             self._pause_and_continue()
-        newcomers += self.intake.queue.take(self.intake.share_of(self))
+        newcomers += self.intake.take_share(self)
         if not self._can_resume:
             for job in [job for job in newcomers if job.journal.events]:
                 job.end(WorkerLost("The worker was lost, and the one that replaced it cannot resume requests"))
@@ -113,11 +115,12 @@ class RollingBatch(Batcher):
             step.add_journals()
         for job in newcomers:
             self.positions.append(Position(job))
+            self.prefixes.add(job.prefixes)
             if self._can_pause:
                 job.on_end = job.on_catch_up = self.intake.notify
             if not self._can_resume:
                 job.content = []  # a long generation need not keep its body
-        if self._can_resume:
+        if self._can_resume and self.intake.shares_cpus:
             step.properties[batch.CPUS] = str(self.intake.cpus_for_each)
         return step
 

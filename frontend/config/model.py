@@ -9,12 +9,14 @@ from typing import Annotated
 from pydantic import AliasChoices, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from frontend.config import variables
+from frontend.config.devices import Devices, choose_devices, for_gpus
 from frontend.config.entries import layer, parse_entries
 from frontend.config.server import ServerConfig, ServerSettings
 from frontend.job import MAX_UNREAD_BYTES, PAUSE_AT_UNREAD_BYTES
 from frontend.loading.artifacts import hub_id
 from protocol.compatibility import FOREIGN_OPTIONS, Finding
 from protocol.errors import LoadError
+from protocol.gpus import visible_gpus
 from protocol.images import ImageLimits
 from protocol.properties import (
     OPTION,
@@ -25,14 +27,21 @@ from protocol.properties import (
     with_prefix,
     without_prefix,
 )
-from protocol.settings import AdapterOptions, Options, Seconds, Settings
+from protocol.settings import AdapterOptions, DeviceOptions, Options, Seconds, Settings
 
 MAX_WORKERS = 256
 MODEL_ID = "option.model_id"
 
 _PYTHON_ENGINES = "Python", "MPI", "DeepSpeed", "FasterTransformer"
 _ROLLING_BATCH_NAMES = "auto", "disable", "vllm", "trtllm", "lmi-dist", "scheduler", "deepspeed", "tnx"
-_SERVER_DEFAULTS = "job_queue_size", "batch_size", "max_batch_delay", "max_idle_time", "reserved_memory_mb"
+_SERVER_DEFAULTS = (
+    "job_queue_size",
+    "batch_size",
+    "max_batch_delay",
+    "max_idle_time",
+    "reserved_memory_mb",
+    "load_on_devices",
+)
 
 WorkerCount = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
 
@@ -74,6 +83,8 @@ class ModelConfig:
     entries: Entries
     settings: ModelSettings
     options: Options
+    environment: dict[str, str]  # from `option.env`
+    devices: Devices
     findings: list[Finding]
 
     def handler_properties(self) -> dict[str, str]:
@@ -97,8 +108,14 @@ def read_model_config(source: ModelSource, folder: Path, server: ServerConfig) -
         {MODEL_ID: Entry(named, "the model's name")} if (named := hub_id(source.url)) else {},
         {key: entry for key, entry in source.overrides.items() if key not in ServerSettings.model_fields},
     )
-    settings = parse_entries(ModelSettings, {key: entries[key] for key in entries if not key.startswith(OPTION)})
-    entries |= _implied(entries, settings, folder)
+    added, has_checkpoint = _read_env_option(entries), MODEL_ID in entries or (folder / "config.json").is_file()
+    gpus = list(map(str, range(server.cluster.gpus))) if server.cluster else visible_gpus({**environment, **added})
+    devices = choose_devices(entries, [] if parse_entries(Options, entries).needs_kernels else gpus, has_checkpoint)
+    own = {key: entries[key] for key in entries if not key.startswith(OPTION)}
+    settings = parse_entries(ModelSettings, for_gpus(own) if devices.groups else own)
+    entries |= devices.implied
+    if settings.batch_size > 1 and has_checkpoint:
+        entries["option.rolling_batch"] = Entry("disable", "batch_size above 1")
     if settings.engine.lower() not in map(str.lower, _PYTHON_ENGINES):
         raise LoadError(
             f"engine={settings.engine!r} is not one of {', '.join(_PYTHON_ENGINES)}; there are no JVM engines"
@@ -107,17 +124,15 @@ def read_model_config(source: ModelSource, folder: Path, server: ServerConfig) -
     if options.rolling_batch not in (None, *_ROLLING_BATCH_NAMES):
         text = f"option.rolling_batch={options.rolling_batch!r} counts as auto; only disable turns it off"
         findings.append(Finding("warning", text))
-    return ModelConfig(folder, entries, settings, options, findings)
+    return ModelConfig(folder, entries, settings, options, added, devices, findings + devices.findings)
 
 
-def _implied(entries: Entries, settings: ModelSettings, folder: Path) -> Entries:
-    implied = {}
-    if settings.batch_size > 1 and (MODEL_ID in entries or (folder / "config.json").is_file()):
-        implied["option.rolling_batch"] = Entry("disable", "batch_size above 1")
-    degree = entries.get("option.tensor_parallel_degree")
-    if degree and degree.value.strip() == "max":
-        implied["option.tensor_parallel_degree"] = Entry("1", f"max, in {degree.source}")
-    return implied
+def _read_env_option(entries: Entries) -> dict[str, str]:
+    value, source = entries.get("option.env", Entry("", ""))
+    pairs = [pair.partition("=") for pair in value.split(",") if pair.strip()]
+    if not all(name.strip() and equals for name, equals, _ in pairs):
+        raise LoadError(f"option.env: must be like A=1,B=2, got {value!r} (from {source})")
+    return {name.strip(): setting.strip() for name, _, setting in pairs}
 
 
 def _explain_model_id(entries: Entries, source: ModelSource) -> Iterator[Finding]:
@@ -129,10 +144,13 @@ def _explain_model_id(entries: Entries, source: ModelSource) -> Iterator[Finding
 
 def _near_misses(entries: Entries) -> Iterator[Finding]:
     options = [
-        key for kind in (Options, AdapterOptions, ImageLimits) for keys in kind.spellings().values() for key in keys
+        key
+        for kind in (Options, AdapterOptions, DeviceOptions, ImageLimits)
+        for keys in kind.spellings().values()
+        for key in keys
     ]
     known = {OPTION + key for key in (*options, *FOREIGN_OPTIONS, "s3url", "batch_size", "env", "enable_venv")}
-    known |= {key for keys in ModelSettings.spellings().values() for key in keys}
+    known |= {key for keys in ModelSettings.spellings().values() for key in keys} | {"load_on_devices"}
     by_stem = {_stem(key): key for key in sorted(known, key=lambda key: not key.startswith(OPTION))}
     for key, entry in entries.items():
         if key in known or key in options or key.startswith("gpu."):

@@ -42,6 +42,7 @@ class ServerSettings(JsonLimits):
     load_models: str = "ALL"
     wait_model_loading: bool = True
     download_dir: str | None = None
+    ray_address: str | None = None
     multi_model: bool = False
     allowed_model_dirs: str = "/opt/ml/models"
 
@@ -67,6 +68,13 @@ class ServerSettings(JsonLimits):
     error_rate_any: ErrorRate = None
 
 
+class Cluster(NamedTuple):
+    """What one node of a Ray cluster has to offer."""
+
+    cpus: float  # on the smallest that has any
+    gpus: int  # on the largest
+
+
 @dataclass(frozen=True)
 class ServerConfig:
     settings: ServerSettings
@@ -74,6 +82,7 @@ class ServerConfig:
     home: Path  # anchors relative paths
     environment: Mapping[str, str]  # for workers, so without the keys
     api_keys: Sequence[str] = field(repr=False)
+    cluster: Cluster | None = None  # once the one at `ray_address` is joined
 
     def path(self, value: Any) -> Path:
         return self.home / Path(value).expanduser()

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import Response
 
+from frontend.batching.affinity import name_prefixes
 from frontend.bodies import parse_body, read_body, work_on_body
 from frontend.config.server import ServerSettings
 from frontend.exchange import JobResponse
@@ -134,7 +135,9 @@ async def invoke(request: Request, model: ServedModel, content: Content) -> Resp
     if "handler" in properties and not site_of(request).settings.allow_request_handler_override:
         raise BadRequest("The header 'handler' is refused unless ALLOW_REQUEST_HANDLER_OVERRIDE is true")
     properties = {name: value for name, value in properties.items() if name.lower() not in _RESERVED_PROPERTIES}
-    model.submit(job := Job(properties | own_properties(request), content))
+    job = Job(properties | own_properties(request), content)
+    job.prefixes = name_prefixes(dict(content).get("data", b"")) if model.text else []
+    model.submit(job)
     return _HandlerResponse([job])
 
 

@@ -101,9 +101,9 @@ async def scale(request: Request, fields: dict[str, Any]) -> Response:
     if body.max_worker is not None and (body.max_worker or 0) < max(1, body.min_worker or 0):
         raise InvalidRequest("max_worker", "must be at least 1, and at least min_worker")
     for model, pool in [(model, model.ready_pool()) for model in models]:
-        maximum = body.max_worker or max(pool.max_workers, body.min_worker or 0)
-        minimum = min(pool.min_workers, maximum) if body.min_worker is None else body.min_worker
-        await pool.scale(minimum, maximum)
+        maximum = body.max_worker or max(pool.max_workers // pool.copies, body.min_worker or 0)
+        minimum = min(pool.min_workers // pool.copies, maximum) if body.min_worker is None else body.min_worker
+        await pool.scale(minimum * pool.copies, maximum * pool.copies)
         kept = _as_entries({"min_worker": minimum, "max_worker": maximum}, "a scaling request")  # through reloads
         model.source = dataclasses.replace(model.source, overrides=model.source.overrides | kept)
     return status(
@@ -184,7 +184,13 @@ def _describe(model: ServedModel) -> dict[str, Any]:
         }
         for replica in pool.replicas
     ]
-    group = {"minWorkers": pool.min_workers, "maxWorkers": pool.max_workers, "workers": workers}
+    group = {
+        "minWorkers": pool.min_workers // pool.copies,
+        "maxWorkers": pool.max_workers // pool.copies,
+        "workers": workers,
+    }
+    has_gpus = model.config and model.config.devices.groups
+    device = {"deviceType": "gpu", "deviceId": 0} if has_gpus else {"deviceType": "cpu", "deviceId": -1}
     return _present(
         **description,
         batchSize=pool.settings.batch_size,
@@ -193,7 +199,7 @@ def _describe(model: ServedModel) -> dict[str, Any]:
         queueSize=pool.settings.job_queue_size,
         requestInQueue=pool.intake.waiting,
         loadedAtStartup=model.source.is_startup,
-        workerGroups=[{"device": {"deviceType": "cpu", "deviceId": -1}, **group}],
+        workerGroups=[{"device": device, **group}],
         error=model.failure or None,
     )
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from starlette.requests import Request
 from starlette.responses import Response
 
+from frontend.batching.affinity import name_prefixes
 from frontend.bodies import parse_body, work_on_body
 from frontend.dialects import djl
 from frontend.failures import BadRequest, ModelNotFound, WrongKind
@@ -85,6 +86,8 @@ class Call:
             typed = typed.model_copy(update={"adapter": self.adapter}) if self.adapter else typed
             jobs.append(job := Job(properties, [("data", typed.encode())], True, changed))
             job.input_tokens, job.is_patient = typed.input_tokens, is_patient
+            if isinstance(typed, GenerationRequest):
+                job.prefixes = name_prefixes(typed.prompt_ids)
         self.model.submit(*jobs, has_reserved=True)
         return jobs
 

@@ -14,7 +14,6 @@ from frontend.config.server import ServerConfig
 from frontend.loading.artifacts import Report, fetch, fetch_folder
 from frontend.loading.requirements import prepare_interpreter
 from protocol.errors import LoadError
-from protocol.properties import Entry
 from protocol.resources import memory_budget
 from protocol.settings import JsonLimits
 
@@ -44,7 +43,7 @@ async def prepare(config: ModelConfig, server: ServerConfig, scratch: Path, repo
         properties["entryPoint"] = str(await in_thread(lambda tell: fetch(entry_point, scratch, tell), report))
     offline = server.environment.get("DJL_OFFLINE", "").lower() == "true"
     python = await prepare_interpreter(config, offline, report)
-    return Launch(config, python, properties, {**server.environment, **read_env_option(config)})
+    return Launch(config, python, properties, {**server.environment, **config.environment})
 
 
 async def in_thread(work: Callable[[Report], Result], report: Report) -> Result:
@@ -60,14 +59,6 @@ async def in_thread(work: Callable[[Report], Result], report: Report) -> Result:
         return await asyncio.to_thread(work, report_or_stop)
     finally:
         is_cancelled.set()
-
-
-def read_env_option(config: ModelConfig) -> dict[str, str]:
-    value, source = config.entries.get("option.env", Entry("", ""))
-    pairs = [pair.partition("=") for pair in value.split(",") if pair.strip()]
-    if not all(name.strip() and equals for name, equals, _ in pairs):
-        raise LoadError(f"option.env: must be like A=1,B=2, got {value!r} (from {source})")
-    return {name.strip(): setting.strip() for name, _, setting in pairs}
 
 
 def _check_memory(config: ModelConfig) -> None:

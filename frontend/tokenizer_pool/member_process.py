@@ -11,12 +11,7 @@ def main() -> None:
     with connection.makefile("rb") as calls, contextlib.suppress(EOFError, ConnectionError, pickle.UnpicklingError):
         tokenizers = pickle.load(calls)
         while True:
-            work, adapter = pickle.load(calls)
-            try:
-                outcome = work(tokenizers.of(adapter))
-            except Exception as error:
-                outcome = error
-            connection.sendall(pickle.dumps(outcome))
+            connection.sendall(pickle.dumps(tokenizers.outcome_of(*pickle.load(calls))))
 
 
 if __name__ == "__main__":

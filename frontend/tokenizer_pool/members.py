@@ -5,14 +5,9 @@ import pickle
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Protocol
 
-from frontend.tokenizer_pool.tokenizer_set import Adapter, TokenizerSet
-from protocol.text.tokenizer import Tokenizer
-
-Result = TypeVar("Result")
-Work = Callable[[Tokenizer], Result]  # it must pickle, so no closures
+from frontend.tokenizer_pool.tokenizer_set import Adapter, Result, TokenizerSet, Work
 
 
 class MemberLost(Exception):

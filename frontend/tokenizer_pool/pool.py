@@ -10,8 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from frontend.failures import Failure, Unavailable
-from frontend.tokenizer_pool.members import Member, MemberLost, ProcessMember, Result, ThreadMember, Work
-from frontend.tokenizer_pool.tokenizer_set import Adapter, TokenizerSet
+from frontend.tokenizer_pool.members import Member, MemberLost, ProcessMember, ThreadMember
+from frontend.tokenizer_pool.tokenizer_set import Adapter, Result, TokenizerSet, Work
 from protocol.errors import InvalidRequest
 from protocol.resources import cpu_budget
 from protocol.settings import Options
@@ -25,13 +25,13 @@ _PROBE = partial(Tokenizer.encode, text="ping")
 
 
 class TokenizerPool:
-    def __init__(self, definition: bytes, max_input_len: int, options: Options) -> None:
+    def __init__(self, definition: bytes, max_input_len: int, options: Options, has_ray: bool = False) -> None:
         self.pool_size = options.tokenizer_pool_size or cpu_budget()
         self._max_input_len = max_input_len
         self._adapter: Adapter | None = None  # for calls that name none
         self._tokenizers = TokenizerSet(definition, options.max_rolling_batch_size)
         self.special_ids = self._tokenizers.base.special_ids
-        self._members = _make_members(self._tokenizers, self.pool_size, options)
+        self._members = _make_members(self._tokenizers, self.pool_size, options, has_ray)
         self._inline = ThreadMember(self._tokenizers) if options.tokenizer_pool_type == "thread" else None
         # A thread for each member: none waits for one, and a cancelled call holds its member until the work is done.
         self._threads = ThreadPoolExecutor(self.pool_size, "tokenizer")
@@ -149,11 +149,15 @@ def _describe(cause: MemberLost) -> str:
     return f"The tokenizer failed twice in a row: {cause}"
 
 
-def _make_members(tokenizers: TokenizerSet, count: int, options: Options) -> list[Member]:
+def _make_members(tokenizers: TokenizerSet, count: int, options: Options, has_ray: bool) -> list[Member]:
     if options.tokenizer_pool_type == "thread":
         return [ThreadMember(tokenizers) for _ in range(count)]
+    if options.tokenizer_pool_type == "ray" and has_ray:
+        from frontend.cluster.tokenizers import RayMember
+
+        return [RayMember(tokenizers, options) for _ in range(count)]
     if options.tokenizer_pool_type == "ray":
-        logger.warning("option.tokenizer_pool_type=ray is not supported, so the tokenizers run in local processes")
+        logger.warning("option.tokenizer_pool_type=ray needs --ray, so the tokenizers run in local processes")
     return [ProcessMember(tokenizers, options.predict_timeout) for _ in range(count)]
 
 

@@ -1,11 +1,15 @@
 """A model's tokenizer, and those that its adapters bring."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from protocol.errors import InvalidRequest
 from protocol.text.tokenizer import Tokenizer
+
+Result = TypeVar("Result")
+Work = Callable[[Tokenizer], Result]  # it must pickle, so no closures
 
 
 class Adapter(NamedTuple):
@@ -26,6 +30,13 @@ class TokenizerSet:
 
     def of(self, adapter: Adapter | None) -> Tokenizer:
         return self._of_adapter(adapter) if adapter else self.base
+
+    def outcome_of(self, work: Work[Result], adapter: Adapter | None) -> Result | Exception:
+        """For a caller in another process, who raises the error there."""
+        try:
+            return work(self.of(adapter))
+        except Exception as error:
+            return error
 
     def _read(self, adapter: Adapter) -> Tokenizer:
         file = adapter.folder / "tokenizer.json"

@@ -94,7 +94,9 @@ def test_the_other_vector_width():
 
     tests = f"{__file__}::test_kernel_architectures[mistral-past-window]", "tests/engine/test_sampler.py"
     environment = os.environ | {"ROLLSERVE_LANES": "8" if LANES == 16 else "16"}
-    subprocess.run([sys.executable, "-m", "pytest", "-q", "-n0", *tests], env=environment, cwd=ROOT, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-n0", "-k", "not device", *tests], env=environment, cwd=ROOT, check=True
+    )
 
 
 def test_a_damaged_checkpoint_is_named(tmp_path):

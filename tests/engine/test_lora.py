@@ -45,7 +45,7 @@ def check_against_peft(engine, base, folders):
     assert len({picks[0].logprob for picks in same_prompt}) == 5
 
 
-@pytest.mark.parametrize("runner", ["kernels", "packed"])
+@pytest.mark.parametrize("runner", ["kernels", "packed", "device"])
 def test_four_adapters_and_the_base_in_one_batch(llama, runner):
     with open_engine(llama[0], runner=runner, max_rolling_batch_prefill_tokens=100) as engine:
         check_against_peft(engine, *llama)

@@ -1,4 +1,6 @@
-"""The sampling kernel against transformers' logits processors, which sort."""
+"""The sampling kernel and its twin for GPUs against transformers' logits processors, which sort."""
+
+import functools
 
 import numpy as np
 import pytest
@@ -7,6 +9,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from djl_python.engine.device.plan import draws_for
+from djl_python.engine.device.runner import read_picks
+from djl_python.engine.device.sampling import sample
+from djl_python.engine.device.transfers import Download
 from djl_python.engine.kernels.team import Team
 from djl_python.engine.sampler import Row, Sampler, uniform
 from djl_python.engine.sequence import Sequence
@@ -17,7 +23,7 @@ PROMPT, OUTPUT = [3, 4, 4], [5, 5, 5, 6]
 SAMPLER = Sampler(VOCABULARY, Team(2))
 
 
-def pick(rows, eos_ids=frozenset(), **fields):
+def pick_with(place, rows, eos_ids=frozenset(), **fields):
     """Sample from (logits, settings) pairs."""
     buffer, targets = SAMPLER.logits_buffer(len(rows)), []
     for index, (logits, sampling) in enumerate(rows):
@@ -27,7 +33,14 @@ def pick(rows, eos_ids=frozenset(), **fields):
         )
         sequence.tokens += OUTPUT
         targets.append(Row(sequence, len(sequence.tokens), index))
-    return SAMPLER.sample(targets)
+    if place == "host":
+        return SAMPLER.sample(targets)
+    return read_picks(Download(*sample(torch.tensor(buffer[:, :VOCABULARY]), draws_for(targets))), targets)
+
+
+@pytest.fixture(scope="module", params=["host", "device"])
+def pick(request):
+    return functools.partial(pick_with, request.param)
 
 
 def random_logits(seed, spread=3.0):
@@ -71,7 +84,7 @@ def reference_probabilities(logits, sampling):
         logit_bias=st.sampled_from([{}, {9: 12.0, 3: -100.0}]),
     ),
 )
-def test_picks_follow_the_reference_distribution(seed, spread, sampling):
+def test_picks_follow_the_reference_distribution(pick, seed, spread, sampling):
     logits = random_logits(seed, spread)
     probabilities = reference_probabilities(logits, sampling)
     cumulative, logprobs = np.cumsum(probabilities), torch.tensor(logits).double().log_softmax(-1)
@@ -87,7 +100,7 @@ def test_picks_follow_the_reference_distribution(seed, spread, sampling):
 @pytest.mark.parametrize(
     "extreme", [{"temperature": 1e-40}, {"top_p": 1e-300}, {"min_p": 1.0}, {"top_k": 1, "temperature": 1e6}]
 )
-def test_extreme_settings_leave_the_best_token(extreme):
+def test_extreme_settings_leave_the_best_token(pick, extreme):
     logits = random_logits(0)
     assert pick([(logits, Sampling(**{"temperature": 1} | extreme))])[0].token == logits.argmax()
 
@@ -100,7 +113,7 @@ def test_draws_are_uniform_over_seeds_positions_and_sequences():
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_broken_row_fails_alone(poison):
+def test_a_broken_row_fails_alone(pick, poison):
     good, broken = random_logits(0), random_logits(1)
     broken[1234] = poison
     first, second = pick([(broken, Sampling(temperature=1)), (good, Sampling())])
@@ -108,16 +121,27 @@ def test_a_broken_row_fails_alone(poison):
     assert second.token == good.argmax()
 
 
-def test_logprobs_stay_finite():
+def test_logprobs_stay_finite(pick):
     logits = np.full(VOCABULARY, -np.inf, np.float32)
     logits[8] = 1
     token, logprob, top, _ = pick([(logits, Sampling(temperature=1))], top_logprobs=2)[0]
     assert (token, logprob, top[1][1]) == (8, 0, -9999)
 
 
-def test_min_new_tokens_masks_eos_and_stop_ids():
+def test_min_new_tokens_masks_eos_and_stop_ids(pick):
     logits = random_logits(0)
     third, second, best = logits.argsort()[-3:].tolist()
     ending = {"eos_ids": frozenset([best]), "stop_ids": [second]}
     assert pick([(logits, Sampling())], min_new_tokens=len(OUTPUT) + 1, **ending)[0].token == third
     assert pick([(logits, Sampling())], min_new_tokens=len(OUTPUT), **ending)[0].token == best
+
+
+def test_filtered_logprobs_are_the_same_on_a_device():
+    logits = random_logits(0)
+    logits[10:14] = logits.max() - 0.15  # a tie at the end of the list
+    rows = [(logits, Sampling(temperature=heat, top_k=k, share_penalty=1)) for heat in (0, 0.7) for k in (0, 2, 50)]
+    for ours, host in zip(
+        *(pick_with(each, rows, filtered_logprobs=True, top_logprobs=3) for each in ("device", "host")), strict=True
+    ):
+        assert (ours.token, ours.logprob) == (host.token, pytest.approx(host.logprob, abs=1e-5))
+        assert dict(ours.top) == pytest.approx(dict(host.top), abs=1e-5)

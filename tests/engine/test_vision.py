@@ -48,6 +48,7 @@ def save_model(folder, family, smol_folder):
     [
         ("idefics3", "kernels"),
         ("idefics3", "packed"),
+        ("idefics3", "device"),
         ("llava", "kernels"),
         ("llava", "own_cache"),
         ("llava_next", "kernels"),

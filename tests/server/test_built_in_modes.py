@@ -30,10 +30,10 @@ def register(server, tmp_path):
 
 
 def test_an_lmi_file_for_another_engine(server, register):
-    options = {"rolling_batch": "lmi-dist", "tensor_parallel_degree": "max", "dtype": "fp16", "enforce_eager": "true"}
+    options = {"rolling_batch": "lmi-dist", "tensor_parallel_degree": "max", "dtype": "fp16", "swap_space": "4"}
     assert register(keys={"engine": "MPI"}, entryPoint="djl_python.deepspeed", tgi_compat="True ", **options).is_success
     assert server.log.count("stands in for engine=MPI, option.rolling_batch=lmi-dist") == 1
-    assert "No effect on this engine: option.enforce_eager\n" in server.log
+    assert "No effect on this engine: option.swap_space\n" in server.log
     (whole,) = server.invoke(FRANCE).json()
     assert (whole["generated_text"], list(whole["details"]["tokens"][0])) == (" Paris.", ["id", "text", "logprob"])
     assert [event["token"] for event in sse_events(server.invoke(FRANCE | {"stream": True}).text)] == whole["details"][

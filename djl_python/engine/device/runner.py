@@ -145,19 +145,19 @@ class DeviceRunner:
         )
 
     def _read(self, launched: Future[Download | None], rows: list[Row], submitted_at: float) -> Outcome:
-        picks: list[Pick | None] = []
-        if download := launched.result():
-            *lists, logits = download.wait()
-            for row, kept, (token, logprob, best_tokens, best_logprobs) in zip(
-                rows, logits, zip(*(each.tolist() for each in lists), strict=True), strict=True
-            ):
-                top = _list_best(row, best_tokens, best_logprobs) if row.alternatives else []
-                pick = Pick(
-                    token, max(logprob, MIN_LOGPROB), top, kept.copy() if row.sequence.request.keeps_logits else None
-                )
-                picks.append(pick if token >= 0 else None)
+        picks = read_picks(download, rows) if (download := launched.result()) else []
         began, self._finished_at = max(submitted_at, self._finished_at), time.perf_counter()
         return Outcome(picks, self._finished_at - began)
+
+
+def read_picks(download: Download, rows: list[Row]) -> list[Pick | None]:
+    *columns, logits = download.wait()
+    picks: list[Pick | None] = []
+    for row, kept, token, logprob, *best in zip(rows, logits, *(each.tolist() for each in columns), strict=True):
+        top = _list_best(row, *best) if row.alternatives and token >= 0 else []
+        pick = Pick(token, max(logprob, MIN_LOGPROB), top, kept.copy() if row.sequence.request.keeps_logits else None)
+        picks.append(pick if token >= 0 else None)
+    return picks
 
 
 def _list_best(row: Row, tokens: list[int], logprobs: list[float]) -> list[tuple[int, float]]:

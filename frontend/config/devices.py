@@ -1,0 +1,52 @@
+"""Which GPUs each copy of a model gets."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from protocol.compatibility import Finding
+from protocol.errors import LoadError
+from protocol.properties import Entries, Entry
+
+DEGREE = "option.tensor_parallel_degree"
+
+
+class Devices(NamedTuple):
+    groups: list[Sequence[str]]  # of GPUs, one for each copy. On the CPU there is none.
+    hides_gpus: bool
+    implied: Entries
+    findings: list[Finding]
+
+
+def choose_devices(entries: Entries, present: Sequence[str], is_language_model: bool) -> Devices:
+    usable = _named_gpus(entries["load_on_devices"], present) if present and "load_on_devices" in entries else present
+    value, source = entries.get(DEGREE, Entry("", ""))
+    degree, implied, findings = max(1, len(usable)), {}, []
+    if value.strip().isdecimal():
+        degree = max(1, int(value))
+    elif value.strip() == "max":
+        implied[DEGREE] = Entry(str(degree), f"max, in {source}")
+    elif usable and is_language_model and not value.strip():
+        implied[DEGREE] = Entry(str(degree), "the number of GPUs")
+    if 0 < len(usable) < degree:
+        findings.append(Finding("warning", f"{DEGREE} is {degree} (from {source}), but the GPUs number {len(usable)}"))
+        degree = len(usable)
+    groups = [usable[first : first + degree] for first in range(0, len(usable) - degree + 1, degree)]
+    return Devices(groups, bool(present) and not usable, implied, findings)
+
+
+def for_gpus(entries: Entries) -> Entries:
+    """Keys that begin `gpu.` take the place of those that begin `cpu.`."""
+    own = {f"cpu.{name}": entries[f"gpu.{name}"] for name in ("minWorkers", "maxWorkers") if f"gpu.{name}" in entries}
+    return {key: entry for key, entry in entries.items() if not key.startswith("cpu.")} | own
+
+
+def _named_gpus(entry: Entry, present: Sequence[str]) -> Sequence[str]:
+    names = [name.strip().removeprefix("gpu") for name in entry.value.split(";") if name.strip()]
+    if names in ([], ["*"]):
+        return present
+    if names in (["-1"], ["cpu"]):
+        return []
+    if not all(name.isdecimal() and int(name) < len(present) for name in names):
+        choices = f"*, -1 or numbers below {len(present)} with ; between"
+        raise LoadError(f"load_on_devices: must be {choices}, got {entry.value!r} (from {entry.source})")
+    return [present[number] for number in dict.fromkeys(map(int, names))]

@@ -1,0 +1,62 @@
+"""Where a model's workers run. `cluster/workplace.py` has the other kind."""
+
+import contextlib
+import tempfile
+from collections import Counter
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from frontend.config.devices import Devices
+from frontend.link import Link
+from frontend.loading.launch import Launch
+from frontend.worker_process import ChildProcess, Process
+from protocol.gpus import GPUS_VARIABLE
+from protocol.resources import CPU_SHARE_VARIABLE, cpu_budget
+
+
+class Started(NamedTuple):
+    """A worker that has yet to greet us."""
+
+    process: Process
+    link: Link
+    folder: Path  # the model's, as it finds it
+
+
+class Workplace(Protocol):
+    copies: int  # `minWorkers` and `maxWorkers` count for each
+    shares_cpus: bool  # the workers compute on the frontend's cores
+
+    def start(self, launch: Launch, most_workers: int) -> contextlib.AbstractAsyncContextManager[Started]:
+        """Raises LoadError. The caller kills the process."""
+
+    def pin(self, checkpoint: Path) -> dict[str, str]:
+        """The properties with which later workers load what the first one found at this path."""
+
+
+class ThisMachine:
+    shares_cpus = True
+
+    def __init__(self, devices: Devices) -> None:
+        self.copies = max(1, len(devices.groups))
+        # By a value for CUDA's variable. An empty one hides every GPU.
+        self._workers_on = Counter(dict.fromkeys([""] if devices.hides_gpus else map(",".join, devices.groups), 0))
+
+    @contextlib.asynccontextmanager
+    async def start(self, launch: Launch, most_workers: int) -> AsyncIterator[Started]:
+        threads, environment = str(max(1, cpu_budget() // max(1, most_workers))), launch.environment
+        if most_workers > 1:
+            environment = {"OMP_NUM_THREADS": threads, CPU_SHARE_VARIABLE: threads} | environment
+        with contextlib.ExitStack() as cleanup:
+            if self._workers_on:
+                gpus = min(self._workers_on, key=self._workers_on.__getitem__)
+                self._workers_on[gpus] += 1
+                cleanup.callback(self._workers_on.subtract, [gpus])
+                environment = environment | {GPUS_VARIABLE: gpus}
+            # Only our user can enter a temporary folder, and so reach the socket.
+            private = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rollserve-"))
+            link, folder = cleanup.enter_context(Link(f"ipc://{private}/worker")), launch.config.folder
+            yield Started(await ChildProcess.start(launch.python, link.endpoint, folder, environment), link, folder)
+
+    def pin(self, checkpoint: Path) -> dict[str, str]:
+        return {"model_id": str(checkpoint)}
