@@ -36,19 +36,25 @@ class Stream(asyncio.Protocol):
             self.ended.set_result(None)
 
 
-async def chunks_per_second(port):
+async def read_streams(port, count, message):
+    """What came over each connection, and the seconds that all of it took."""
     loop = asyncio.get_running_loop()
-    connections = [await loop.create_connection(Stream, "127.0.0.1", port) for _ in range(STREAMS)]
+    connections = [await loop.create_connection(Stream, "127.0.0.1", port) for _ in range(count)]
     start = time.perf_counter()
     for transport, _ in connections:
-        transport.write(request(b"/invocations?stream=1", b"%d" % LINES))
+        transport.write(message)
     await asyncio.wait_for(asyncio.gather(*(stream.ended for _, stream in connections)), 120)
     elapsed = time.perf_counter() - start
-    for transport, stream in connections:
+    for transport, _ in connections:
         transport.close()
-        assert stream.received.count(b'{"token"') == LINES
+    return [stream.received for _, stream in connections], elapsed
+
+
+async def chunks_per_second(port):
+    replies, elapsed = await read_streams(port, STREAMS, request(b"/invocations?stream=1", b"%d" % LINES))
+    assert all(reply.count(b'{"token"') == LINES for reply in replies)
     # Counted as they came over the wire, so that joining lines into one chunk would earn nothing.
-    return sum(stream.received.count(b"}}\n\r\n") for _, stream in connections) / elapsed
+    return sum(reply.count(b"}}\n\r\n") for reply in replies) / elapsed
 
 
 def median_echo_ms(port):

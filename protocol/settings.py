@@ -102,7 +102,7 @@ class AdapterOptions(Settings):
 class DeviceOptions(Settings):
     """Apart for the same reason."""
 
-    tensor_parallel_degree: Annotated[int, Field(ge=0, le=256)] | Literal["max"] = 1  # 0 is 1, as in DJL
+    tensor_parallel_degree: Annotated[int, Field(ge=-1, le=256)] | Literal["max"] = 1  # below 1 it counts as 1
     dtype: Annotated[str, BeforeValidator(_lower)] = "auto"
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     enforce_eager: bool = False

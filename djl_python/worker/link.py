@@ -17,8 +17,8 @@ class Link:
         if curve_keys:
             for option, key in zip(_CURVE_OPTIONS, curve_keys.split(), strict=True):
                 self._socket.setsockopt_string(option, key)
-            self._socket.ipv6 = "[" in endpoint
-            self._socket.reconnect_ivl = -1  # messages would be missing, so the frontend starts another worker
+            self._socket.setsockopt(zmq.IPV6, "[" in endpoint)
+            self._socket.setsockopt(zmq.RECONNECT_IVL, -1)  # messages would be lost, so a new worker is needed
         self._socket.connect(endpoint)
         self._lock = threading.Lock()  # progress may come from any thread
         self._read_ahead: deque[Message] = deque()

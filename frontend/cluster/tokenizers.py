@@ -28,7 +28,10 @@ class RayMember:
         self._actor: Any = None
         self._is_closed = False
         nearby = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-        asked = {"num_cpus": 0, "scheduling_strategy": nearby} | (options.tokenizer_pool_extra_config or {})
+        # An actor that reserves nothing at all goes to a random node, whatever it prefers.
+        asked = {"num_cpus": 0, "memory": 2**20, "scheduling_strategy": nearby} | (
+            options.tokenizer_pool_extra_config or {}
+        )
         try:
             runtime = asked.get("runtime_env") or {}
             asked["runtime_env"] = runtime | {"env_vars": carried(os.environ) | runtime.get("env_vars", {})}

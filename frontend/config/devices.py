@@ -25,7 +25,7 @@ def choose_devices(entries: Entries, present: Sequence[str], is_language_model: 
         degree = max(1, int(value))
     elif value.strip() == "max":
         implied[DEGREE] = Entry(str(degree), f"max, in {source}")
-    elif usable and is_language_model and not value.strip():
+    elif usable and is_language_model and value.strip() in ("", "-1"):
         implied[DEGREE] = Entry(str(degree), "the number of GPUs")
     if 0 < len(usable) < degree:
         findings.append(Finding("warning", f"{DEGREE} is {degree} (from {source}), but the GPUs number {len(usable)}"))

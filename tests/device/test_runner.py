@@ -7,8 +7,11 @@ import pytest
 import torch
 
 from djl_python.engine.device.placement import Placement
+from djl_python.engine.device.plan import draws_for
 from djl_python.engine.device.rank import Rank
 from djl_python.engine.device.runner import DeviceRunner
+from djl_python.engine.device.sampling import sample
+from djl_python.engine.sampler import Row
 from protocol.errors import LoadError
 from protocol.generation import GenerationRequest, Sampling
 from tests.engine.models import (
@@ -21,7 +24,7 @@ from tests.engine.models import (
     random_prompts,
     save_tiny_model,
 )
-from tests.engine.test_architectures import MODELS, PACKED, save, watch_passes
+from tests.engine.test_architectures import MODELS, OWN_CACHE, PACKED, save, watch_passes
 
 SHORT = greedy([list(range(3, 45)), [7], [9, 8, 7]], 4)  # for the interpreter
 
@@ -86,6 +89,20 @@ def test_steps_through_the_fixed_buffers_of_graphs(tmp_path, interpreter, caplog
         engine.runner.rank.capture_with(record, 4, 512)
         assert_equals_generate(load_reference(llama), SHORT, generate(engine, SHORT))
     assert [len(logits) for logits in replays] == [4, 4, 4]
+
+
+def test_a_step_reads_nothing_back_and_leaves_nothing_on_the_host(llama):
+    """Tensors on torch's `meta` device have no values, so a wait for one raises. So does a mix with the host's."""
+    asked = Sampling(temperature=1, top_k=5, top_p=0.5, typical_p=0.5, min_p=0.1, logit_bias={1: 1}, presence_penalty=1)
+    request = GenerationRequest(
+        prompt_ids=[1, 2, 3], max_new_tokens=2, sampling=asked, top_logprobs=2, filtered_logprobs=True
+    )
+    with open_on_device(llama) as engine, torch.inference_mode():
+        rank, (sequence,) = engine.runner.rank, engine.add(request)
+        rank.model.module.to("meta")
+        rank._device, rank._pages = torch.device("meta"), [[each.to("meta") for each in pages] for pages in rank._pages]
+        logits = rank.compute(engine.runner._plan(engine.scheduler.schedule()))
+        assert all(column.is_meta for column in sample(logits, draws_for([Row(sequence, 3, 0)])))
 
 
 def test_the_next_step_is_launched_before_the_last_is_read(llama, monkeypatch):
@@ -156,6 +173,23 @@ def test_the_pool_takes_what_the_costliest_step_leaves(llama, monkeypatch):
         assert 1000 - 64 <= engine.scheduler.pool.capacity * engine.scheduler.pool.block_tokens <= 1000
     with pytest.raises(LoadError, match="gpu_memory_utilization"):
         open_on_device(llama)
+
+
+@pytest.mark.parametrize(("name", "runner"), [("mistral-past-window", PACKED), ("bloom", OWN_CACHE)])
+def test_what_a_gpu_gets_by_default(tmp_path, monkeypatch, name, runner):
+    def on_the_cpu_after_all(checkpoint, options, own, on_gpu):
+        assert on_gpu
+        placement = Placement(checkpoint, options, own, False)
+        placement.dtype, placement.room = torch.float16, lambda: 2**24
+        return placement
+
+    monkeypatch.setattr("djl_python.engine.loading.count_gpus", lambda options: 1)
+    monkeypatch.setattr("djl_python.engine.runners.torch_loading.Placement", on_the_cpu_after_all)
+    requests = random_prompts(3, new_tokens=6)
+    with open_engine(save(tmp_path, name), max_num_batched_tokens=200) as engine:
+        assert (engine.runner.name.startswith(runner), engine.scheduler.step_tokens) == (True, 200)
+        assert (engine.scheduler.pool.cache_blocks >= engine.scheduler.pool.capacity) == (runner == PACKED)
+        assert_agrees_with_transformers(tmp_path, requests, generate(engine, requests), 0.08, 0.08)
 
 
 def test_a_model_that_cannot_be_packed_is_refused_by_name(tmp_path):

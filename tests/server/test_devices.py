@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 from tests.server.test_resume import answers, answers_despite
 from tests.support import Server, in_parallel, is_gone, wait_until, write_model
@@ -98,6 +99,12 @@ def test_spare_gpus_become_replicas(tmp_path, five_gpus):
         assert server.http.put("/models/m", params={"min_worker": 2}).is_success
         (group,) = server.http.get("/models/m").json()[0]["models"][0]["workerGroups"]
         assert (group["device"]["deviceType"], group["minWorkers"], len(group["workers"])) == ("gpu", 2, 4)
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="it needs a build of torch without CUDA")
+def test_the_kernels_serve_if_torch_cannot_use_the_gpus(tiny_folder, five_gpus):
+    with Server(tiny_folder, settings={"load_on_devices": "0;1"}, env=five_gpus) as server:
+        assert "cannot use it, so the CPU serves" in server.log and "Runner: CPU kernels" in server.log
 
 
 def test_a_request_goes_to_the_worker_that_has_its_prefix(tiny_folder):

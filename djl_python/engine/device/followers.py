@@ -10,6 +10,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
@@ -25,27 +26,25 @@ from protocol.settings import Options
 
 logger = logging.getLogger(__name__)
 
-_HOST = "127.0.0.1"
-
 
 class Followers:
     def __init__(self, placement: Placement, ranks: int) -> None:
         self._connections: list[Connection] = []
         self._is_closed = False
-        listener = socket.create_server((_HOST, 0))  # torch's own would take every interface
-        port, on_gpu = listener.getsockname()[1], placement.device.type == "cuda"
-        # The others may hold a handler's functions, which no other process can import.
+        # The handler's options may hold its functions, which no other process can import.
         options = Options.parse(placement.options.model_dump(include={"runner", "trust_remote_code", "max_model_len"}))
+        described = placement.checkpoint, options, placement.own, placement.device.type == "cuda"
+        # The ranks meet in a file with no name. A store on TCP would let in anyone.
+        self._store = tempfile.TemporaryFile()  # noqa: SIM115
+        command, store = (sys.executable, "-P", "-m", __name__), self._store.fileno()
         for rank in range(1, ranks):
             ours, theirs = Pipe()
             with theirs:
-                process = subprocess.Popen([sys.executable, "-P", "-m", __name__], stdin=theirs.fileno())
+                process = subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=[store])
             threading.Thread(target=self._watch, args=(rank, process), daemon=True).start()
-            ours.send(
-                ((placement.checkpoint, options, placement.own, on_gpu, rank), ranks, port, torch.get_num_threads())
-            )
+            ours.send(((*described, rank), ranks, store, torch.get_num_threads()))
             self._connections.append(ours)
-        _join(placement, ranks, port, listener.detach())
+        _join(placement, ranks, store)
 
     def tell(self, method: str, *arguments: Any) -> None:
         """Have each call a method of its `Rank`."""
@@ -61,6 +60,7 @@ class Followers:
         for connection in self._connections:
             connection.close()
         distributed.destroy_process_group()
+        self._store.close()
 
     def _watch(self, rank: int, process: subprocess.Popen[bytes]) -> None:
         status = process.wait()
@@ -68,14 +68,13 @@ class Followers:
             self.abort(f"Rank {rank} ended with status {status}")
 
 
-def _join(placement: Placement, ranks: int, port: int, listener: int | None = None) -> None:
+def _join(placement: Placement, ranks: int, store: int) -> None:
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, socket.if_indextoname(1))  # the loopback
     patience, on_gpu = datetime.timedelta(hours=1), placement.device.type == "cuda"  # the frontend has the timeouts
-    store = distributed.TCPStore(_HOST, port, ranks, listener is not None, patience, master_listen_fd=listener)  # type: ignore[attr-defined]
     distributed.init_process_group(
         "nccl" if on_gpu else "gloo",
-        store=store,
+        store=distributed.FileStore(f"/dev/fd/{store}"),  # type: ignore[attr-defined]
         rank=placement.rank,
         world_size=ranks,
         timeout=patience,
@@ -84,10 +83,10 @@ def _join(placement: Placement, ranks: int, port: int, listener: int | None = No
 
 
 def _follow(leader: Connection) -> None:
-    described, ranks, port, threads = leader.recv()
+    described, ranks, store, threads = leader.recv()
     torch.set_num_threads(threads)
     placement = Placement(*described)
-    _join(placement, ranks, port)
+    _join(placement, ranks, store)
     try:
         rank = Rank(placement, placement.settle(placement.read(), ranks), ranks)
     except Unsupported:

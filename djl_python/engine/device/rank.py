@@ -158,6 +158,7 @@ class Rank:
             self_check.check_attention(call, self.span_rows)
         self._kernel = functools.partial(triton_attention.attend, span_rows=self.span_rows)
         self._unfuse = fusion.fuse(self.model.module)
+        torch.cuda.empty_cache()  # the weights that were joined would count as taken
 
     def _succeeds_everywhere(self, attempt: Callable[[], object], consequence: str) -> bool:
         try:

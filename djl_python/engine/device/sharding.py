@@ -33,6 +33,8 @@ def read_plan(model: Any, ranks: int) -> dict[str, str]:
     styles = {name: rule for name, _ in model.named_modules() if (rule := rules.get(re.sub(r"\.\d+\b", ".*", name)))}
     if not any(style.startswith(_ROWS) for style in styles.values()):
         raise Unsupported("transformers has no plan to split it")
+    if any(name.endswith(".sinks") for name, _ in model.named_parameters()):
+        raise Unsupported("its attention sinks would have to be split too")
     splits_heads = any(style == _COLUMNS and re.search("attn|attention", name) for name, style in styles.items())
     for key in ("num_attention_heads", "num_key_value_heads") if splits_heads else ():
         if (heads := getattr(config, key, None) or 0) % ranks:
@@ -65,11 +67,6 @@ def shard(model: Any, rank: int, ranks: int) -> dict[str, Cut]:
             linear.register_forward_pre_hook(functools.partial(_take_inputs, cut.inputs))
         if style != _COLUMNS:
             linear.register_forward_hook(_gather if has_outputs else _sum)
-        if (
-            name.endswith(".q_proj")
-            and (sinks := getattr(parent := model.get_submodule(name[:-7]), "sinks", None)) is not None
-        ):
-            parent.sinks = _own(sinks[part(len(sinks))])
     for experts in filter(_is_experts, model.modules()):
         kept = part(experts.down_proj.shape[2])
         experts.gate_up_proj = _own(experts.gate_up_proj.unflatten(1, (2, -1))[:, :, kept].flatten(1, 2))

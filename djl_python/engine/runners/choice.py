@@ -63,6 +63,8 @@ def load_runner(
 def _check_ranks(ranks: int, options: Options, gpus: int, team: Team) -> None:
     if options.needs_kernels or options.runner == "own_cache":
         raise Unsupported("option.quantize or option.runner asks for a runner that cannot be split")
+    if not gpus and visible_gpus(os.environ):
+        raise Unsupported("the degree is meant for the GPUs")
     if ranks > (gpus or team.size):
         raise Unsupported(f"it has only {gpus} of the GPUs" if gpus else f"it has only {team.size} of the cores")
 
