@@ -11,6 +11,7 @@ from djl_python.engine.device.plan import draws_for
 from djl_python.engine.device.rank import Rank
 from djl_python.engine.device.runner import DeviceRunner
 from djl_python.engine.device.sampling import sample
+from djl_python.engine.runners.base import Unsupported
 from djl_python.engine.sampler import Row
 from protocol.errors import LoadError
 from protocol.generation import GenerationRequest, Sampling
@@ -25,6 +26,7 @@ from tests.engine.models import (
     save_tiny_model,
 )
 from tests.engine.test_architectures import MODELS, OWN_CACHE, PACKED, save, watch_passes
+from tests.support import SMOL_VLM, model_folder
 
 SHORT = greedy([list(range(3, 45)), [7], [9, 8, 7]], 4)  # for the interpreter
 
@@ -52,6 +54,14 @@ def test_sixteen_bits(llama, dtype):
     with open_on_device(llama, dtype=dtype) as engine:
         assert engine.runner.kv_bytes_per_token == 2 * 2 * 2 * 10 * 2
         assert_agrees_with_transformers(llama, requests, generate(engine, requests), tolerance, tolerance)
+
+
+def test_the_check_at_load_tells_rounding_from_a_fault(monkeypatch):
+    """In bfloat16, one of this model's rows is off by 15% of the logits' range."""
+    with open_on_device(model_folder(SMOL_VLM), dtype="bf16", max_model_len=64) as engine:
+        monkeypatch.setattr("djl_python.engine.device.plain_attention.BLOCK_TOKENS", 16)  # it reads the wrong slots
+        with pytest.raises(Unsupported, match="logits in a batch differ"):
+            engine.runner.rank.trial.check(engine.runner)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from protocol.generation import GenerationRequest
 
 _PROMPT_LENGTHS = 9, 5  # each sequence fits one block
 _DECODES = 2
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 6e-2}  # as a share of the logits' range
+# A share of the logits' range, and how many rows may pass it. A fault spoils several, and 16-bit rounding a rare one.
+_TOLERANCES = {torch.float32: (1e-3, 0), torch.float16: (0.04, 1), torch.bfloat16: (0.08, 1)}
 
 
 class Trial:
@@ -23,7 +24,7 @@ class Trial:
         self._expected = [
             model.run(input_ids=model.tensor([text])).logits[0].float().cpu().numpy() for text in self._texts
         ]
-        self._tolerance = _TOLERANCES[model.dtype]
+        self._tolerance, self._strays = _TOLERANCES[model.dtype]
 
     def check(self, runner: Runner) -> None:
         """Raises Unsupported unless two prompts in one step, and then their decodes, give the same logits."""
@@ -33,6 +34,7 @@ class Trial:
         runner.reserve(len(sequences))
         for block, sequence in enumerate(sequences):
             sequence.blocks = [block]
+        errors = []
         for _ in range(_DECODES + 1):
             logits = np.empty((len(sequences), runner.vocab_size), np.float32)
             chunks = [Chunk(each, each.computed, len(each.tokens), len(each.tokens) - 1) for each in sequences]
@@ -44,8 +46,9 @@ class Trial:
                 sequence.computed = len(sequence.tokens)
                 sequence.tokens = text[: sequence.computed + 1]
                 wanted = expected[sequence.computed - 1, : len(row)]
-                if not np.abs(row - wanted).max() <= self._tolerance * np.ptp(wanted):
-                    raise Unsupported("its logits in a batch differ from those of a plain pass")
+                errors.append(np.abs(row - wanted).max() / np.ptp(wanted))
+        if np.isnan(errors).any() or sum(error > self._tolerance for error in errors) > self._strays:
+            raise Unsupported("its logits in a batch differ from those of a plain pass")
 
 
 def survey_attention(model: TorchModel) -> list[Attention]:
