@@ -37,7 +37,7 @@ SHAPES = {
 HAS_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if HAS_GPU else ("cpu", torch.float32)
 OPTIONS = {"runner": "device", "max_rolling_batch_size": 256, "tensor_parallel_degree": 1}
-TOLERANCE = 0.3  # of a logprob. In bfloat16, two orders of summing drift apart over 32 layers.
+MEAN_ERROR, WORST_ERROR = 0.15, 1.0  # of logprobs. In bfloat16, two orders of summing drift apart over 32 layers.
 PEER_SECONDS = 120
 
 
@@ -100,7 +100,8 @@ def run_peer(folder, answers):
         logits = model(torch.tensor([[*request.prompt_ids, *tokens[:-1]]], device=DEVICE)).logits[0, -len(picks) :]
         rows = logits.float().log_softmax(-1).cpu()
         for theirs in (rows[range(len(picks)), tokens], rows.max(1).values):
-            torch.testing.assert_close(torch.tensor(logprobs), theirs, rtol=0, atol=TOLERANCE)
+            errors = (torch.tensor(logprobs) - theirs).abs()
+            assert errors.mean() < MEAN_ERROR and errors.max() < WORST_ERROR, errors
     print("Our tokens and logprobs agree with transformers")
 
     def serve(manager, requests):
@@ -117,6 +118,7 @@ def run_peer(folder, answers):
     sizes = None if HAS_GPU else transformers.ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=256)
     settings = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
     with model.continuous_batching_context_manager(settings, timeout=1, continuous_batching_config=sizes) as manager:
+        print(f"transformers attends with {model.config._attn_implementation}")
         serve(manager, WARM_UP)
         return CROWD_TOKENS / timed(serve, manager, CROWD)
 

@@ -86,7 +86,7 @@ def _expected_runner(model_dir: Path, options: Options, for_device: DeviceOption
     fallback = "transformers" + ("" if task == EMBEDDING else _GENERATORS.get(options.runner, ", packed if it can be"))
     if task != EMBEDDING and not options.needs_kernels:
         ranks = for_device.tensor_parallel_degree
-        split = "" if ranks in (0, 1, "max") else f", as {ranks} ranks if it can be split"
+        split = f", as {ranks} ranks if it can be split" if ranks > 1 else ""
         if gpus := visible_gpus(os.environ):
             return f"{fallback}, on GPU {', '.join(gpus)}{split}"
         if split:

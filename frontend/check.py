@@ -32,14 +32,10 @@ def _check_model(server: ServerConfig, source: ModelSource) -> bool:
         # Only the worker's packages know the engine, and the frontend does not import them.
         question = json.dumps({"model_dir": str(config.folder), "properties": config.handler_properties()})
         command = sys.executable, "-P", "-m", "djl_python.preview"
+        gpus = ",".join(config.devices.groups[0]) if config.devices.groups else ""
+        environment = {**server.environment, **config.environment, GPUS_VARIABLE: gpus}
         answer = subprocess.run(
-            command,
-            input=question,
-            stdout=subprocess.PIPE,
-            text=True,
-            cwd=config.folder,
-            env={**server.environment, **config.environment}
-            | ({GPUS_VARIABLE: ""} if config.devices.hides_gpus else {}),
+            command, input=question, stdout=subprocess.PIPE, text=True, cwd=config.folder, env=environment
         )
     if answer.returncode:
         raise LoadError(f"The model {source.name} could not be examined")

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import logging
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
@@ -72,6 +73,12 @@ class WorkerPool:
     def _staying(self) -> list[Replica]:
         return [replica for replica in self.replicas if not replica.is_retiring]
 
+    @property
+    def _most_crowded(self) -> list[Replica]:
+        """Those that may go without leaving their GPUs idle."""
+        on_each = Counter(replica.gpus for replica in self._staying)
+        return [replica for replica in self._staying if on_each[replica.gpus] == max(on_each.values())]
+
     async def start(self) -> None:
         await self._add()  # alone at first, so that a model is downloaded and compiled once
         threads = self._launch.environment.get("OMP_NUM_THREADS", "")
@@ -86,8 +93,8 @@ class WorkerPool:
 
     async def scale(self, min_workers: int, max_workers: int) -> None:
         self.min_workers, self.max_workers = min_workers, max_workers
-        for replica in sorted(self._staying, key=lambda replica: -replica.load)[max_workers:]:
-            self._retire(replica)
+        while len(self._staying) > max_workers:
+            self._retire(min(reversed(self._most_crowded), key=lambda replica: replica.load))
         if self._launch.config.options.parallel_loading:
             await asyncio.gather(*(self._add() for _ in range(min_workers - len(self._staying))))
         while len(self._staying) < self.min_workers:
@@ -168,7 +175,7 @@ class WorkerPool:
         idle_time = self.settings.max_idle_time
         while True:
             await asyncio.sleep(idle_time / 2)
-            idle = [replica for replica in self._staying if replica.is_up and not replica.load]
+            idle = [replica for replica in self._most_crowded if replica.is_up and not replica.load]
             if self.intake.waiting or not idle:
                 self._needed_at = time.monotonic()
             elif time.monotonic() - self._needed_at > idle_time and len(self._staying) > self.min_workers:

@@ -40,6 +40,7 @@ class Replica:
         self.id = next(_IDS)
         self.start_time = datetime.datetime.now(datetime.UTC)
         self.batcher: Batcher | None = None  # it outlives a worker, and tells the next one to reset
+        self.gpus = ""  # those of its latest worker
         self.is_up = False
         self.is_retiring = False
         self._owner = owner
@@ -100,7 +101,7 @@ class Replica:
         intake.takers += [] if self.is_retiring else [batcher]
         intake.batchers.append(batcher)
         running = asyncio.create_task(batcher.run(worker))
-        self.is_up = True
+        self.is_up, self.gpus = True, worker.gpus
         if not self._loaded.done():
             self._loaded.set_result(None)
         try:

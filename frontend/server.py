@@ -45,7 +45,7 @@ def run_server(config: ServerConfig, sources: list[ModelSource], console: Consol
     raise_descriptor_limit()
     if address := config.settings.ray_address:
         if not importlib.util.find_spec("ray"):
-            raise LoadError("--ray needs Ray: pip install 'rollserve[ray]'")
+            raise LoadError("--ray needs Ray, which comes with Rollserve's ray extra")
         from frontend.cluster.joining import join
 
         config = dataclasses.replace(config, cluster=join(address))

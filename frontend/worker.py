@@ -22,7 +22,7 @@ class Worker:
     """A worker that has loaded its handler."""
 
     def __init__(self, started: Started, ready: Ready) -> None:
-        self.name, self.folder = started.process.name, started.folder
+        self.name, self.folder, self.gpus = started.process.name, started.folder, started.gpus
         self.ready = ready
         self.lost = started.link.lost
         self._link = started.link

@@ -21,6 +21,7 @@ class Started(NamedTuple):
     process: Process
     link: Link
     folder: Path  # the model's, as it finds it
+    gpus: str = ""  # which of this machine's it has
 
 
 class Workplace(Protocol):
@@ -48,6 +49,7 @@ class ThisMachine:
         if most_workers > 1:
             environment = {"OMP_NUM_THREADS": threads, CPU_SHARE_VARIABLE: threads} | environment
         with contextlib.ExitStack() as cleanup:
+            gpus = ""
             if self._workers_on:
                 gpus = min(self._workers_on, key=self._workers_on.__getitem__)
                 self._workers_on[gpus] += 1
@@ -56,7 +58,9 @@ class ThisMachine:
             # Only our user can enter a temporary folder, and so reach the socket.
             private = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rollserve-"))
             link, folder = cleanup.enter_context(Link(f"ipc://{private}/worker")), launch.config.folder
-            yield Started(await ChildProcess.start(launch.python, link.endpoint, folder, environment), link, folder)
+            yield Started(
+                await ChildProcess.start(launch.python, link.endpoint, folder, environment), link, folder, gpus
+            )
 
     def pin(self, checkpoint: Path) -> dict[str, str]:
         return {"model_id": str(checkpoint)}

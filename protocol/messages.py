@@ -25,7 +25,7 @@ HAS_FORMATTERS = "formatters"
 IS_CONCURRENT = "concurrent"
 TAKES_ADAPTERS = "adapters"
 
-# A property of `Ready`. Later workers get it as their `model_id`, so they need no Hub and load the same revision.
+# A property of `Ready`. By it, later workers are told to load the same files.
 MODEL_FOLDER = "model_folder"
 
 # In the reply to `register_adapter`: a property that names a folder with a `tokenizer.json`, and a content entry.

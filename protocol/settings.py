@@ -10,7 +10,6 @@ from pydantic import (
     ConfigDict,
     Field,
     Json,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
     ValidationError,
@@ -20,6 +19,7 @@ from protocol.batch import MAX_POSITIONS
 from protocol.errors import InvalidRequest, LoadError
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 FormatName = Literal["json", "jsonlines", "sse", "json_chat", "jsonlines_chat", "sse_chat", "3p", "3p_stream"]
 
 
@@ -102,7 +102,7 @@ class AdapterOptions(Settings):
 class DeviceOptions(Settings):
     """Apart for the same reason."""
 
-    tensor_parallel_degree: Annotated[int, Field(ge=-1, le=256)] | Literal["max"] = 1  # below 1 it counts as 1
+    tensor_parallel_degree: int = Field(1, ge=-1, le=256)  # below 1 it counts as 1. The frontend resolves `max`.
     dtype: Annotated[str, BeforeValidator(_lower)] = "auto"
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     enforce_eager: bool = False
@@ -141,7 +141,7 @@ class Options(RequestLimits):
     tokenizer_pool_size: int = Field(0, ge=0, le=256)  # 0 is the CPU budget
     tokenizer_pool_type: Annotated[Literal["thread", "process", "ray"], BeforeValidator(_lower)] = "thread"
     tokenizer_pool_extra_config: Json[dict[str, Any]] | None = None
-    ray_resources: Json[dict[str, NonNegativeFloat]] | None = None
+    ray_resources: Json[dict[str, Amount]] | None = None
 
     runner: Literal["auto", "kernels", "transformers", "packed", "own_cache", "device"] = "auto"
     quantize: str | None = None

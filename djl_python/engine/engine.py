@@ -112,6 +112,7 @@ class Engine:
         except BaseException:
             wait([step.outcome for step in self._steps])
             self._steps.clear()
+            self.runner.check_device()
             raise
         finally:
             self._release_removed()

@@ -55,12 +55,12 @@ def load_engine(
     limits = ModelLimits(max_model_len=context, vocab_size=runner.vocab_size)
     engine = Engine(runner, scheduler, team, limits, frozenset(checkpoint.eos_ids(runner.vocab_size)), options)
 
-    report("Warming up (the first start compiles kernels for this CPU)")
+    report("Warming up (the first start compiles kernels)")
     engine.add(GenerationRequest(prompt_ids=[0], max_new_tokens=1))
     engine.step()
     logger.info(
-        "Runner: %s; %d threads with %s; context of %d tokens; KV cache of %d tokens (up to %d MiB)",
-        *(runner.name, team.active, UNIT.name, context, blocks * BLOCK_TOKENS),
+        "Runner: %s%s; context of %d tokens; KV cache of %d tokens (up to %d MiB)",
+        *(runner.name, "" if gpus else f"; {team.active} threads with {UNIT.name}", context, blocks * BLOCK_TOKENS),
         blocks * BLOCK_TOKENS * runner.kv_bytes_per_token >> 20,
     )
     return engine

@@ -1,15 +1,20 @@
 """The requests of a rolling batch as the engine serves them. A request's position is its only identity."""
 
 import contextlib
+import logging
+import os
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
+from djl_python.engine.runners.base import DeviceLost
 from djl_python.lmi.preparation import Parsed, Preparer, Started, Waiting
 from djl_python.rolling_batch.rolling_batch import Item, failed_item, unfinished
 from djl_python.text.generator import Generator
 from protocol.journal import Journal
+
+logger = logging.getLogger(__name__)
 
 # How long a step waits for new requests to be parsed. A slower parse joins a later step.
 _PARSE_WAIT_WHILE_BUSY = 0.002
@@ -47,7 +52,11 @@ class Positions:
         ]
         for index in cancelled:
             self._end(self._positions[index], {"data": "", "last": True})
-        self._generator.collect()
+        try:
+            self._generator.collect()
+        except DeviceLost:
+            logger.exception("This worker ends, so that another can take its place")
+            os._exit(1)
         self._start_prepared(newcomers)
         for index, position in enumerate(self._positions):
             if position.started:

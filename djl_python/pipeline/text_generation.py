@@ -18,6 +18,7 @@ from djl_python.pipeline.driver import Driver
 from djl_python.pipeline.inputs import GenerationKeys, TextGenerationInput, read_generation_config
 from djl_python.pipeline.outputs import GeneratedText, TextGenerationOutput
 from djl_python.text.loading import load_generator
+from protocol.compatibility import review_options
 from protocol.errors import InvalidRequest
 from protocol.settings import DeviceOptions, Options
 
@@ -51,8 +52,13 @@ class TextGeneration(Pipeline):
         if not (source := model or model_path):
             raise InvalidRequest("model", "must be a Hub id or a folder")
         known = {key for kind in (Options, DeviceOptions) for keys in kind.spellings().values() for key in keys}
-        if unknown := options.keys() - (known - {"tensor_parallel_degree"}):  # a lost rank would end the program
+        if unknown := options.keys() - known:
             raise InvalidRequest(min(unknown), "is no option")
+        if "tensor_parallel_degree" in options:
+            raise InvalidRequest("tensor_parallel_degree", "needs the server, since a lost rank ends its program")
+        for finding in review_options({key: value for key, value in options.items() if value is not None}):
+            if finding.level == "error":
+                raise InvalidRequest(None, finding.text)
         self._defaults = read_generation_config(generation_config)
         GenerationKeys.parse(self._defaults)  # before the wait for the model
         self._ignore_eos, self._shows_progress = force_max_tokens, progress

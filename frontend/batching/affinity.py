@@ -9,11 +9,12 @@ _DOUBLINGS = 8
 _NAMES_KEPT = 4096
 
 
-def name_prefixes(prompt: bytes | Sequence[int]) -> list[int]:
+def name_prefixes(prompt: bytes | Sequence[int], tenant: str | None, adapter: str | None) -> list[int]:
     """A name for the first 128 tokens, the first 256 and so on. Where only the worker tokenises, bytes stand in."""
     shortest = _SHORTEST_TOKENS * (_BYTES_PER_TOKEN if isinstance(prompt, bytes) else 1)
     lengths = [length for doublings in range(_DOUBLINGS) if (length := shortest << doublings) <= len(prompt)]
-    return [hash(prompt[:length] if isinstance(prompt, bytes) else tuple(prompt[:length])) for length in lengths]
+    starts = (prompt[:length] if isinstance(prompt, bytes) else tuple(prompt[:length]) for length in lengths)
+    return [hash((start, tenant, adapter)) for start in starts]
 
 
 class RecentPrefixes:

@@ -115,7 +115,8 @@ class RollingBatch(Batcher):
             step.add_journals()
         for job in newcomers:
             self.positions.append(Position(job))
-            self.prefixes.add(job.prefixes)
+            if self.intake.options.enable_prefix_caching:
+                self.prefixes.add(job.prefixes)
             if self._can_pause:
                 job.on_end = job.on_catch_up = self.intake.notify
             if not self._can_resume:

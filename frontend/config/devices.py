@@ -34,12 +34,6 @@ def choose_devices(entries: Entries, present: Sequence[str], is_language_model: 
     return Devices(groups, bool(present) and not usable, implied, findings)
 
 
-def for_gpus(entries: Entries) -> Entries:
-    """Keys that begin `gpu.` take the place of those that begin `cpu.`."""
-    own = {f"cpu.{name}": entries[f"gpu.{name}"] for name in ("minWorkers", "maxWorkers") if f"gpu.{name}" in entries}
-    return {key: entry for key, entry in entries.items() if not key.startswith("cpu.")} | own
-
-
 def _named_gpus(entry: Entry, present: Sequence[str]) -> Sequence[str]:
     names = [name.strip().removeprefix("gpu") for name in entry.value.split(";") if name.strip()]
     if names in ([], ["*"]):

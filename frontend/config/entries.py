@@ -24,7 +24,7 @@ def layer(kinds: list[type[Settings]], *layers: Entries) -> Entries:
     for entries in layers:
         for key in entries:
             prefix = OPTION if key.startswith(OPTION) else ""
-            for alias in aliases.get(key.removeprefix(prefix), ()):
+            for alias in (*aliases.get(key.removeprefix(prefix), ()), f"gpu.{key}"):
                 merged.pop(prefix + alias, None)
         merged |= entries
     return merged

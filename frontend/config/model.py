@@ -1,6 +1,7 @@
 """A model's keys, gathered from every source in order of strength."""
 
 import difflib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,11 +10,12 @@ from typing import Annotated
 from pydantic import AliasChoices, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from frontend.config import variables
-from frontend.config.devices import Devices, choose_devices, for_gpus
+from frontend.config.devices import Devices, choose_devices
 from frontend.config.entries import layer, parse_entries
 from frontend.config.server import ServerConfig, ServerSettings
 from frontend.job import MAX_UNREAD_BYTES, PAUSE_AT_UNREAD_BYTES
 from frontend.loading.artifacts import hub_id
+from protocol.batch import MAX_POSITIONS
 from protocol.compatibility import FOREIGN_OPTIONS, Finding
 from protocol.errors import LoadError
 from protocol.gpus import visible_gpus
@@ -27,7 +29,7 @@ from protocol.properties import (
     with_prefix,
     without_prefix,
 )
-from protocol.settings import AdapterOptions, DeviceOptions, Options, Seconds, Settings
+from protocol.settings import AdapterOptions, DeviceOptions, EncoderOptions, Options, Seconds, Settings
 
 MAX_WORKERS = 256
 MODEL_ID = "option.model_id"
@@ -51,7 +53,9 @@ class ModelSettings(Settings):
 
     engine: str = "Python"
     job_queue_size: NonNegativeInt = 1000
-    batch_size: int = Field(1, ge=1, le=999, validation_alias=AliasChoices("batch_size", "max_dynamic_batch_size"))
+    batch_size: int = Field(
+        1, ge=1, le=MAX_POSITIONS, validation_alias=AliasChoices("batch_size", "max_dynamic_batch_size")
+    )
     max_batch_delay: NonNegativeFloat = 100  # milliseconds
     min_workers: WorkerCount = Field(1, validation_alias=AliasChoices("cpu.minWorkers", "minWorkers"))
     max_workers: WorkerCount | None = Field(None, validation_alias=AliasChoices("cpu.maxWorkers", "maxWorkers"))
@@ -63,6 +67,11 @@ class ModelSettings(Settings):
     metric_dimension: str | None = None
     log_request_metric: bool = False
     metrics_aggregation: PositiveInt = 1000
+
+
+class _GpuModelSettings(ModelSettings):
+    min_workers: WorkerCount = Field(1, validation_alias=AliasChoices("gpu.minWorkers", "minWorkers"))
+    max_workers: WorkerCount | None = Field(None, validation_alias=AliasChoices("gpu.maxWorkers", "maxWorkers"))
 
 
 @dataclass(frozen=True)
@@ -109,10 +118,10 @@ def read_model_config(source: ModelSource, folder: Path, server: ServerConfig) -
         {key: entry for key, entry in source.overrides.items() if key not in ServerSettings.model_fields},
     )
     added, has_checkpoint = _read_env_option(entries), MODEL_ID in entries or (folder / "config.json").is_file()
-    gpus = list(map(str, range(server.cluster.gpus))) if server.cluster else visible_gpus({**environment, **added})
-    devices = choose_devices(entries, [] if parse_entries(Options, entries).needs_kernels else gpus, has_checkpoint)
+    gpus = _offered_gpus(parse_entries(Options, entries), folder, server, added)
+    devices = choose_devices(entries, gpus, has_checkpoint)
     own = {key: entries[key] for key in entries if not key.startswith(OPTION)}
-    settings = parse_entries(ModelSettings, for_gpus(own) if devices.groups else own)
+    settings = parse_entries(_GpuModelSettings if devices.groups else ModelSettings, own)
     entries |= devices.implied
     if settings.batch_size > 1 and has_checkpoint:
         entries["option.rolling_batch"] = Entry("disable", "batch_size above 1")
@@ -125,6 +134,18 @@ def read_model_config(source: ModelSource, folder: Path, server: ServerConfig) -
         text = f"option.rolling_batch={options.rolling_batch!r} counts as auto; only disable turns it off"
         findings.append(Finding("warning", text))
     return ModelConfig(folder, entries, settings, options, added, devices, findings + devices.findings)
+
+
+def _offered_gpus(options: Options, folder: Path, server: ServerConfig, added: dict[str, str]) -> list[str]:
+    """None, where the files show that the built-in handler will compute on the CPU."""
+    is_built_in = not (options.entry_point or (folder / "model.py").exists())
+    is_embedder = (folder / (options.model_id or ".") / "modules.json").exists()
+    if options.needs_kernels or (is_built_in and (is_embedder or options.task not in (None, "text-generation"))):
+        return []
+    if server.cluster:
+        count = math.ceil((options.ray_resources or {}).get("GPU", server.cluster.gpus))
+        return list(map(str, range(min(count, MAX_WORKERS))))
+    return visible_gpus({**server.environment, **added})
 
 
 def _read_env_option(entries: Entries) -> dict[str, str]:
@@ -145,7 +166,7 @@ def _explain_model_id(entries: Entries, source: ModelSource) -> Iterator[Finding
 def _near_misses(entries: Entries) -> Iterator[Finding]:
     options = [
         key
-        for kind in (Options, AdapterOptions, DeviceOptions, ImageLimits)
+        for kind in (Options, AdapterOptions, DeviceOptions, EncoderOptions, ImageLimits)
         for keys in kind.spellings().values()
         for key in keys
     ]

@@ -19,7 +19,7 @@ from frontend.operation import Dialect, Operation
 from frontend.site import site_of
 from protocol import batch
 from protocol.errors import InvalidRequest
-from protocol.lmi import PARSE_FAILURE, Parameters
+from protocol.lmi import ADAPTER_HEADER, PARSE_FAILURE, Parameters
 from protocol.messages import Content
 from protocol.model_info import ModelInfo
 from protocol.schema import Schema
@@ -136,7 +136,9 @@ async def invoke(request: Request, model: ServedModel, content: Content) -> Resp
         raise BadRequest("The header 'handler' is refused unless ALLOW_REQUEST_HANDLER_OVERRIDE is true")
     properties = {name: value for name, value in properties.items() if name.lower() not in _RESERVED_PROPERTIES}
     job = Job(properties | own_properties(request), content)
-    job.prefixes = name_prefixes(dict(content).get("data", b"")) if model.text else []
+    if model.text:
+        scope = job.properties.get(batch.TENANT), request.headers.get(ADAPTER_HEADER)
+        job.prefixes = name_prefixes(dict(content).get("data", b""), *scope)
     model.submit(job)
     return _HandlerResponse([job])
 

@@ -19,6 +19,7 @@ from frontend.failures import Failure, ModelNotFound
 from frontend.model import ServedModel
 from frontend.operation import Operation
 from frontend.site import site_of
+from protocol.batch import MAX_POSITIONS
 from protocol.errors import InvalidRequest, LoadError
 from protocol.properties import Entries, Entry
 from protocol.schema import Schema
@@ -56,7 +57,7 @@ class Registration(Scaling):
     model_version: Label | None = None
     synchronous: bool = True
     engine: str | None = None
-    batch_size: Annotated[int, Field(ge=1, le=999)] | None = None
+    batch_size: Annotated[int, Field(ge=1, le=MAX_POSITIONS)] | None = None
     max_batch_delay: NonNegativeInt | None = None
     max_idle_time: PositiveInt | None = None
     job_queue_size: NonNegativeInt | None = None

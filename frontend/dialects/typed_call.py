@@ -18,6 +18,7 @@ from frontend.model import Kind, ServedModel
 from frontend.operation import Endpoint
 from frontend.site import site_of
 from frontend.wakeup import Wakeup
+from protocol.batch import TENANT
 from protocol.encoding import EncodingRequest
 from protocol.errors import InvalidRequest, shorten
 from protocol.generation import GenerationRequest
@@ -87,7 +88,7 @@ class Call:
             jobs.append(job := Job(properties, [("data", typed.encode())], True, changed))
             job.input_tokens, job.is_patient = typed.input_tokens, is_patient
             if isinstance(typed, GenerationRequest):
-                job.prefixes = name_prefixes(typed.prompt_ids)
+                job.prefixes = name_prefixes(typed.prompt_ids, properties.get(TENANT), typed.adapter)
         self.model.submit(*jobs, has_reserved=True)
         return jobs
 

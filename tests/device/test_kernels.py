@@ -43,7 +43,7 @@ def test_attention_and_the_kv_write(dtype, kind):
 def test_decodes_that_fill_a_gpu_are_not_split(monkeypatch):
     from djl_python.engine.device import self_check, triton_attention
 
-    monkeypatch.setattr(triton_attention, "_PROGRAMS_THAT_FILL_A_GPU", 4)
+    monkeypatch.setattr(triton_attention, "FULL_GPU_PROGRAMS", 4)
     monkeypatch.setattr(triton_attention, "_combine", None)
     self_check.check_attention(layer(torch.float32, has_sinks=True), 16, [range(150, 151), range(3, 4)])
 

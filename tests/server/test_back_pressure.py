@@ -69,7 +69,9 @@ def test_bodies_share_a_budget_which_a_stalled_sender_loses(server):
     large = {"inputs": "Hi", "padding": "x" * 150_000}
     with socket.create_connection(("127.0.0.1", server.port), timeout=30) as sender:
         sender.sendall(b"POST /invocations HTTP/1.1\r\nHost: test\r\nContent-Length: 200000\r\n\r\n" + b" " * 190_000)
-        wait_until(lambda: "max_total_request_size" in server.invoke(large).text)
+        for _ in range(5):  # turns of the server's loop, or the next body could take the budget before this one does
+            server.http.get("/live")
+        assert "max_total_request_size" in server.invoke(large).text
         assert server.invoke(SHORT).status_code == 200
         assert sender.recv(1000).startswith(b"HTTP/1.1 408")
     assert [server.invoke(large).status_code for _ in range(3)] == [200] * 3

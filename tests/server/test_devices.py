@@ -99,6 +99,8 @@ def test_spare_gpus_become_replicas(tmp_path, five_gpus):
         assert server.http.put("/models/m", params={"min_worker": 2}).is_success
         (group,) = server.http.get("/models/m").json()[0]["models"][0]["workerGroups"]
         assert (group["device"]["deviceType"], group["minWorkers"], len(group["workers"])) == ("gpu", 2, 4)
+        assert server.http.put("/models/m", params={"max_worker": 1}).is_success
+        assert places() == {("1,2", "0"), ("3,5", "0")}
 
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="it needs a build of torch without CUDA")

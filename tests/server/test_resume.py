@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import HANDLERS, Server, in_parallel, wait_until, write_model
 
-RAISES, CRASHES, HANGS = 101, 102, 103
+RAISES, CRASHES, HANGS, LOSES_DEVICE = 101, 102, 103, 104
 PENALTIES = {"repetition_penalty": 1.2, "frequency_penalty": 0.4, "presence_penalty": 0.3, "seed": 5}
 LMI = PENALTIES | {"max_new_tokens": 150, "do_sample": True, "details": True, "top_n_tokens": 2, "stop": ["e zz"]}
 OPENAI = PENALTIES | {"max_tokens": 150, "ignore_eos": True, "stop": ["e zz"]}
@@ -102,9 +102,10 @@ def test_a_request_that_breaks_every_step_fails_alone(server, token, cause, rest
     assert server.metric("BlamedRequests_total") == before[1] + 1
 
 
-def test_a_step_that_stands_still_is_a_hang_although_the_process_runs(server):
+@pytest.mark.parametrize("token", [HANGS, LOSES_DEVICE], ids=["its step stands still", "its device is lost"])
+def test_a_worker_is_replaced_although_its_process_would_run_on(server, token):
     restarts = server.metric("WorkerRestarts_total")
-    with server.raw_request("/v1/completions", {"prompt": [HANGS]}):
+    with server.raw_request("/v1/completions", {"prompt": [token]}):
         wait_until(lambda: server.metric("WorkerRestarts_total") > restarts)
     wait_until(server.is_at_rest)
 

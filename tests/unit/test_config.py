@@ -111,6 +111,7 @@ def test_aliases(tmp_path):
         ("option.entrypoint", "option.entryPoint"),
         ("options.model_id", "option.model_id"),
         ("min_workers", "minWorkers"),
+        ("option.auto_truncat", "option.auto_truncate"),
         ("option.job_queue_size", "job_queue_size"),
         ("max_request_size", "config.properties"),
     ],

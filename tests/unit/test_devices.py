@@ -1,8 +1,14 @@
-"""Which GPUs a model gets."""
+"""Where a model and its requests go."""
+
+import dataclasses
 
 import pytest
 
-from frontend.config.devices import choose_devices, for_gpus
+from frontend.batching.affinity import RecentPrefixes, name_prefixes
+from frontend.cluster.parcel import Parcel
+from frontend.config.devices import choose_devices
+from frontend.config.model import ModelSource, read_model_config
+from frontend.config.server import Cluster, read_server_config
 from protocol.errors import LoadError
 from protocol.gpus import visible_gpus
 from protocol.properties import Entry
@@ -40,9 +46,56 @@ def test_a_gpu_that_is_not_there_is_named_unless_there_is_none():
         choose_devices(entries({"load_on_devices": "0;4"}), "abcd", True)
 
 
-def test_keys_for_gpus_displace_those_for_the_cpu():
-    chosen = for_gpus(entries({"cpu.minWorkers": "2", "cpu.maxWorkers": "3", "gpu.maxWorkers": "4"}))
-    assert ("cpu.minWorkers" in chosen, chosen["cpu.maxWorkers"].value) == (False, "4")
+def on_a_cluster(folder, content, **overrides):
+    (folder / "serving.properties").write_text(content)
+    server = dataclasses.replace(read_server_config({}), cluster=Cluster(cpus=8, gpus=4))
+    return read_model_config(ModelSource(str(folder), "m", None, entries(overrides)), folder, server)
+
+
+def test_keys_for_gpus_beat_others_of_their_source_and_no_stronger_one(tmp_path):
+    file = "cpu.minWorkers=2\nmaxWorkers=3\ngpu.maxWorkers=4"
+    settings = on_a_cluster(tmp_path, file).settings
+    assert (settings.min_workers, settings.max_workers) == (1, 4)
+    assert on_a_cluster(tmp_path, file, maxWorkers="5").settings.max_workers == 5
+    with pytest.raises(LoadError, match=r"gpu\.minWorkers: "):
+        on_a_cluster(tmp_path, "gpu.minWorkers=x")
+
+
+@pytest.mark.parametrize(
+    ("line", "degree"),
+    [
+        ("", "4"),
+        ('option.ray_resources={"GPU": 2}', "2"),
+        ('option.ray_resources={"GPU": 0}', None),
+        ("option.task=text-embedding", None),
+        ("option.quantize=int8", None),
+    ],
+)
+def test_the_degree_follows_the_gpus_that_a_worker_will_use(tmp_path, line, degree):
+    config = on_a_cluster(tmp_path, f"option.model_id=a/b\n{line}")
+    assert (config.handler_properties().get("tensor_parallel_degree"), bool(config.devices.groups)) == (
+        degree,
+        bool(degree),
+    )
+
+
+def test_a_folder_too_large_to_copy_must_be_on_the_node(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    (folder / ".env").write_text("SECRET=1")
+    assert Parcel.pack(folder).files == {}
+    with (folder / "weights").open("wb") as file:
+        file.truncate(65 * 2**20)
+    parcel = Parcel.pack(folder)
+    assert parcel.unpack(tmp_path) == folder
+    folder.rename(tmp_path / "elsewhere")
+    with pytest.raises(LoadError, match="more than 64 MiB"):
+        parcel.unpack(tmp_path)
+
+
+def test_prefixes_draw_no_request_of_another_tenant_or_adapter():
+    (recent := RecentPrefixes()).add(name_prefixes(range(600), "a", None))
+    asked = (range(300), "a", None), (range(100), "a", None), (range(600), "b", None), (range(600), "a", "x")
+    assert [recent.count(name_prefixes(*each)) for each in asked] == [2, 0, 0, 0]
 
 
 @pytest.mark.parametrize(

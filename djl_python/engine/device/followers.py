@@ -59,7 +59,10 @@ class Followers:
         self._is_closed = True
         for connection in self._connections:
             connection.close()
-        distributed.destroy_process_group()
+        if distributed.get_backend() == "nccl":  # an orderly end needs the other ranks
+            distributed.distributed_c10d._abort_process_group()
+        else:
+            distributed.destroy_process_group()
         self._store.close()
 
     def _watch(self, rank: int, process: subprocess.Popen[bytes]) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.device.linears import DeviceLinears
-from djl_python.engine.device.sharding import shard
+from djl_python.engine.device.sharding import is_experts, shard
 from djl_python.engine.runners.torch_model import TorchModel, load_module
 from protocol.errors import LoadError
 from protocol.settings import DeviceOptions, Options
@@ -31,6 +31,7 @@ class Placement:
         self.dtype = torch.float32
         if on_gpu:
             torch.cuda.set_device(self.device)
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length of a native cache
             has_bf16 = torch.cuda.get_device_capability() >= (8, 0)
             self.dtype = torch.bfloat16 if has_bf16 and self._stored != torch.float16 else torch.float16
         # A file that names a precision means it for a GPU.
@@ -55,6 +56,10 @@ class Placement:
                 tensor.data = tensor.data.to(self.device, self.dtype if tensor.dtype == read_as else tensor.dtype)
         except torch.OutOfMemoryError:
             raise LoadError("The weights do not fit the GPU; raise option.tensor_parallel_degree", 507) from None
+        # transformers chooses as if launches were dear, and would have a graph copy an expert for each token.
+        has_grouped_products = self.device.type == "cuda" and torch.cuda.get_device_capability()[0] in (9, 10)
+        if has_grouped_products and self.dtype == torch.bfloat16 and any(map(is_experts, module.modules())):
+            module.set_experts_implementation("grouped_mm")
         return TorchModel(module, self.options, functools.partial(DeviceLinears, cuts))
 
     def room(self) -> int | None:

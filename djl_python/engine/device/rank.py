@@ -156,6 +156,8 @@ class Rank:
         self.span_rows = min(map(triton_attention.span_rows_for, self._layers))
         for call in {(call.keys.shape, call.values.shape, call.window): call for call in self._layers}.values():
             self_check.check_attention(call, self.span_rows)
+            if self._device.type == "cuda":  # so many decodes are another kernel, which must not compile in a step
+                self_check.check_attention(call, self.span_rows, [range(9, 10)] * triton_attention.FULL_GPU_PROGRAMS)
         self._kernel = functools.partial(triton_attention.attend, span_rows=self.span_rows)
         self._unfuse = fusion.fuse(self.model.module)
         torch.cuda.empty_cache()  # the weights that were joined would count as taken
@@ -164,6 +166,8 @@ class Rank:
         try:
             attempt()
         except Exception as error:  # a compiler or a driver can raise anything
+            if self._ranks > 1 and isinstance(error, torch.OutOfMemoryError):
+                raise  # the others may be in the middle of a pass
             logger.warning("%s: %s", consequence, shorten(" ".join(repr(error).split()), 400))
             return bool(self._least(0))
         return bool(self._least(1))

@@ -1,6 +1,7 @@
 """The engine's side of the device: chunks and rows become plans for the ranks, and what they picked becomes picks."""
 
 import dataclasses
+import gc
 import logging
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -91,6 +92,9 @@ class DeviceRunner:
     def prepare(self, most_sequences: int, context: int) -> None:
         self._call("capture", most_sequences, context).result()
 
+    def check_device(self) -> None:
+        self.model.check_device()
+
     def give_back(self, block: int) -> None:
         """The pool is one allocation."""
 
@@ -112,6 +116,8 @@ class DeviceRunner:
         self._reader.shutdown()
         self._launcher.shutdown()
         if self._followers:
+            self.rank.graphs = None  # NCCL would wait for ever for the graphs that use it
+            gc.collect()
             self._followers.close()
 
     def _call(self, method: str, *arguments: Any) -> Future[Any]:

@@ -45,7 +45,7 @@ def read_plan(model: Any, ranks: int) -> dict[str, str]:
         if style in (_COLUMNS, _ROWS, _GATHERED_COLUMNS, _SPLIT_ROWS) and isinstance(layer, torch.nn.Linear):
             if style != _GATHERED_COLUMNS or not layer.out_features % ranks:  # a gather takes equal parts
                 plan[name] = style
-        elif not _WHOLE.fullmatch(style) and not _is_experts(layer):
+        elif not _WHOLE.fullmatch(style) and not is_experts(layer):
             raise Unsupported(f"its plan has the style {style} for {name}")
     return plan
 
@@ -67,7 +67,7 @@ def shard(model: Any, rank: int, ranks: int) -> dict[str, Cut]:
             linear.register_forward_pre_hook(functools.partial(_take_inputs, cut.inputs))
         if style != _COLUMNS:
             linear.register_forward_hook(_gather if has_outputs else _sum)
-    for experts in filter(_is_experts, model.modules()):
+    for experts in filter(is_experts, model.modules()):
         kept = part(experts.down_proj.shape[2])
         experts.gate_up_proj = _own(experts.gate_up_proj.unflatten(1, (2, -1))[:, :, kept].flatten(1, 2))
         experts.down_proj = _own(experts.down_proj[:, :, kept])
@@ -75,7 +75,7 @@ def shard(model: Any, rank: int, ranks: int) -> dict[str, Cut]:
     return cuts
 
 
-def _is_experts(module: Any) -> bool:
+def is_experts(module: Any) -> bool:
     """In the usual form: `[experts, gates and then ups, hidden]` and `[experts, hidden, gated]`."""
     has_usual_order = getattr(module, "is_concatenated", False) and not module.is_transposed
     return has_usual_order and dict(module.named_parameters()).keys() == {"gate_up_proj", "down_proj"}

@@ -12,8 +12,9 @@ from djl_python.engine.device.plan import SPAN_FIELDS, Layout
 from djl_python.engine.kernels.attention import BLOCK_TOKENS
 from djl_python.engine.runners.attention_interface import Attention
 
+FULL_GPU_PROGRAMS = 512
+
 _MOST_SPLITS = 16
-_PROGRAMS_THAT_FILL_A_GPU = 512
 _TILE_BYTES = 2**14  # of keys. Several tiles are in flight, and some GPUs have under 100 KiB of shared memory.
 _NO_WINDOW = 2**30
 
@@ -41,7 +42,7 @@ def attend(
     for spans, tokens in ((layout.decodes, 1), (layout.prefills, span_rows)):
         if not (count := len(spans) // SPAN_FIELDS):
             continue
-        splits = min(_MOST_SPLITS, -(-_PROGRAMS_THAT_FILL_A_GPU // (count * kv_heads))) if tokens == 1 else 1
+        splits = min(_MOST_SPLITS, -(-FULL_GPU_PROGRAMS // (count * kv_heads))) if tokens == 1 else 1
         parts = logs = None
         if splits > 1:
             parts = outputs.new_empty(count, heads, splits, value_size, dtype=torch.float32)

@@ -11,6 +11,10 @@ class Unsupported(Exception):
     """Why a runner cannot serve a model."""
 
 
+class DeviceLost(RuntimeError):
+    """The GPU will compute nothing more for this process."""
+
+
 class Runner(Protocol):
     vocab_size: int
     context_length: int
@@ -29,6 +33,10 @@ class Runner(Protocol):
     def gpu_room(self, step_tokens: int) -> int | None:
         """Bytes that the pool may take on a GPU, beside a step of this size. None on the CPU."""
         return None
+
+    def check_device(self) -> None:
+        """After a failed step. Raises DeviceLost if every later one would fail too."""
+        return
 
     def reserve(self, blocks: int) -> None:
         """Make room for a pool of this many blocks. Whatever was computed before is lost."""

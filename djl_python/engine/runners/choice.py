@@ -35,8 +35,7 @@ def load_runner(
     team: Team,
     report: Callable[[str], None],
 ) -> Runner:
-    degree = for_device.tensor_parallel_degree
-    if (ranks := gpus if degree == "max" else degree) > 1:
+    if (ranks := for_device.tensor_parallel_degree) > 1:
         try:
             _check_ranks(ranks, options, gpus, team)
             _calm_torch_threads()

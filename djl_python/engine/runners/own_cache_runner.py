@@ -41,6 +41,9 @@ class OwnCacheRunner(Runner):
         room = self._room()
         return None if room is None else room // (2 * _MOST_PADDING)
 
+    def check_device(self) -> None:
+        self.model.check_device()
+
     def reserve(self, blocks: int) -> None:
         """Blocks only count tokens here. That is enough to bound the native caches."""
         self._groups = []

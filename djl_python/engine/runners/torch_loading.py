@@ -1,6 +1,7 @@
 """Load a model of transformers on the host, on a device or on several ranks, and find out how it can be batched."""
 
 import functools
+import gc
 import logging
 from collections.abc import Callable
 
@@ -45,6 +46,9 @@ def load_on_device(
     checkpoint: Checkpoint, options: Options, own: DeviceOptions, on_gpu: bool, threads: int, report: Report
 ) -> Runner:
     torch.set_num_threads(threads)
+    if on_gpu:  # an attempt with several ranks may have left its part there
+        gc.collect()
+        torch.cuda.empty_cache()
     placement = Placement(checkpoint, options, own, on_gpu)
     model = placement.settle(placement.read(), report=report)
     report(_CHECKING)

@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.lora import Lora, Shape
+from djl_python.engine.runners.base import DeviceLost
 from djl_python.engine.runners.step_layout import picture_rows
 from djl_python.engine.runners.vision_language import DECODER_MODULES
 from djl_python.engine.sequence import Chunk
@@ -86,6 +87,14 @@ class TorchModel:
         rope = getattr(self.config, "rope_parameters", None) or {}
         original: int = rope.get("original_max_position_embeddings", 1)
         return original if "longrope" in str(rope) and self.used_context > original else 0
+
+    def check_device(self) -> None:
+        """After a fault such as a bad address, CUDA fails every call."""
+        try:
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+        except RuntimeError as error:
+            raise DeviceLost(f"The GPU has failed: {error}") from error
 
     def tensor(self, values: Any) -> torch.Tensor:
         return torch.tensor(values, device=self.device)

@@ -3,15 +3,17 @@
 import os
 import time
 
+from djl_python.engine.runners.base import DeviceLost
 from djl_python.engine.runners.kernel_runner import KernelRunner
 
-RAISES, CRASHES, HANGS = 101, 102, 103  # as the first token of a prompt
+RAISES, CRASHES, HANGS, LOSES_DEVICE = 101, 102, 103, 104  # as the first token of a prompt
 sound_forward = KernelRunner.forward
 
 
 def forward(self, chunks, logits):
     firsts = {chunk.sequence.tokens[0] for chunk in chunks}
-    if RAISES in firsts:
+    self.is_lost = LOSES_DEVICE in firsts
+    if RAISES in firsts or self.is_lost:
         raise RuntimeError("the step broke")
     if CRASHES in firsts:
         os._exit(11)
@@ -19,4 +21,9 @@ def forward(self, chunks, logits):
     sound_forward(self, chunks, logits)
 
 
-KernelRunner.forward = forward
+def check_device(self):
+    if self.is_lost:
+        raise DeviceLost("a bad address")
+
+
+KernelRunner.forward, KernelRunner.check_device = forward, check_device
