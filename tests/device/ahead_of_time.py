@@ -1,6 +1,6 @@
 """Compile the kernels for a GPU that is not there, with the arguments that real launches give them.
 
-    python -m tests.device.ahead_of_time 90
+    python -m tests.device.ahead_of_time 80 90
 
 Prints each one's name, target and bytes of shared memory.
 """
@@ -17,16 +17,18 @@ from djl_python.engine.device import triton_attention, triton_layers
 from djl_python.engine.device.plan import Layout
 from djl_python.engine.runners.attention_interface import Attention
 
+LAUNCH = triton.JITFunction.run
+
 
 def compile_in_place_of_launches(capability):
-    target, launch = GPUTarget("cuda", capability, 32), triton.JITFunction.run
+    target = GPUTarget("cuda", capability, 32)
     driver = types.SimpleNamespace(
-        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        get_current_device=lambda: capability, get_current_stream=lambda _: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
 
     def run(self, *arguments, **options):
-        kernel = launch(self, *arguments, **options | {"warmup": True})
+        kernel = LAUNCH(self, *arguments, **options | {"warmup": True})
         assert kernel.asm["cubin"]
         print(kernel.name, re.search(r"\.target (\w+)", kernel.asm["ptx"])[1], kernel.metadata.shared)
 
@@ -45,8 +47,7 @@ def attend(dtype, heads, kv_heads, size, cap=None, sinks=None):
     return call
 
 
-if __name__ == "__main__":
-    compile_in_place_of_launches(int(sys.argv[1]))
+def launch_each():
     attend(
         torch.float16, 16, 8, 256, 50.0, torch.zeros(16, dtype=torch.float16)
     )  # the widest heads, with every feature
@@ -55,3 +56,9 @@ if __name__ == "__main__":
     triton_layers.rms_norm(hidden, hidden[0, 0], 1e-5)
     triton_layers.rotate(call.queries, call.keys, hidden[..., :128], hidden[..., :128])
     triton_layers.gated_silu(hidden, hidden)
+
+
+if __name__ == "__main__":
+    for capability in sys.argv[1:]:
+        compile_in_place_of_launches(int(capability))
+        launch_each()

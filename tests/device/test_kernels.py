@@ -1,5 +1,6 @@
 """Each Triton kernel against plain torch under the interpreter, and compiled for real GPUs."""
 
+import itertools
 import subprocess
 import sys
 
@@ -79,12 +80,11 @@ def test_norm_rope_and_activation(dtype):
     same(triton_layers.rotate(queries, keys, angles.cos(), angles.sin()), expected)
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_ahead_of_time(capability, monkeypatch):
+def test_every_kernel_compiles_ahead_of_time(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
-    command = sys.executable, "-m", "tests.device.ahead_of_time", str(capability)
+    command = sys.executable, "-m", "tests.device.ahead_of_time", "80", "90"
     lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     names, targets, shared_bytes = zip(*map(str.split, lines), strict=True)
-    assert set(names) == {"_write", "_attend", "_combine", "_rms_norm", "_rotate", "_gated_silu"}
-    assert {target.removesuffix("a") for target in targets} == {f"sm_{capability}"}
+    kernels = "_write", "_attend", "_combine", "_rms_norm", "_rotate", "_gated_silu"
+    assert set(zip(names, targets, strict=True)) == set(itertools.product(kernels, ["sm_80", "sm_90a"]))
     assert max(map(int, shared_bytes)) <= 99 * 1024  # what an A10G or an L4 has

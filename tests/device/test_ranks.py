@@ -10,7 +10,6 @@ from tests.engine.models import (
     random_prompts,
     save_tiny_model,
 )
-from tests.engine.test_architectures import EXPERTS
 from tests.engine.test_lora import check_against_peft, save_four
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -26,15 +25,13 @@ def test_each_rank_holds_half_and_adapters_are_split_alike(tmp_path):
         check_against_peft(engine, base, save_four(tmp_path, base, ["k_proj", "up_proj"]))
 
 
-@pytest.mark.parametrize(
-    ("kind", "config"),
-    [("mixtral", EXPERTS | {"intermediate_size": 96}), ("phi3", {"pad_token_id": 0})],
-    ids=["experts", "gathered columns"],
-)
-def test_other_plans(tmp_path, kind, config):
+def test_experts_and_gathered_columns(tmp_path):
     requests = random_prompts(3, new_tokens=6)
-    with open_engine(save_tiny_model(tmp_path, kind, **config), **SPLIT) as engine:
-        assert "2 ranks" in engine.runner.name
+    with open_engine(
+        save_tiny_model(tmp_path, "olmoe", intermediate_size=96, num_experts=4, num_experts_per_tok=2), **SPLIT
+    ) as engine:
+        layer = engine.runner.model.module.model.layers[0]
+        assert (layer.self_attn.q_proj.weight.shape, layer.mlp.experts.down_proj.shape) == ((30, 60), (4, 60, 48))
         assert_equals_generate(load_reference(tmp_path), requests, generate(engine, requests))
 
 

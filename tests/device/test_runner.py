@@ -64,12 +64,8 @@ def test_the_check_at_load_tells_rounding_from_a_fault(monkeypatch):
             engine.runner.rank.trial.check(engine.runner)
 
 
-@pytest.mark.parametrize(
-    ("kind", "config"),
-    [("qwen3", {"head_dim": 16}), MODELS["qwen2_moe-window-in-mask"][1:]],
-    ids=["norms of heads", "biases, experts and a window"],
-)
-def test_a_model_on_the_triton_kernels(tmp_path, interpreter, kind, config):
+def test_a_model_on_the_triton_kernels(tmp_path, interpreter):
+    _, kind, config = MODELS["qwen2_moe-window-in-mask"]
     with open_on_device(save_tiny_model(tmp_path, kind, num_hidden_layers=1, **config)) as engine:
         assert engine.runner.name.endswith("with Triton")
         assert_equals_generate(load_reference(tmp_path), SHORT, generate(engine, SHORT))
@@ -91,13 +87,15 @@ def test_steps_through_the_fixed_buffers_of_graphs(tmp_path, interpreter, caplog
     def record(work):
         return lambda: replays.append(work())
 
-    llama = save_tiny_model(tmp_path, "llama", num_hidden_layers=1)
-    with open_on_device(llama) as engine, torch.inference_mode():
+    with (
+        open_on_device(save_tiny_model(tmp_path, "qwen3", head_dim=16, num_hidden_layers=1)) as engine,
+        torch.inference_mode(),
+    ):
         engine.runner.rank.capture_with(lambda work: 1 / 0, 4, 512)
         assert "A CUDA graph failed" in caplog.text
         assert engine.runner.name.endswith("with Triton")
         engine.runner.rank.capture_with(record, 4, 512)
-        assert_equals_generate(load_reference(llama), SHORT, generate(engine, SHORT))
+        assert_equals_generate(load_reference(tmp_path), SHORT, generate(engine, SHORT))
     assert [len(logits) for logits in replays] == [4, 4, 4]
 
 

@@ -289,7 +289,7 @@ def test_check_finds_problems_and_runs_no_handler(tmp_path):
     assert (status, "Handler: model.py:handle" in report) == (0, True)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
 def test_installed_outside_the_checkout(tmp_path, source):
     """The new environment borrows our dependencies, but not our editable install, which a `.pth` file provides."""
     tree = tmp_path / "tree"

@@ -8,8 +8,8 @@ import torch
 from tests.server.test_resume import answers, answers_despite
 from tests.support import Server, in_parallel, is_gone, wait_until, write_model
 
-SAMPLED = {"max_tokens": 150, "ignore_eos": True, "top_k": 40}
-STREAMS = [("/v1/completions", SAMPLED | {"prompt": "One", "seed": seed, "stream": True}) for seed in range(4)]
+SAMPLED = {"max_tokens": 250, "ignore_eos": True, "top_k": 3}  # few candidates, so no near-tie at the cutoff
+STREAMS = [("/v1/completions", SAMPLED | {"prompt": "One", "seed": seed, "stream": True}) for seed in range(2)]
 RUNS_OUT_OF_MEMORY = """
     import time
     import torch

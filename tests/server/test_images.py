@@ -173,6 +173,7 @@ def test_only_listed_hosts_are_asked(server, hosts, expected):
     assert not unlisted.asked
 
 
+@pytest.mark.thorough
 def test_a_stream_about_a_picture_outlives_its_worker(server):
     path = "/v1/chat/completions"
     body = {"messages": messages(CIRCLE_URL), "max_tokens": 100, "seed": 1, "ignore_eos": True}

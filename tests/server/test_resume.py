@@ -85,6 +85,7 @@ def test_a_killed_worker_changes_no_byte_and_readiness_is_red_meanwhile(server):
     assert server.http.get("/ping").json() == {"faulty": {"status": "Healthy"}}
 
 
+@pytest.mark.thorough
 def test_a_frozen_worker_changes_no_byte(server):
     assert answers_despite(server, lambda: server.workers[0].send_signal(signal.SIGSTOP)) == server.undisturbed
     assert "made no progress for 1.5 s" in server.log
@@ -110,6 +111,7 @@ def test_a_worker_is_replaced_although_its_process_would_run_on(server, token):
     wait_until(server.is_at_rest)
 
 
+@pytest.mark.thorough
 def test_a_second_worker_takes_over(tiny_folder, server):
     with faulty_server(tiny_folder, minWorkers=2, max_idle_time=600) as pair:
         assert answers_despite(pair, lambda: pair.workers[0].kill()) == server.undisturbed

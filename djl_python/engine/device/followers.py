@@ -26,6 +26,9 @@ from protocol.settings import Options
 
 logger = logging.getLogger(__name__)
 
+# Collections during the imports would take seconds.
+_PROGRAM = f"import gc; gc.disable(); from {__name__} import main; gc.freeze(); gc.enable(); main()"
+
 
 class Followers:
     def __init__(self, placement: Placement, ranks: int) -> None:
@@ -36,7 +39,7 @@ class Followers:
         described = placement.checkpoint, options, placement.own, placement.device.type == "cuda"
         # The ranks meet in a file with no name. A store on TCP would let in anyone.
         self._store = tempfile.TemporaryFile()  # noqa: SIM115
-        command, store = (sys.executable, "-P", "-m", __name__), self._store.fileno()
+        command, store = (sys.executable, "-P", "-c", _PROGRAM), self._store.fileno()
         for rank in range(1, ranks):
             ours, theirs = Pipe()
             with theirs:
@@ -101,7 +104,7 @@ def _follow(leader: Connection) -> None:
             getattr(rank, method)(*arguments)
 
 
-if __name__ == "__main__":
+def main() -> NoReturn:
     configure_logging()
     try:
         _follow(Connection(0))
