@@ -48,10 +48,8 @@ class RayCluster:
 
     @contextlib.asynccontextmanager
     async def start(self, launch: Launch, most_workers: int) -> AsyncIterator[Started]:
-        timeout, python = (
-            launch.config.options.model_loading_timeout,
-            None if launch.python == sys.executable else launch.python,
-        )
+        timeout = launch.config.options.model_loading_timeout
+        python = None if launch.python == sys.executable else launch.python  # None: the node's own
         async with contextlib.AsyncExitStack() as cleanup:
             try:
                 group = await asyncio.to_thread(ray.util.placement_group, [self._resources])
