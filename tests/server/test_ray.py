@@ -57,24 +57,22 @@ def test_a_worker_gets_the_variables_that_it_needs_and_no_secret(plain):
 def test_a_peer_without_the_key_gets_nothing(plain):
     worker = psutil.Process(plain.invoke({}).json()["pid"])
     frontend_key = worker.environ()[messages.CURVE_VARIABLE].split()[0].encode()  # which is no secret
-    with zmq.Context() as context:
-        for knows_whom_to_call in (False, True):
-            with context.socket(zmq.DEALER) as peer, peer.get_monitor_socket() as monitor:
-                peer.linger, monitor.rcvtimeo = 0, 10_000
-                if knows_whom_to_call:
-                    peer.curve_serverkey, (peer.curve_publickey, peer.curve_secretkey) = (
-                        frontend_key,
-                        zmq.curve_keypair(),
-                    )
-                peer.connect(worker.cmdline()[-1])
-                peer.send(b"no message at all")  # from the worker, this would end the link
-                events = []
-                while zmq.EVENT_DISCONNECTED not in events:
-                    events.append(recv_monitor_message(monitor)["event"])
-                assert zmq.EVENT_HANDSHAKE_SUCCEEDED not in events
-                assert (zmq.EVENT_HANDSHAKE_FAILED_AUTH in events) == knows_whom_to_call
-                assert {plain.invoke({}).json()["pid"] for _ in range(4)} == {worker.pid}
-                assert not peer.poll(0)
+    for knows_whom_to_call in (False, True):
+        # A context for each, since a monitor's address is freed late, and the next peer's may be the same.
+        with zmq.Context() as context, context.socket(zmq.DEALER) as peer, peer.get_monitor_socket() as monitor:
+            peer.linger, monitor.rcvtimeo = 0, 10_000
+            if knows_whom_to_call:
+                peer.curve_serverkey = frontend_key
+                peer.curve_publickey, peer.curve_secretkey = zmq.curve_keypair()
+            peer.connect(worker.cmdline()[-1])
+            peer.send(b"no message at all")  # from the worker, this would end the link
+            events = []
+            while zmq.EVENT_DISCONNECTED not in events:
+                events.append(recv_monitor_message(monitor)["event"])
+            assert zmq.EVENT_HANDSHAKE_SUCCEEDED not in events
+            assert (zmq.EVENT_HANDSHAKE_FAILED_AUTH in events) == knows_whom_to_call
+            assert {plain.invoke({}).json()["pid"] for _ in range(4)} == {worker.pid}
+            assert not peer.poll(0)
 
 
 def test_workers_come_and_go_with_the_load(plain):
