@@ -77,7 +77,8 @@ class WorkerPool:
     def _most_crowded(self) -> list[Replica]:
         """Those that may go without leaving their GPUs idle."""
         on_each = Counter(replica.gpus for replica in self._staying)
-        return [replica for replica in self._staying if on_each[replica.gpus] == max(on_each.values())]
+        most = max(on_each.values(), default=0)
+        return [replica for replica in self._staying if on_each[replica.gpus] == most]
 
     async def start(self) -> None:
         await self._add()  # alone at first, so that a model is downloaded and compiled once

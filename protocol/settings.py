@@ -61,6 +61,11 @@ class Settings(BaseModel):
         }
 
 
+def keys_of(*kinds: type[Settings]) -> set[str]:
+    """In every spelling."""
+    return {key for kind in kinds for keys in kind.spellings().values() for key in keys}
+
+
 class JsonLimits(Settings):
     """Server keys, which the built-in handler needs too."""
 

@@ -20,7 +20,7 @@ from djl_python.pipeline.outputs import GeneratedText, TextGenerationOutput
 from djl_python.text.loading import load_generator
 from protocol.compatibility import review_options
 from protocol.errors import InvalidRequest
-from protocol.settings import DeviceOptions, Options
+from protocol.settings import DeviceOptions, Options, keys_of
 
 _SECONDS_BEFORE_A_BAR = 2
 
@@ -51,8 +51,7 @@ class TextGeneration(Pipeline):
         """`options` are the server's, without their `option.`."""
         if not (source := model or model_path):
             raise InvalidRequest("model", "must be a Hub id or a folder")
-        known = {key for kind in (Options, DeviceOptions) for keys in kind.spellings().values() for key in keys}
-        if unknown := options.keys() - known:
+        if unknown := options.keys() - keys_of(Options, DeviceOptions):
             raise InvalidRequest(min(unknown), "is no option")
         if "tensor_parallel_degree" in options:
             raise InvalidRequest("tensor_parallel_degree", "needs the server, since a lost rank ends its program")

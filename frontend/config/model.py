@@ -29,7 +29,7 @@ from protocol.properties import (
     with_prefix,
     without_prefix,
 )
-from protocol.settings import AdapterOptions, DeviceOptions, EncoderOptions, Options, Seconds, Settings
+from protocol.settings import AdapterOptions, DeviceOptions, EncoderOptions, Options, Seconds, Settings, keys_of
 
 MAX_WORKERS = 256
 MODEL_ID = "option.model_id"
@@ -164,14 +164,9 @@ def _explain_model_id(entries: Entries, source: ModelSource) -> Iterator[Finding
 
 
 def _near_misses(entries: Entries) -> Iterator[Finding]:
-    options = [
-        key
-        for kind in (Options, AdapterOptions, DeviceOptions, EncoderOptions, ImageLimits)
-        for keys in kind.spellings().values()
-        for key in keys
-    ]
+    options = keys_of(Options, AdapterOptions, DeviceOptions, EncoderOptions, ImageLimits)
     known = {OPTION + key for key in (*options, *FOREIGN_OPTIONS, "s3url", "batch_size", "env", "enable_venv")}
-    known |= {key for keys in ModelSettings.spellings().values() for key in keys} | {"load_on_devices"}
+    known |= keys_of(ModelSettings) | {"load_on_devices"}
     by_stem = {_stem(key): key for key in sorted(known, key=lambda key: not key.startswith(OPTION))}
     for key, entry in entries.items():
         if key in known or key in options or key.startswith("gpu."):

@@ -21,6 +21,7 @@ import torch.distributed as distributed
 from djl_python.engine.device.placement import Placement
 from djl_python.engine.device.rank import Rank
 from djl_python.engine.runners.base import Unsupported
+from djl_python.engine.runners.trial import Trial
 from protocol.logs import configure_logging
 from protocol.settings import Options
 
@@ -94,7 +95,8 @@ def _follow(leader: Connection) -> None:
     placement = Placement(*described)
     _join(placement, ranks, store)
     try:
-        rank = Rank(placement, placement.settle(placement.read(), ranks), ranks)
+        model = placement.settle(placement.read(), ranks)
+        rank = Rank(placement, model, Trial(model), ranks)  # rank 0 needs our part of the trial's passes
     except Unsupported:
         leader.recv()  # rank 0 finds the same, and dismisses us
         return

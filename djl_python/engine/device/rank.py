@@ -14,7 +14,7 @@ from djl_python.engine.device.graphs import Graphs, cuda_recorder
 from djl_python.engine.device.placement import Placement
 from djl_python.engine.device.plan import Draws, Layout, Plan
 from djl_python.engine.device.sampling import sample
-from djl_python.engine.device.transfers import Download, join_columns, split_columns, upload
+from djl_python.engine.device.transfers import Download, upload, upload_layout
 from djl_python.engine.kernels.attention import BLOCK_TOKENS
 from djl_python.engine.kernels.memory import Integers
 from djl_python.engine.lora import Lora
@@ -36,9 +36,9 @@ class _Pages(NamedTuple):
 class Rank:
     """All of its methods need torch's inference mode."""
 
-    def __init__(self, placement: Placement, model: TorchModel, ranks: int) -> None:
+    def __init__(self, placement: Placement, model: TorchModel, trial: Trial, ranks: int) -> None:
         """Raises Unsupported if pages cannot hold the model's state."""
-        self.model, self.trial = model, Trial(model)
+        self.model, self.trial = model, trial
         self.span_rows = plain_attention.SPAN_ROWS
         self.graphs: Graphs | None = None
         self.place = f"{ranks} ranks on {placement}" if ranks > 1 else str(placement)
@@ -58,11 +58,9 @@ class Rank:
     def adopt_kernels(self) -> None:
         if self._device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
             return
-        if self._succeeds_everywhere(
-            self._install_kernels, "The Triton kernels failed their check, so plain torch serves"
-        ):
-            return
-        self.drop_kernels()
+        consequence = "The Triton kernels failed their check, so plain torch serves"
+        if not self._succeeds_everywhere(self._install_kernels, consequence):
+            self.drop_kernels()
 
     def drop_kernels(self) -> None:
         self._unfuse()
@@ -111,7 +109,7 @@ class Rank:
         runs = [(self._adapters[digest] if digest else None, rows) for digest, rows in plan.runs]
         if self.graphs and self.graphs.takes(plan.layout) and not (plan.pictures or any(lora for lora, _ in runs)):
             return self.graphs.replay(plan.layout, tokens)
-        layout = split_columns(upload(join_columns(plan.layout), self._device), plan.layout)
+        layout = upload_layout(plan.layout, self._device)
         layout = layout if tokens is None else layout._replace(tokens=tokens)
         return self._forward(layout, plan.layout, Extras(runs, plan.pictures))
 
@@ -133,10 +131,8 @@ class Rank:
             assert on_host, "only the kernels run in a graph"
             return plain_attention.attend(on_host, layout, *next(remaining), call)[None]
 
-        tokens, kept = (
-            layout.tokens[None],
-            {"logits_to_keep": layout.logit_rows} if "logits_to_keep" in self.model.accepted else {},
-        )
+        tokens = layout.tokens[None]
+        kept = {"logits_to_keep": layout.logit_rows} if "logits_to_keep" in self.model.accepted else {}
         # Given no mask, transformers would wait for the device to learn where the sequences part.
         inputs = {
             "input_ids": tokens,
@@ -144,9 +140,8 @@ class Rank:
             "attention_mask": torch.ones_like(tokens, dtype=torch.bool),
         }
         with attending(self.model.config, functools.partial(attend, iter(self._pages))):
-            logits: torch.Tensor = self.model.run(extras, **inputs, use_cache=False, **kept).logits[
-                0, :, : self.model.vocab_size
-            ]
+            output = self.model.run(extras, **inputs, use_cache=False, **kept)
+        logits: torch.Tensor = output.logits[0, :, : self.model.vocab_size]
         return logits if kept else logits[layout.logit_rows]
 
     def _install_kernels(self) -> None:

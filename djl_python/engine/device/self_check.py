@@ -4,7 +4,7 @@ import torch
 
 from djl_python.engine.device import plain_attention, triton_attention
 from djl_python.engine.device.plan import lay_out
-from djl_python.engine.device.transfers import join_columns, split_columns, upload
+from djl_python.engine.device.transfers import upload_layout
 from djl_python.engine.kernels.attention import BLOCK_TOKENS
 from djl_python.engine.runners.attention_interface import Attention
 from djl_python.engine.sequence import Chunk, Sequence
@@ -34,7 +34,7 @@ def check_attention(like: Attention, span_rows: int, places: list[range] | None 
     ours = [noise(slots, like.keys), noise(slots, like.values)]
     plain = [pages.clone() for pages in ours]
     on_host = lay_out(chunks, span_rows)
-    layout = split_columns(upload(join_columns(on_host), device), on_host)
+    layout = upload_layout(on_host, device)
     ours.append(triton_attention.attend(layout, ours[0], ours[1], call, span_rows))
     plain.append(plain_attention.attend(on_host, layout, plain[0], plain[1], call))
     torch.testing.assert_close(ours, plain, rtol=0, atol=_TOLERANCES[dtype])

@@ -16,6 +16,10 @@ def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
+def upload_layout(layout: Layout[Integers], device: torch.device) -> Layout[torch.Tensor]:
+    return split_columns(upload(join_columns(layout), device), layout)
+
+
 def join_columns(layout: Layout[Integers]) -> Integers:
     """One array, for one copy."""
     starts = _starts(layout)
@@ -27,8 +31,9 @@ def join_columns(layout: Layout[Integers]) -> Integers:
 
 def split_columns(joined: torch.Tensor, like: Layout[Integers]) -> Layout[torch.Tensor]:
     """Views. `tables` comes last and takes all the rest, so a graph's columns stay where they are as it grows."""
-    fixed = (joined[start : start + len(column)] for start, column in zip(_starts(like), like[:-1], strict=False))
-    return Layout._make([*fixed, joined[_starts(like)[-2] :]])
+    starts = _starts(like)
+    fixed = (joined[start : start + len(column)] for start, column in zip(starts, like[:-1], strict=False))
+    return Layout._make([*fixed, joined[starts[-2] :]])
 
 
 def _starts(layout: Layout[Integers]) -> list[int]:

@@ -34,12 +34,13 @@ def load_on_host(checkpoint: Checkpoint, options: Options, team: Team, report: R
     torch.set_num_threads(team.active)
     model = TorchModel(load_module(checkpoint, options, torch.float32), options, functools.partial(KernelLinears, team))
     report(_CHECKING)
+    trial = Trial(model)
 
     def pack() -> Runner:
-        Trial(model).check(packed := PackedRunner(model, team))
+        trial.check(packed := PackedRunner(model, team))
         return packed
 
-    return _pack_if_possible(pack, OwnCacheRunner(model), options)
+    return _pack_if_possible(pack, OwnCacheRunner(model), trial, options)
 
 
 def load_on_device(
@@ -52,9 +53,8 @@ def load_on_device(
     placement = Placement(checkpoint, options, own, on_gpu)
     model = placement.settle(placement.read(), report=report)
     report(_CHECKING)
-    return _pack_if_possible(
-        lambda: DeviceRunner(Rank(placement, model, 1)), OwnCacheRunner(model, placement.room), options
-    )
+    trial, fallback = Trial(model), OwnCacheRunner(model, placement.room)
+    return _pack_if_possible(lambda: DeviceRunner(Rank(placement, model, trial, 1)), fallback, trial, options)
 
 
 def load_on_ranks(
@@ -72,13 +72,13 @@ def load_on_ranks(
     try:
         model = placement.settle(module, ranks, report)
         report(_CHECKING)
-        return DeviceRunner(Rank(placement, model, ranks), followers)
+        return DeviceRunner(Rank(placement, model, Trial(model), ranks), followers)
     except BaseException:
         followers.close()
         raise
 
 
-def _pack_if_possible(pack: Callable[[], Runner], fallback: OwnCacheRunner, options: Options) -> Runner:
+def _pack_if_possible(pack: Callable[[], Runner], fallback: OwnCacheRunner, trial: Trial, options: Options) -> Runner:
     if options.runner != "own_cache":
         try:
             packed = pack()
@@ -91,7 +91,7 @@ def _pack_if_possible(pack: Callable[[], Runner], fallback: OwnCacheRunner, opti
                 ) from None
             logger.info("The model keeps its own cache, since %s", reason)
     try:
-        Trial(fallback.model).check(fallback)
+        trial.check(fallback)
     except Unsupported as reason:
         fallback.batches_decodes = False
         logger.info("Its sequences decode one at a time, since %s", reason)
