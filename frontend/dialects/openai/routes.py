@@ -1,20 +1,17 @@
-"""`/v1/completions`, `/v1/chat/completions` and `/v1/models`."""
+"""`/v1/completions` and `/v1/chat/completions`."""
 
 from functools import partial
 
-from starlette.requests import Request
 from starlette.responses import Response
 
 from frontend.bodies import work_on_body
-from frontend.dialects.framing import json_response
-from frontend.dialects.openai import shapes
+from frontend.dialects.openai import models, shapes
 from frontend.dialects.openai.replies import ChatResponse, CompletionResponse
 from frontend.dialects.openai.schema import Chat, Completion
 from frontend.dialects.openai.wire import OPENAI
 from frontend.dialects.typed_call import Call, typed_endpoint
 from frontend.handshake import TextModel
 from frontend.operation import Operation
-from frontend.site import site_of
 from protocol.model_info import ModelInfo
 from protocol.text.chat import Conversation
 from protocol.text.tokenizer import Tokenizer
@@ -65,29 +62,6 @@ def _encode_conversation(
     return tokenizer.encode(prompt, add_special_tokens)
 
 
-async def list_models(request: Request) -> Response:
-    """Generators first, since load generators take the first entry."""
-    models = {
-        model.aliases[0]: {
-            "id": model.aliases[0],
-            "object": "model",
-            "created": model.created,
-            "owned_by": "rollserve",
-            "root": (model.config and model.config.options.model_id) or model.name,
-            "parent": None,
-            "max_model_len": typed.info.max_model_len if (typed := model.text or model.encoder) else None,
-        }
-        for model in sorted(site_of(request).registry, key=lambda model: bool(model.encoder))
-    }
-    adapters = {
-        adapter.name: models[model.aliases[0]] | {"id": adapter.name, "root": adapter.name, "parent": model.aliases[0]}
-        for model in site_of(request).registry
-        for adapter in model.adapters
-        if adapter.name not in models
-    }
-    return json_response({"object": "list", "data": [*models.values(), *adapters.values()]})
-
-
 ROUTES = [
     Operation(
         *(OPENAI, "POST", "/v1/completions", typed_endpoint(complete, ["generator"]), "Complete a prompt"),
@@ -101,5 +75,5 @@ ROUTES = [
         reply=shapes.ChatReply,
         event=shapes.ChatReply,
     ),
-    Operation(OPENAI, "GET", "/v1/models", list_models, "List the models", reply=shapes.ModelList),
+    *models.ROUTES,
 ]
