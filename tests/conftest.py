@@ -19,6 +19,10 @@ with mock.patch.dict(os.environ, TRITON_INTERPRET="1"), contextlib.suppress(Impo
     import triton  # noqa: F401
 
 
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"Chat model: {SMOL}")
+
+
 @pytest.fixture(scope="session")
 def smol_folder():
     return model_folder(SMOL)

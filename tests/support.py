@@ -20,22 +20,44 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from djl_python.hub import locate_model
+from protocol.errors import LoadError
 from protocol.settings import Options
 
 ROOT = Path(__file__).parent.parent
 HANDLERS = ROOT / "tests" / "handlers"
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-GPT2 = "distilbert/distilgpt2"
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 EXAMPLES = ROOT / "examples"
 DJL_SERVING = str(Path(sys.executable).with_name("djl-serving"))
 ROLLSERVE = str(Path(sys.executable).with_name("rollserve"))
 
+# Every model that the tests download. They chat with SMOL, below, which is one of the first two.
+SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+GPT2 = "distilbert/distilgpt2"
+FLAN_T5 = "google/flan-t5-small"
+WHISPER = "openai/whisper-tiny"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
 
 def model_folder(model_id):
     return locate_model(ROOT, Options(model_id=model_id))
+
+
+def first_available(*model_ids):
+    for model_id in model_ids:
+        try:
+            if any(model_folder(model_id).glob("*.safetensors")):  # a cache may hold part of a download
+                return model_id
+            print(f"The Hub did not supply the weights of {model_id}", file=sys.stderr)
+        except LoadError as error:
+            print(error, file=sys.stderr)
+    raise LoadError(f"The tests need one of {', '.join(model_ids)}")
+
+
+# The choice goes into the environment, so that all processes of a run make the same one.
+SMOL = os.environ["TEST_CHAT_MODEL"] = os.environ.get("TEST_CHAT_MODEL") or first_available(SMOL_135M, SMOL_360M)
 
 
 def write_model(folder, code="", **properties):
@@ -79,6 +101,9 @@ def sse_events(text):
     assert rest == ""
     assert all(event.startswith("data: ") and "\n" not in event for event in events)
     return [event[6:] if event == "data: [DONE]" else json.loads(event[6:]) for event in events]
+
+
+SAMPLE_SUFFIXES = {"counter": ["_total"], "histogram": ["_bucket", "_count", "_sum"]}
 
 
 class Server:
@@ -137,8 +162,11 @@ class Server:
         }
 
     def metric(self, name):
-        """Summed over its labels."""
-        return sum(value for key, value in self.metrics().items() if key[0] == name)
+        """The sum of the samples of this name. A metric that is declared and has none yet gives 0."""
+        for family in text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text):
+            if name in (family.name + suffix for suffix in SAMPLE_SUFFIXES.get(family.type, [""])):
+                return sum(sample.value for sample in family.samples if sample.name == name)
+        raise KeyError(f"/metrics declares nothing that has samples named {name}")
 
     def is_at_rest(self):
         return not any(map(self.metric, ("QueueDepth", "RunningRequests", "PausedRequests", "KVCacheUsage")))

@@ -3,15 +3,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import Server
+from tests.support import SMOL, SMOL_135M, Server
 
 BYSTANDER = {"inputs": "Describe a harbour at night.", "parameters": {"max_new_tokens": 80, "details": True}}
 
 
 @pytest.fixture(scope="session")
 def smol():
-    """The README's server: no arguments, in the repository's root."""
-    with Server() as server:
+    """The README's server: no arguments, in the repository's root, whose serving.properties names the 135M."""
+    with Server(settings={} if SMOL == SMOL_135M else {"option.model_id": SMOL}) as server:
         yield server
 
 

@@ -6,11 +6,10 @@ import pytest
 import transformers
 from huggingface_hub import InferenceClient
 
-from tests.support import GPT2, SMOL, Server, in_parallel, json_lines, sse_events, write_model
+from tests.support import GPT2, SENTIMENT, SMOL, Server, in_parallel, json_lines, sse_events, write_model
 
 FRANCE = {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 2}}
 PARIS = {"generated_text": " Paris."}
-SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 @pytest.fixture(scope="module")
