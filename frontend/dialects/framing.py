@@ -1,11 +1,13 @@
 """JSON and server-sent events, as every typed dialect writes them."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 from starlette.responses import Response
+
+from protocol.json_writer import WrittenArray, write_in_parts
 
 STREAM_HEADERS = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
 JSON_HEADERS = {"content-type": "application/json"}
@@ -27,6 +29,15 @@ def dump(value: Any) -> bytes:
 def dump_each(values: Iterable[Any]) -> bytes:
     """An array, which a thread can write without holding the GIL throughout."""
     return b"[%s]" % b",".join([dump(value) for value in values])
+
+
+def dump_in_parts(value: Any) -> Iterator[bytes]:
+    """For a value that may be large. `write_in_parts` says what it may hold."""
+    return map(str.encode, write_in_parts(value, _ENCODER))
+
+
+def written_array(start: WrittenArray | None = None) -> WrittenArray:
+    return WrittenArray(_ENCODER, start)
 
 
 def event(value: Any) -> bytes:
