@@ -36,7 +36,7 @@ ENV MODEL_SERVER_HOME=/opt/djl \
 LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true \
       com.amazonaws.sagemaker.capabilities.multi-models=true
 
-USER djl
+# SageMaker expects root, which owns /opt/ml. Elsewhere you can run it with `--user djl`.
 WORKDIR /opt/djl
 EXPOSE 8080
 HEALTHCHECK --start-period=20m CMD ["/opt/djl/healthcheck"]

@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -31,11 +32,20 @@ def cpu_share() -> int:
 
 def memory_budget(root: Path = _ROOT) -> int:
     """Bytes of physical memory, or the cgroup limit if that is lower."""
-    limits: list[int] = [psutil.virtual_memory().total]
-    for folder in _cgroups(root, "memory"):
-        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
-        limits += [int(word) for word in limit if word.isdigit()]
-    return min(limits)
+    total: int = psutil.virtual_memory().total
+    return min([total, *(limit for _, limit in _memory_limits(root))])
+
+
+def free_memory(root: Path = _ROOT) -> int:
+    """Bytes that a new process could take. The page cache is free, but for mapped files such as packed weights."""
+    free: int = psutil.virtual_memory().available - 1024 * _statistic(root / "proc/meminfo", "Mapped:")
+    for folder, limit in _memory_limits(root):
+        usage = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes") or ["0"]
+        # Version 1 has a second set of names, for the figures that include a cgroup's descendants.
+        read = partial(_statistic, folder / "memory.stat")
+        cached = read("total_active_file", "active_file") + read("total_inactive_file", "inactive_file")
+        free = min(free, limit - int(usage[0]) + max(0, cached - read("total_mapped_file", "file_mapped")))
+    return max(0, free)
 
 
 def raise_descriptor_limit() -> None:
@@ -58,6 +68,18 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
             group = Path(path.lstrip("/"))
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
             yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[Path, int]]:
+    for folder in _cgroups(root, "memory"):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        yield from ((folder, int(word)) for word in limit if word.isdigit())
+
+
+def _statistic(path: Path, *names: str) -> int:
+    """The number after the first of these names that the file has."""
+    words = _words(path)
+    return next((int(words[words.index(name) + 1]) for name in names if name in words), 0)
 
 
 def _count_in(variable: str) -> int:

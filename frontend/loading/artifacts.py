@@ -2,7 +2,6 @@
 
 import http.client
 import re
-import shutil
 import tarfile
 import tempfile
 import urllib.request
@@ -12,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 
+from frontend.loading.disk import check_room, failed_load
 from frontend.loading.s3 import download_from_s3
 from protocol.errors import LoadError, shorten
 
@@ -89,7 +89,7 @@ def fetch(url: str, scratch: Path, report: Report) -> Path:
             if response.length:
                 raise ValueError(f"the connection closed {response.length} bytes early")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise NoSuchModel(f"Cannot download {parts.hostname}{parts.path}: {error}") from None
+        raise failed_load(f"Cannot download {parts.hostname}{parts.path}: {error}", error, NoSuchModel) from None
     return target
 
 
@@ -104,15 +104,14 @@ def unpack(archive: Path, folder: Path) -> None:
                 _check_members([(each.name, each.size) for each in tar], folder)
                 tar.extractall(folder, filter="data")  # which refuses devices, and links that lead outside
     except (OSError, ValueError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
-        raise LoadError(f"Cannot unpack {archive}: {str(error).splitlines()[0]}") from None
+        raise failed_load(f"Cannot unpack {archive}: {str(error).splitlines()[0]}", error) from None
 
 
 def _check_members(members: list[tuple[str, int]], folder: Path) -> None:
     for name, _ in members:
         if not (folder / name).resolve().is_relative_to(folder.resolve()):
             raise ValueError(f"{name!r} would land outside the model's folder")
-    if (size := sum(size for _, size in members)) > shutil.disk_usage(folder).free:
-        raise ValueError(f"its {size} bytes do not fit on the disk")
+    check_room(folder, sum(size for _, size in members))
 
 
 def _new_folder(scratch: Path) -> Path:

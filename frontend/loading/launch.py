@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import psutil
-
 from frontend.config.model import ModelConfig, ModelSource, read_model_config
 from frontend.config.server import ServerConfig
 from frontend.loading.artifacts import Report, fetch, fetch_folder
+from frontend.loading.memory import claim_memory
 from frontend.loading.requirements import prepare_interpreter
 from protocol.errors import LoadError
-from protocol.resources import memory_budget
 from protocol.settings import JsonLimits
 
 Result = TypeVar("Result")
@@ -33,7 +31,6 @@ def resolve(source: ModelSource, server: ServerConfig, scratch: Path, report: Re
 
 
 async def prepare(config: ModelConfig, server: ServerConfig, scratch: Path, report: Report) -> Launch:
-    _check_memory(config)
     json_limits = server.settings.model_dump(include=set(JsonLimits.model_fields), exclude_unset=True)
     properties = config.handler_properties() | {key: str(value) for key, value in json_limits.items()}
     model_id, entry_point = properties.get("model_id", "").strip(), config.options.entry_point or ""
@@ -41,6 +38,7 @@ async def prepare(config: ModelConfig, server: ServerConfig, scratch: Path, repo
         properties["model_id"] = str(await in_thread(lambda tell: fetch_folder(model_id, scratch, tell), report))
     if "://" in entry_point:
         properties["entryPoint"] = str(await in_thread(lambda tell: fetch(entry_point, scratch, tell), report))
+    await claim_memory(config, properties.get("model_id", "").strip(), server)
     offline = server.environment.get("DJL_OFFLINE", "").lower() == "true"
     python = await prepare_interpreter(config, offline, report)
     return Launch(config, python, properties, {**server.environment, **config.environment})
@@ -59,14 +57,3 @@ async def in_thread(work: Callable[[Report], Result], report: Report) -> Result:
         return await asyncio.to_thread(work, report_or_stop)
     finally:
         is_cancelled.set()
-
-
-def _check_memory(config: ModelConfig) -> None:
-    settings = config.settings
-    if {"required_memory_mb", "reserved_memory_mb"} & settings.model_fields_set:
-        free = min(psutil.virtual_memory().available, memory_budget()) >> 20
-        if free - settings.required_memory_mb < settings.reserved_memory_mb:
-            needs = (
-                f"required_memory_mb={settings.required_memory_mb} and reserved_memory_mb={settings.reserved_memory_mb}"
-            )
-            raise LoadError(f"{free} MB of memory are free, too little for {needs}", 507)

@@ -1,8 +1,10 @@
 import os
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
-from protocol.resources import cpu_budget, memory_budget
+from protocol.resources import cpu_budget, free_memory, memory_budget
 
 
 def machine(root, cgroup, files):
@@ -33,3 +35,26 @@ def test_the_cpu_budget_is_the_lower_of_affinity_and_quota(tmp_path, monkeypatch
 @pytest.mark.parametrize(("cgroup", "name"), [("0::/", "memory.max"), ("9:memory:/", "memory/memory.limit_in_bytes")])
 def test_the_memory_budget_follows_the_cgroup(tmp_path, cgroup, name):
     assert memory_budget(machine(tmp_path, cgroup, {name: "1000000"})) == 1_000_000
+
+
+V2 = {"memory.max": "1000", "memory.current": "900"}
+V2 |= {"memory.stat": "anon 300\nfile 600\nshmem 100\nfile_mapped 150\ninactive_file 400\nactive_file 100"}
+V1 = {"memory/memory.limit_in_bytes": "1000", "memory/memory.usage_in_bytes": "900"}
+V1 |= {"memory/memory.stat": "active_file 1\ntotal_mapped_file 150\ntotal_inactive_file 400\ntotal_active_file 100"}
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "expected"),
+    [
+        ("0::/", V2, 450),
+        ("9:memory:/", V1, 450),
+        ("0::/a", V2 | {"a/memory.max": "800", "a/memory.current": "10"}, 450),
+        ("0::/a", V2 | {"a/memory.max": "800", "a/memory.current": "700"}, 100),
+        ("0::/", {"memory.max": "1000", "memory.current": "1001"}, 0),
+        ("0::/", V2 | {"memory.max": "max"}, 5000 - 2048),
+    ],
+)
+def test_free_memory_counts_usage_and_mapped_files_but_no_other_cache(tmp_path, monkeypatch, cgroup, files, expected):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=5000))
+    (machine(tmp_path, cgroup, files) / "proc/meminfo").write_text("Mapped:   2 kB\nShmemPmdMapped:   9 kB\n")
+    assert free_memory(tmp_path) == expected
