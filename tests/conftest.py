@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 
-from tests.support import GPT2, SMOL, model_folder
+from tests.support import GPT2, ROOT, SMOL, copy_with_chat_model, model_folder
 
 gc.set_threshold(100_000)  # collections over all that torch and transformers import take much of a run
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -26,6 +26,12 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture(scope="session")
 def smol_folder():
     return model_folder(SMOL)
+
+
+@pytest.fixture(scope="session")
+def root_folder(tmp_path_factory):
+    """Stands for the repository's root, where `rollserve` finds its serving.properties."""
+    return copy_with_chat_model(ROOT, tmp_path_factory.mktemp("root"))
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,11 @@
 """A server on loopback whose every reply a test writes itself."""
 
+import asyncio
 import contextlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 
 class Exchange(BaseHTTPRequestHandler):
@@ -45,3 +47,16 @@ def mock_server(answer):
             yield server
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def skipped_sleeps(server):
+    """`asyncio.sleep` returns at once. Yields the seconds of each call, with the number of requests seen by then."""
+    sleeps, sleep = [], asyncio.sleep
+
+    def note(seconds):
+        sleeps.extend([(seconds, len(server.seen))] * (seconds > 0))
+        return sleep(0)
+
+    with mock.patch("asyncio.sleep", note):
+        yield sleeps

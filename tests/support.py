@@ -60,6 +60,14 @@ def first_available(*model_ids):
 SMOL = os.environ["TEST_CHAT_MODEL"] = os.environ.get("TEST_CHAT_MODEL") or first_available(SMOL_135M, SMOL_360M)
 
 
+def copy_with_chat_model(folder, target):
+    """The files of one of our folders, with the chat model of this run where they name the 135M."""
+    target.mkdir(exist_ok=True)
+    for file in (*folder.glob("*.py"), folder / "serving.properties"):
+        (target / file.name).write_text(file.read_text().replace(SMOL_135M, SMOL))
+    return target
+
+
 def write_model(folder, code="", **properties):
     """A model folder. Keyword arguments are options; keys with no prefix go in `keys`."""
     keys = properties.pop("keys", {}) | {f"option.{key}": value for key, value in properties.items()}

@@ -50,7 +50,7 @@ def test_a_second_start_maps_what_the_first_wrote(cache, folder):
     assert files_in(cache) == written
     with open_engine(folder):
         mapped = {region.path for region in psutil.Process().memory_maps()}
-    assert {str(path) for path in files_in(cache / "weights")} <= mapped
+    assert set() < {str(path) for path in files_in(cache / "weights")} <= mapped
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

@@ -46,13 +46,13 @@ def test_text_and_logits_are_those_of_transformers(smol, smol_folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(smol_folder)
     asked = {"max_new_tokens": 6, "repetition_penalty": 1.3}
     output = smol(sequences=PROMPTS[:2], output_scores=True, return_input_tokens=True, **asked)
-    for prompt, ids, ours in zip(PROMPTS, output.input_tokens["input_ids"], output.generations, strict=False):
+    for prompt, ids, ours in zip(PROMPTS[:2], output.input_tokens["input_ids"], output.generations, strict=True):
         whole = model.generate(torch.tensor([ids]), do_sample=False, **asked)
         logits = model(whole[:, :-1]).logits[0].detach().numpy()
         assert (ids, ours.text) == (tokenizer.encode(prompt), tokenizer.decode(whole[0, len(ids) :]))
         np.testing.assert_allclose(ours.score, logits[-6:], atol=1e-3)
-        for each in smol(prompt, include_prompt_logits=True, num_return_sequences=2, **asked).generations[0]:
-            np.testing.assert_allclose(each.score, logits, atol=1e-3)
+        (twins,) = smol(prompt, include_prompt_logits=True, num_return_sequences=2, **asked).generations
+        np.testing.assert_allclose([each.score for each in twins], [logits] * 2, atol=1e-3)
 
 
 def test_seeded_samples_are_the_same_alone_together_and_streamed(smol):

@@ -19,7 +19,9 @@ binding.initialize_all_asmprinters()
 binding.initialize_native_asmparser()
 
 
-def build(unit, form, triple, features):
+def build(unit, form):
+    is_arm, features = is_for_arm(unit), ",".join(f"+{feature}" for feature in unit.features)
+    triple = binding.get_process_triple() if is_arm == IS_ARM else f"{'aarch64' if is_arm else 'x86_64'}-linux-gnu"
     module = ir.Module()
     kinds = dict.fromkeys(("inputs", "panel", "scales", "outputs", "upcoming"), ADDRESS)
     signature = ir.FunctionType(ir.VoidType(), [kinds.get(name, INT64) for name in Operands._fields])
@@ -52,20 +54,30 @@ def bfloat16_case(rng, rows, columns):
     return inputs, halves.reshape(DEPTH, 2, -1, 4).swapaxes(1, 2), inputs @ weights
 
 
-@pytest.mark.parametrize(("form", "case"), [("int8", int8_case), ("bfloat16", bfloat16_case)])
-@pytest.mark.parametrize("unit", [*X86_UNITS, *ARM_UNITS, PORTABLE_UNITS[8]], ids=lambda unit: unit.name)
-def test_a_tile_compiles_to_its_instructions_and_multiplies(unit, form, case):
-    is_arm = unit in ARM_UNITS or (unit not in X86_UNITS and IS_ARM)
-    triple = binding.get_process_triple() if is_arm == IS_ARM else f"{'aarch64' if is_arm else 'x86_64'}-linux-gnu"
-    module, machine = build(unit, form, triple, ",".join(f"+{feature}" for feature in unit.features))
+def is_for_arm(unit):
+    return unit in ARM_UNITS or (unit not in X86_UNITS and IS_ARM)
+
+
+every_unit = pytest.mark.parametrize("unit", [*X86_UNITS, *ARM_UNITS, PORTABLE_UNITS[8]], ids=lambda unit: unit.name)
+
+
+@pytest.mark.parametrize("form", ["int8", "bfloat16"])
+@every_unit
+def test_a_tile_compiles_to_its_instructions(unit, form):
+    (module, machine), is_arm = build(unit, form), is_for_arm(unit)
     wanted = DOTS.get(unit.byte_dot, "") if form == "int8" else "fmla" if is_arm else "vfmadd" * bool(unit.features)
-    loop = max(re.split(r"\n\.L\w+:", machine.emit_assembly(module.clone())), key=lambda block: block.count(wanted))
+    loop = max(re.split(r"\n\.L\w+:", machine.emit_assembly(module)), key=lambda block: block.count(wanted))
     assert re.search(rf"\t{wanted}\w*\t.*{'zmm' * (unit.lanes == 16)}", loop)
     spills = re.findall(r"mm\d+, -?\d*\(%rsp\)", loop)
     assert unit not in X86_UNITS or len(spills) < loop.count(wanted) / 10
-    if is_arm != IS_ARM or not all(map(binding.get_host_cpu_features().get, unit.features)):
-        return
 
+
+@pytest.mark.parametrize(("form", "case"), [("int8", int8_case), ("bfloat16", bfloat16_case)])
+@every_unit
+def test_a_tile_multiplies(unit, form, case):
+    if is_for_arm(unit) != IS_ARM or not all(map(binding.get_host_cpu_features().get, unit.features)):
+        pytest.skip(f"this CPU has no {unit.name}")
+    module, machine = build(unit, form)
     rows, columns = height(unit, form), 2 * unit.lanes
     inputs, steps, expected = case(np.random.default_rng(0), rows, columns)
     panel = np.stack([steps[strand::STRANDS] for strand in range(STRANDS)]).copy()

@@ -1,8 +1,12 @@
-"""Answers with everything that it was given. The query field `sleep` delays it, and `exit` ends its process."""
+"""Answers with everything that it was given.
+
+The query field `sleep` delays it, `until` holds it until that file exists, and `exit` ends its process.
+"""
 
 import logging
 import os
 import time
+from pathlib import Path
 
 from djl_python import Output
 
@@ -13,6 +17,8 @@ def describe(item):
     if item.contains_key("exit"):
         os._exit(9)
     time.sleep(float(item.get_as_string("sleep")) if item.contains_key("sleep") else 0)
+    while item.contains_key("until") and not Path(item.get_as_string("until")).exists():
+        time.sleep(0.01)
     if item.contains_key("log"):
         logging.getLogger("inspector").info(item.get_as_string("log"))
     return {

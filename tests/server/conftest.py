@@ -3,15 +3,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import SMOL, SMOL_135M, Server
+from tests.support import Server, wait_until
 
 BYSTANDER = {"inputs": "Describe a harbour at night.", "parameters": {"max_new_tokens": 80, "details": True}}
 
 
 @pytest.fixture(scope="session")
-def smol():
-    """The README's server: no arguments, in the repository's root, whose serving.properties names the 135M."""
-    with Server(settings={} if SMOL == SMOL_135M else {"option.model_id": SMOL}) as server:
+def smol(root_folder):
+    """The README's server: no arguments, in the repository's root."""
+    with Server(cwd=root_folder) as server:
         yield server
 
 
@@ -24,6 +24,7 @@ def bystander(smol):
     def running():
         with ThreadPoolExecutor(1) as pool:
             reply = pool.submit(smol.invoke, BYSTANDER)
+            wait_until(lambda: smol.metric("RunningRequests") or reply.done())
             yield
             assert reply.result().json() == alone
 

@@ -74,7 +74,7 @@ def test_keys_from_the_environment_reach_no_handler_and_open_management():
     command = ROLLSERVE, "serve", "--port", "0", "--host", "0.0.0.0"
     with Server(HANDLERS / "plain", env={"ROLLSERVE_API_KEY": "red-key, blue-key"}, command=command) as server:
         assert server.invoke({}).status_code == 401
-        assert "blue-key" not in server.invoke({}, headers=BLUE).json()["properties"].get("authorization", "")
+        assert "blue-key" not in str(server.invoke({}, headers=BLUE).json()["properties"])
         assert "ROLLSERVE_API_KEY" not in server.workers[0].environ()
         assert server.http.get("/models", headers=BLUE).status_code == 200
         outside = server.http.post("/models", headers=BLUE, json={"url": str(HANDLERS / "rolling")})

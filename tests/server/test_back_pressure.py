@@ -60,9 +60,11 @@ def test_a_reader_is_dropped_when_it_stalls_but_not_when_it_is_slow(server):
 
 
 def test_a_disconnect_frees_a_paused_request(server):
+    stalled = server.metric("StalledClients_total")
     with server.open_stream("/v1/completions", WORDY):
         wait_until(lambda: server.metric("PausedRequests"))
-    wait_until(server.is_at_rest, 3)
+    wait_until(server.is_at_rest)
+    assert server.metric("StalledClients_total") == stalled
 
 
 def test_bodies_share_a_budget_which_a_stalled_sender_loses(server):

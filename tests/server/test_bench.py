@@ -1,21 +1,22 @@
-"""`rollserve bench`: its figures against a mock with known delays, and each API against the real server."""
+"""`rollserve bench`: its figures against a mock that moves its clock, and each API against the real server."""
 
 import base64
 import io
-import itertools
 import json
 import re
-import time
+import threading
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
+from frontend.bench.plan import Level
+from frontend.bench.request import Fault, Outcome
+from frontend.bench.summary import summarize
 from frontend.cli import app
-from tests.mock_server import mock_server
-from tests.support import MINILM, Server
-
-FIRST, SECOND, LATER = 0.3, 0.2, 0.1  # seconds before each token
+from tests.mock_server import mock_server, skipped_sleeps
+from tests.support import MINILM, Server, wait_until
 
 
 @pytest.fixture
@@ -33,39 +34,56 @@ def chunk(delta, finish_reason=None):
     return {"choices": [{"delta": delta, "finish_reason": finish_reason}]}
 
 
-def answer_slowly(exchange):
-    """Five events that hold seven tokens, after a head and a role that come at once."""
-    exchange.reply()
-    exchange.event(chunk({"role": "assistant", "content": ""}))
-    began = time.monotonic()
-    for due in itertools.accumulate([FIRST, SECOND, LATER, LATER, LATER]):
-        time.sleep(max(0, began + due - time.monotonic()))
-        exchange.event(chunk({"content": "é"}))
-    exchange.event(chunk({}, "length"))
-    exchange.event({"choices": [], "usage": {"prompt_tokens": 11, "completion_tokens": 7}})
-    exchange.event(b"[DONE]")
-
-
 def answer_at_once(exchange):
-    exchange.arrived = time.monotonic()
     exchange.reply()
     exchange.event(chunk({"content": "a"}, "stop") | {"generated_text": "a", "token": {}})
 
 
-def test_figures_match_known_delays(bench, tmp_path):
-    with mock_server(answer_slowly) as server:
+def answer_together(count):
+    """No request gets its answer before `count` are open."""
+    barrier = threading.Barrier(count, timeout=30)
+    return lambda exchange: (barrier.wait(), answer_at_once(exchange))
+
+
+def test_figures_match_known_delays(bench, monkeypatch):
+    clock = SimpleNamespace(now=0, readings=[])
+    clock.perf_counter = lambda: clock.readings.append(now := clock.now) or now
+    monkeypatch.setattr("frontend.bench.request.time", clock)
+
+    def answer(exchange):
+        """Five events that hold seven tokens, after a role that holds none."""
+        exchange.reply()
+        for delay, text in zip([1, 2, 2, 1, 1, 1], ["", *"ééééé"], strict=True):
+            clock.now += delay
+            exchange.event(chunk({"role": "assistant", "content": text}))
+            wait_until(lambda: clock.now in clock.readings)
+        exchange.event(chunk({}, "length"))
+        exchange.event({"choices": [], "usage": {"prompt_tokens": 11, "completion_tokens": 7}})
+        exchange.event(b"[DONE]")
+
+    with mock_server(answer) as server:
+        (level,) = bench(server.url, "--api=chat", "--concurrency=1", "--requests=3")
+    assert [level[name] for name in ("succeeded", "input_tokens", "output_tokens", "seconds")] == [3, 33, 21, 24]
+    assert (level["output_tokens_per_second"], level["requests_per_second"]) == (21 / 24, 3 / 24)
+    assert [level[name]["p50"] for name in ("first_token", "second_token", "latency")] == [3, 5, 8]
+    assert level["between_tokens"] == {"mean": 1.25, "p50": 1, "p90": 2, "p99": 2}
+    assert "Second token, p99" in bench.output
+
+
+def test_rates_count_the_time_of_overlapping_requests_once_and_no_failed_token():
+    spans = (10, 14, None), (11, 15, None), (12, 18, Fault("503", "busy"))
+    outcomes = [Outcome(sent, ended, output_tokens=6, fault=fault) for sent, ended, fault in spans]
+    summary = summarize(Level(3, concurrency=3), outcomes)
+    assert (summary.seconds, summary.output_tokens_per_second, summary.latency.mean) == (8, 1.5, 4)
+
+
+def test_each_level_has_its_clients_open_at_once_and_its_points_on_the_page(bench, tmp_path):
+    answers = [answer_together(3)] * 6 + [answer_together(6)] * 6
+    with mock_server(lambda exchange: answers.pop(0)(exchange)) as server:
         levels = bench(server.url, "--api=chat", "--concurrency=3,6", "--requests=6", f"--html={tmp_path}/out.html")
-    for level, rounds in zip(levels, (2, 1), strict=True):
-        assert (level["succeeded"], level["input_tokens"], level["output_tokens"]) == (6, 66, 42)
-        assert level["output_tokens_per_second"] == pytest.approx(42 / (0.8 * rounds), rel=0.25)
-        assert level["requests_per_second"] == pytest.approx(6 / level["seconds"])
-        for name, seconds in (("first_token", FIRST), ("second_token", FIRST + SECOND), ("latency", 0.8)):
-            assert seconds <= level[name]["p50"] < seconds + LATER
-        gaps = level["between_tokens"]
-        assert (gaps["p50"], gaps["p90"]) == pytest.approx((LATER, SECOND), abs=0.045)
+    assert [(level["concurrency"], level["succeeded"]) for level in levels] == [(3, 6), (6, 6)]
     page = (tmp_path / "out.html").read_text()
     assert (page.count("<circle"), "6 clients" in page, re.search(r"(src|href)=|url\(", page)) == (4, True, None)
-    assert "Second token, p99" in bench.output
 
 
 def test_failures_are_counted_by_kind_and_saved(bench, tmp_path):
@@ -80,7 +98,7 @@ def test_failures_are_counted_by_kind_and_saved(bench, tmp_path):
                 exchange.reply()
                 exchange.event({"error": "gone"})
             case "slow":
-                time.sleep(2)
+                exchange.rfile.read(1)  # until the client hangs up
             case "fine":
                 answer_at_once(exchange)
 
@@ -105,16 +123,17 @@ def test_failures_are_counted_by_kind_and_saved(bench, tmp_path):
 
 
 def test_waves_wait_for_the_slowest_and_keep_the_remainder(bench):
-    with mock_server(answer_at_once) as server:
-        bench(server.url, "--waves", "--wave-pause=0.4", "--concurrency=3", "--requests=7")
-    times = sorted(exchange.arrived for exchange in server.seen)
-    assert [later - earlier >= 0.4 for earlier, later in itertools.pairwise(times)] == [False, False, True] * 2
+    with mock_server(answer_at_once) as server, skipped_sleeps(server) as sleeps:
+        bench(server.url, "--waves", "--wave-pause=400", "--concurrency=3", "--requests=7")
+    assert (sleeps, len(server.seen)) == ([(400, 3), (400, 6)], 7)
 
 
-def test_arrivals_do_not_wait_for_answers(bench):
-    with mock_server(answer_slowly) as server:
-        (level,) = bench(server.url, "--api=chat", "--rate=50", "--requests=50")
-    assert level["seconds"] - 0.8 == pytest.approx(1, abs=0.5)
+def test_arrivals_keep_their_rate_and_do_not_wait_for_answers(bench):
+    with mock_server(answer_together(50)) as server, skipped_sleeps(server) as sleeps:
+        (level,) = bench(server.url, "--api=chat", "--rate=0.001", "--requests=50")
+    assert level["succeeded"] == 50
+    # With no time spent asleep, the last wait is for the whole schedule.
+    assert sleeps[-1][0] == pytest.approx(49 / 0.001, rel=0.4)
 
 
 def sent_by(bench, *flags):

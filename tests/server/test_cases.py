@@ -144,7 +144,7 @@ def test_filtered_logprobs_are_strict_json(server):
     body = {"prompt": "zebra invoice the the", "echo": True, "logprobs": 5, "top_p": 0.01}
     reply = json.loads(server.http.post("/v1/completions", json=body).text, parse_constant=pytest.fail)
     first, *rest = reply["choices"][0]["logprobs"]["token_logprobs"]
-    assert first is None
+    assert (first, len(rest) > 3) == (None, True)
     assert all(-9999 <= value <= 0 for value in rest)
 
 

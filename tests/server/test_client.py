@@ -5,7 +5,6 @@ import concurrent.futures
 import email.utils
 import subprocess
 import sys
-import threading
 import time
 
 import pytest
@@ -13,7 +12,7 @@ import uvloop
 
 from djl_python import client as errors
 from djl_python.client import AsyncClient, Client, Response
-from tests.mock_server import mock_server
+from tests.mock_server import mock_server, skipped_sleeps
 from tests.support import SMOL, in_parallel, wait_until
 
 PROMPTS = ["The capital of France is", "One, two, three,", "Ünï"]
@@ -175,17 +174,14 @@ next(left_open)
     assert (done.stdout, done.stderr) == (f"{expected} {expected[0]} set()\n", "")
 
 
-@pytest.mark.parametrize("header", [lambda: 1, lambda: email.utils.formatdate(time.time() + 2, usegmt=True)])
+@pytest.mark.parametrize("header", [lambda: 7200, lambda: email.utils.formatdate(time.time() + 7200, usegmt=True)])
 def test_a_retry_waits_as_long_as_it_is_told(header):
-    times = []
-
     def answer(exchange):
-        times.append(time.monotonic())
-        exchange.reply(COMPLETION) if times[1:] else exchange.reply({}, 503, retry_after=header())
+        exchange.reply(COMPLETION) if server.seen[1:] else exchange.reply({}, 503, retry_after=header())
 
-    with mock_server(answer) as server:
-        assert str(Client(server.url, api_key="k")("A", **GREEDY)[0]) == "a"
-    assert times[1] - times[0] >= 1
+    with mock_server(answer) as server, skipped_sleeps(server) as sleeps:
+        assert str(Client(server.url, api_key="k", timeout=None)("A", **GREEDY)[0]) == "a"
+    assert sleeps == [(pytest.approx(7200, rel=0.05), 1)]
     assert server.seen[1].headers["Authorization"] == "Bearer k"
 
 
@@ -198,7 +194,7 @@ def test_a_retry_waits_as_long_as_it_is_told(header):
         (lambda exchange: exchange.reply({}, 401), errors.Unauthorized, 1),
         (lambda exchange: exchange.reply("<html>", 500), errors.ServerError, 1),
         (lambda exchange: exchange.reply({"generated_text": "a"}), errors.ServerError, 1),
-        (lambda exchange: threading.Event().wait(2), errors.Timeout, 1),
+        (lambda exchange: exchange.rfile.read(1), errors.Timeout, 1),
     ],
 )
 def test_what_is_retried_and_what_is_raised(answer, kind, tries):
@@ -212,7 +208,7 @@ def test_what_is_retried_and_what_is_raised(answer, kind, tries):
     [
         (lambda exchange: None, errors.ConnectionFailed),
         (lambda exchange: exchange.event({"error": {"message": "Lost", "param": None}}), errors.ServerError),
-        (lambda exchange: threading.Event().wait(2), errors.Timeout),
+        (lambda exchange: exchange.rfile.read(1), errors.Timeout),
     ],
 )
 def test_a_stream_that_breaks_raises_after_its_tokens(end, kind):

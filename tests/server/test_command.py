@@ -8,7 +8,9 @@ import signal
 import subprocess
 
 import pytest
+from typer.testing import CliRunner
 
+from frontend.cli import app
 from tests.support import HANDLERS, ROLLSERVE, Server, is_gone, wait_until
 
 
@@ -82,3 +84,20 @@ def test_two_models():
         assert server.invoke({"script": ["hi"]}, params={"model_name": "rolling"}).text == "hi"
         assert server.invoke({}, headers={"model_name": "plain"}).status_code == 201
         assert server.invoke({}).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "text"),
+    [
+        (["--help"], 0, "bench"),
+        (["serve", "--help"], 0, "--api-key"),
+        (["check", "--help"], 0, "--set"),
+        (["bench", "--help"], 0, "--concurrency"),
+        (["serve", "--port", "http"], 2, "'http' is not"),
+        (["serve", "--prot", "1"], 2, "No such option"),
+    ],
+    ids=str,
+)
+def test_help_and_mistyped_flags(arguments, status, text):
+    result = CliRunner().invoke(app, arguments)
+    assert (result.exit_code, text in result.output) == (status, True), result.output

@@ -259,18 +259,18 @@ def test_requirements_are_installed_for_their_model_alone(tmp_path):
         assert "pip could not install" in server.log
 
 
-def check(*arguments, **environment):
+def check(*arguments, cwd=ROOT, **environment):
     run = subprocess.run(
-        [ROLLSERVE, "check", *arguments], capture_output=True, text=True, cwd=ROOT, env=os.environ | environment
+        [ROLLSERVE, "check", *arguments], capture_output=True, text=True, cwd=cwd, env=os.environ | environment
     )
     return run.returncode, re.sub(" +", " ", run.stdout + run.stderr)
 
 
-def test_check_shows_sources_handler_and_runner():
-    status, report = check("--set", "option.threads=1", OPTION_HF_TOKEN="secret", PREDICT_TIMEOUT="9")
+def test_check_shows_sources_handler_and_runner(root_folder):
+    status, report = check("--set", "option.threads=1", cwd=root_folder, OPTION_HF_TOKEN="secret", PREDICT_TIMEOUT="9")
     assert (status, "secret" in report) == (0, False)
     assert {
-        f" option.model_id={SMOL} {ROOT}/serving.properties",
+        f" option.model_id={SMOL} {root_folder}/serving.properties",
         " option.threads=1 --set",
         " option.predict_timeout=9 PREDICT_TIMEOUT",
         " minWorkers=1 default",

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.support import EXAMPLES, Server, in_parallel, json_lines
+from tests.support import EXAMPLES, Server, copy_with_chat_model, in_parallel, json_lines
 
 NAMES = sorted(path.parent.name for path in EXAMPLES.glob("*/model.py"))
 SESSION = "X-Amzn-SageMaker-Session-Id"
@@ -16,7 +16,8 @@ SESSION = "X-Amzn-SageMaker-Session-Id"
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     settings = {"option.sessions_path": tmp_path_factory.mktemp("sessions"), "max_batch_delay": 500}
-    with Server(*(EXAMPLES / name for name in NAMES), settings=settings) as server:
+    copies = tmp_path_factory.mktemp("examples")
+    with Server(*(copy_with_chat_model(EXAMPLES / name, copies / name) for name in NAMES), settings=settings) as server:
         yield server
 
 

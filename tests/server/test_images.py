@@ -173,10 +173,9 @@ def test_only_listed_hosts_are_asked(server, hosts, expected):
     assert not unlisted.asked
 
 
-@pytest.mark.thorough
 def test_a_stream_about_a_picture_outlives_its_worker(server):
     path = "/v1/chat/completions"
-    body = {"messages": messages(CIRCLE_URL), "max_tokens": 100, "seed": 1, "ignore_eos": True}
+    body = {"messages": messages(CIRCLE_URL), "max_tokens": 60, "seed": 1, "ignore_eos": True}
     whole = text_of(server.http.post(path, json=body))
     stream = server.open_stream(path, body | {"stream": True})
     head = stream.read(1)

@@ -1,38 +1,40 @@
 """The built-in handler when slots, KV blocks or the context run out."""
 
 import json
-import time
 
 import pytest
 
-from tests.support import GPT2, SMOL, Server, in_parallel
+from tests.support import GPT2, SMOL, Server, in_parallel, wait_until
 
-ENDLESS = {
-    "/invocations": {"inputs": "One", "parameters": {"max_new_tokens": 8000, "ignore_eos_token": True}},
-    "/v1/completions": {"prompt": "One", "max_tokens": 8000, "ignore_eos": True},
-}
+ENDLESS = {"inputs": "One", "parameters": {"max_new_tokens": 8000, "ignore_eos_token": True}}
+ENDLESS_COMPLETION = {"prompt": "One", "max_tokens": 8000, "ignore_eos": True}
+STEP_TOKENS = 8
 
 
 @pytest.fixture(scope="module")
 def one_slot():
-    # A request that waits for a slot fails long before an endless one could finish.
-    with Server(SMOL, settings={"option.max_rolling_batch_size": 1, "option.predict_timeout": 8}) as server:
+    settings = {"option.max_rolling_batch_size": 1, "option.max_rolling_batch_prefill_tokens": STEP_TOKENS}
+    with Server(SMOL, settings=settings) as server:
         yield server
 
 
-@pytest.mark.parametrize("stream", [True, False])
-@pytest.mark.parametrize("path", ENDLESS)
-def test_a_disconnect_frees_the_slot(one_slot, path, stream):
-    with one_slot.raw_request(path, ENDLESS[path] | {"stream": stream}):
-        time.sleep(0.3)
-    assert one_slot.invoke({"inputs": "Hi", "parameters": {"max_new_tokens": 1}}).status_code == 200
-    assert one_slot.is_at_rest()
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        *(("/invocations", ENDLESS | {"stream": stream}) for stream in (True, False)),
+        *(("/v1/completions", ENDLESS_COMPLETION | {"stream": stream}) for stream in (True, False)),
+        pytest.param("/invocations", {"inputs": " cat" * 8000}, id="during prefill"),
+    ],
+)
+def test_a_disconnect_frees_the_slot(one_slot, path, body):
+    def steps():
+        return one_slot.metric("RollingBatchSize_count")
 
-
-def test_a_disconnect_during_prefill_frees_the_slot(one_slot):
-    with one_slot.raw_request("/invocations", {"inputs": " cat" * 8000}):
-        time.sleep(0.3)
+    before = steps()
+    with one_slot.raw_request(path, body):
+        wait_until(lambda: steps() > before + 2 and one_slot.metric("KVCacheUsage"))
     assert one_slot.invoke({"inputs": "Hi", "parameters": {"max_new_tokens": 1}}).status_code == 200
+    assert steps() - before < 8000 / STEP_TOKENS  # the fewest in which the first request could have ended
     assert one_slot.is_at_rest()
 
 

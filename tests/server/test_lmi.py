@@ -49,7 +49,7 @@ def test_details(smol):
 @pytest.mark.parametrize(
     ("parameters", "text", "reason"),
     [
-        ({"stop_sequences": ["is. P"]}, " Par", "stop_sequence"),
+        ({"stop_sequences": ["at cat c"], "logit_bias": {CAT: 100}}, " c", "stop_sequence"),
         ({"stop": ".", "include_stop_str_in_output": True}, " Paris.", "stop_sequence"),
         ({"stop_token_ids": [CAT], "logit_bias": {CAT: 100}}, "", "stop_sequence"),
         ({"logit_bias": {EOS: 100}}, "", "eos_token"),

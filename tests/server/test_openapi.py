@@ -87,7 +87,9 @@ def test_full_replies_and_events_are_as_documented(server, path, body):
         jsonschema.Draft202012Validator(schema | {"components": document["components"]}) for schema in schemas
     )
     asked.validate(body)
-    for value in values[:-1] if values[-1] == "[DONE]" else values:
+    values = [value for value in values if value != "[DONE]"]
+    assert values
+    for value in values:
         answered.validate(value)
 
 

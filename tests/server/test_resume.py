@@ -109,12 +109,19 @@ def test_a_worker_is_replaced_although_its_process_would_run_on(server, token):
     with server.raw_request("/v1/completions", {"prompt": [token]}):
         wait_until(lambda: server.metric("WorkerRestarts_total") > restarts)
     wait_until(server.is_at_rest)
+    assert answers(server, REQUESTS[:1]) == server.undisturbed[:1]
 
 
-@pytest.mark.thorough
-def test_a_second_worker_takes_over(tiny_folder, server):
-    with faulty_server(tiny_folder, minWorkers=2, max_idle_time=600) as pair:
-        assert answers_despite(pair, lambda: pair.workers[0].kill()) == server.undisturbed
+def test_a_second_worker_takes_over(tiny_folder, server, tmp_path):
+    def kill_one_for_good():
+        (tmp_path / "hold").touch()
+        pair.workers[0].kill()
+
+    with faulty_server(tiny_folder, **{"minWorkers": 2, "option.env": f"HOLD_FILE={tmp_path}/hold"}) as pair:
+        assert answers_despite(pair, kill_one_for_good) == server.undisturbed
+        (group,) = pair.http.get("/models/faulty").json()[0]["models"][0]["workerGroups"]
+        assert sorted(worker["status"] for worker in group["workers"]) == ["LOADING", "READY"]
+        (tmp_path / "hold").unlink()
 
 
 def test_formatters_resume_and_one_that_never_returns_fails_alone(tmp_path, tiny_folder):

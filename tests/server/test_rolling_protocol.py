@@ -37,8 +37,8 @@ class Scripted(Server):
         return gate, reply
 
     def queue(self, *scripts):
-        replies = [self.start(*script) for script in scripts]
-        time.sleep(0.3)  # nothing outside the server shows that a request is in its queue
+        before, replies = self.metric("QueueDepth"), [self.start(*script) for script in scripts]
+        wait_until(lambda: self.metric("QueueDepth") == before + len(scripts))
         return replies
 
 
@@ -182,7 +182,8 @@ def test_a_full_queue_is_refused_at_once(server):
 def test_a_request_abandoned_in_the_queue_never_runs(server):
     gate, held = server.hold()
     with server.raw_request("/invocations", {"script": ["ghost"]}):
-        time.sleep(0.1)
+        wait_until(lambda: server.metric("QueueDepth"))
+    wait_until(lambda: not server.metric("QueueDepth"))
     (later,) = server.queue(["ok"])
     gate.touch()
     assert (held.result().status_code, later.result().text) == (200, "ok")

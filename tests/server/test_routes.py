@@ -1,7 +1,6 @@
 """DJL's inference, management and metrics routes."""
 
 import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -85,7 +84,7 @@ def test_a_handlers_prints_logs_and_metrics_reach_the_server(server):
     assert [line.split("{")[0] for line in filtered.splitlines() if line[0] != "#"] == ["Response_2XX_total"]
 
 
-def test_register_describe_and_unregister(server, register):
+def test_register_describe_and_unregister(server, register, tmp_path):
     assert register(job_queue_size=3, batch_size=2).json() == {"status": 'Model "m" registered.'}
     assert register().status_code == 409
     first_page = server.http.get("/models", params={"limit": 1}).json()
@@ -101,9 +100,12 @@ def test_register_describe_and_unregister(server, register):
     assert "content" in server.invoke({}).json()  # the start-up model is still the default
 
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(ask, server, sleep=1)
+        running = pool.submit(ask, server, until=tmp_path / "gate")
         wait_until(lambda: server.metrics()["RunningRequests", "m"])
-        assert server.http.delete("/models/m").json() == {"status": 'Model or workflow "m" unregistered'}
+        removal = pool.submit(server.http.delete, "/models/m")
+        wait_until(lambda: server.http.get("/models/m").status_code == 404)
+        (tmp_path / "gate").touch()
+        assert removal.result().json() == {"status": 'Model or workflow "m" unregistered'}
         assert running.result().status_code == 200
     assert (ask(server).json()["type"], len(server.workers)) == ("ModelNotFoundException", 1)
     assert not [key for key in server.metrics() if "m" in key[1:]]
@@ -144,17 +146,17 @@ def test_versions_take_turns_unless_one_is_named(server, register):
     assert [each["version"] for each in server.http.get("/models/m").json()] == ["b"]
 
 
-def test_scaling_by_request(server, register):
+def test_scaling_by_request(server, register, tmp_path):
     register()
     assert server.http.put("/models/m", params={"min_worker": 2, "max_worker": 1}).status_code == 400
     assert server.http.put("/models/m", params={"min_worker": 2}).is_success
-    assert len({reply.json()["pid"] for reply in in_parallel(lambda _: ask(server, sleep=0.5), range(2))}) == 2
     with ThreadPoolExecutor() as pool:
-        running = [pool.submit(ask, server, sleep=1) for _ in range(2)]
+        running = [pool.submit(ask, server, until=tmp_path / "gate") for _ in range(2)]
         wait_until(lambda: server.metrics()["RunningRequests", "m"] == 2)
         server.http.put("/models/m", params={"max_worker": 1})
-        assert sorted(worker["status"] for worker in workers_of(server)) == ["READY", "UNLOADING"]
-        assert [reply.result().status_code for reply in running] == [200, 200]
+        statuses = sorted(worker["status"] for worker in workers_of(server))
+        (tmp_path / "gate").touch()
+    assert (statuses, len({reply.result().json()["pid"] for reply in running})) == (["READY", "UNLOADING"], 2)
     wait_until(lambda: len(workers_of(server)) == 1)
 
 
@@ -220,6 +222,7 @@ def test_an_async_worker_that_dies_or_is_left_by_its_client(server, register):
             if inputs.contains_key("exit"):
                 os._exit(9)
             try:
+                print("began", inputs.get_property("request_tracking_id"))
                 await asyncio.sleep(0 if inputs.is_empty() else 600)
             except asyncio.CancelledError:
                 print("cancelled", inputs.get_property("request_tracking_id"))
@@ -227,7 +230,7 @@ def test_an_async_worker_that_dies_or_is_left_by_its_client(server, register):
     """
     register(code)
     with server.raw_request("/predictions/m", {}):
-        time.sleep(0.2)
+        wait_until(lambda: "began 2" in server.log)
     wait_until(lambda: "cancelled 2" in server.log and server.metrics()["RunningRequests", "m"] == 0)
     reply = ask(server, exit=1)
     assert (reply.status_code, reply.json()["message"]) == (500, "Inference Engine Failure")

@@ -182,6 +182,7 @@ def test_required_calls_stream_on_djls_route(babbler):
     choices = [line["choices"][0] for line in json_lines(babbler.invoke(body | {"stream": True}))]
     deltas = [delta for choice in choices for delta in choice["delta"].get("tool_calls", [])]
     calls = babbler.invoke(body).json()["choices"][0]["message"]["tool_calls"]
+    assert {each["index"] for each in deltas} == set(range(len(calls))) != set()
     for index, call in enumerate(calls):
         assert (
             "".join(each["function"]["arguments"] for each in deltas if each["index"] == index)

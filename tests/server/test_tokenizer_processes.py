@@ -42,7 +42,9 @@ def members(server):
 )
 def test_processes_answer_as_threads_do(server, smol, path, body):
     def answer(target):
-        reply = target.http.post(path, json=body).json()
+        reply = target.http.post(path, json=body)
+        assert reply.status_code == (400 if len(str(body)) > 2**19 else 200), reply.text
+        reply = reply.json()
         return (reply["choices"], reply["usage"]) if "choices" in reply else reply
 
     assert answer(server) == answer(smol)

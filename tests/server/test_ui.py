@@ -19,8 +19,8 @@ expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
-def server():
-    with Server("--api-key", KEY, settings={"option.max_rolling_batch_size": 4}) as server:
+def server(root_folder):
+    with Server("--api-key", KEY, settings={"option.max_rolling_batch_size": 4}, cwd=root_folder) as server:
         server.http.headers["Authorization"] = f"Bearer {KEY}"
         yield server
 

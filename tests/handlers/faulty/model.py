@@ -2,12 +2,16 @@
 
 import os
 import time
+from pathlib import Path
 
 from djl_python.engine.runners.base import DeviceLost
 from djl_python.engine.runners.kernel_runner import KernelRunner
 
 RAISES, CRASHES, HANGS, LOSES_DEVICE = 101, 102, 103, 104  # as the first token of a prompt
 sound_forward = KernelRunner.forward
+
+while "HOLD_FILE" in os.environ and Path(os.environ["HOLD_FILE"]).exists():  # no worker loads meanwhile
+    time.sleep(0.01)
 
 
 def forward(self, chunks, logits):
