@@ -1,6 +1,7 @@
 """A real Ray cluster on loopback, in a process of its own. It ends when its standard input closes."""
 
 import contextlib
+import inspect
 import os
 import subprocess
 import sys
@@ -57,7 +58,8 @@ def main(count):
         mock.patch.object(ray._private.node.Node, "start_api_server"),
         mock.patch("ray._private.utils.write_ray_address"),
     ):
-        cluster = Cluster(enable_token_auth=False)
+        has_tokens = "enable_token_auth" in inspect.signature(Cluster).parameters  # our lowest Ray has none
+        cluster = Cluster(enable_token_auth=False) if has_tokens else Cluster()
         nodes = [
             cluster.add_node(num_cpus=1, resources={f"node{number}": 1}, include_dashboard=False)
             for number in range(count)

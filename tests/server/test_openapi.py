@@ -91,7 +91,3 @@ def test_full_replies_and_events_are_as_documented(server, path, body):
     assert values
     for value in values:
         answered.validate(value)
-
-
-def test_a_browser_gets_a_page(server):
-    assert "openapi.json" in server.http.get("/docs", headers={"Accept": "text/html"}).text

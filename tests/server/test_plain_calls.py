@@ -57,6 +57,11 @@ def test_a_handler_that_declares_nothing_gets_openai_bodies_raw(server):
     assert server.http.post("/v1/completions", json={"prompt": 1}).status_code == 201
 
 
+def test_a_browser_gets_a_page_about_the_api(server):
+    assert "openapi.json" in server.http.get("/docs", headers={"Accept": "text/html"}).text
+    assert "/v1/completions" in server.http.get("/openapi.json").json()["paths"]
+
+
 def test_unknown_routes_and_models(server):
     assert server.http.get("/nowhere").json()["type"] == "ResourceNotFoundException"
     assert server.invoke({}, params={"model_name": "other"}).json()["type"] == "ModelNotFoundException"
