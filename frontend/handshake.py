@@ -1,9 +1,12 @@
 """What a worker's `Ready` says of its model, in the form that dialects need to make typed requests."""
 
+from collections.abc import Container
 from typing import NamedTuple, TypeVar
 
 from frontend.adapters import Adapter
+from frontend.config.model import ModelConfig
 from frontend.tokenizer_pool.pool import TokenizerPool
+from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, RETIRED_HANDLERS
 from protocol.encoder_info import EncoderInfo
 from protocol.errors import LoadError
 from protocol.generation import ModelLimits
@@ -12,6 +15,11 @@ from protocol.model_info import ModelInfo
 from protocol.settings import Options
 
 Info = TypeVar("Info", bound=ModelLimits)
+
+_NEEDS = {
+    TAKES_TYPED_REQUESTS: "a rolling batch (set option.rolling_batch=auto)",
+    TAKES_ENCODINGS: "plain calls (set option.rolling_batch=disable)",
+}
 
 
 class TextModel(NamedTuple):
@@ -32,6 +40,17 @@ class TextModel(NamedTuple):
 class EncoderModel(NamedTuple):
     info: EncoderInfo
     tokenizers: TokenizerPool
+    is_built_in: bool  # no code of the user's sees a request
+
+
+def check_capabilities(ready: Ready, served: Container[str | None]) -> None:
+    """`served` are the kinds of typed requests that the model's batchers take."""
+    for capability, need in _NEEDS.items():
+        if capability in ready.capabilities and capability not in served:
+            raise LoadError(
+                f"The handler lists {capability!r} in ROLLSERVE_CAPABILITIES, "
+                f"which needs {need} and a handler that is not async"
+            )
 
 
 def read_text_model(ready: Ready, options: Options, has_ray: bool) -> TextModel | None:
@@ -47,9 +66,13 @@ def read_text_model(ready: Ready, options: Options, has_ray: bool) -> TextModel 
     )
 
 
-def read_encoder_model(ready: Ready, options: Options, has_ray: bool) -> EncoderModel | None:
-    info = read_encoder_info(ready)
-    return EncoderModel(info, _start_tokenizers(ready, info.max_model_len, options, has_ray)) if info else None
+def read_encoder_model(ready: Ready, config: ModelConfig, has_ray: bool) -> EncoderModel | None:
+    if not (info := read_encoder_info(ready)):
+        return None
+    options = config.options
+    is_ours = options.entry_point in (None, BUILT_IN_HANDLER, ASYNC_HANDLER, *RETIRED_HANDLERS)
+    is_built_in = is_ours and not (config.folder / "model.py").exists()
+    return EncoderModel(info, _start_tokenizers(ready, info.max_model_len, options, has_ray), is_built_in)
 
 
 def read_encoder_info(ready: Ready) -> EncoderInfo | None:

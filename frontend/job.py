@@ -3,7 +3,7 @@
 import itertools
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from frontend.batching.blame import Record
 from frontend.failures import Failure, Unavailable
@@ -14,6 +14,7 @@ from protocol.messages import Content
 MAX_UNREAD_BYTES = 16 * 2**20
 PAUSE_AT_UNREAD_BYTES = 256 * 2**10
 
+_BOOKKEEPING_BYTES = 2**11
 _NUMBERS = itertools.count(1)
 
 
@@ -30,9 +31,11 @@ class Job:
         self.is_typed = is_typed
         self.seed = secrets.randbits(31)
         self.changed = changed or Wakeup()
+        self.size = _BOOKKEEPING_BYTES + sum(len(value) for _, value in content)  # about the memory that it holds
         self.input_tokens = 0  # of a typed request
         self.prefixes: list[int] = []  # see `batching/affinity.py`
         self.is_patient = False  # it may wait in the queue for as long as a worker is up
+        self.is_repeatable = is_typed  # by an encoder, after a failure. Users' code may have side effects.
         self.journal = Journal()
         self.record = Record()
         self.unread_limit = MAX_UNREAD_BYTES
@@ -52,6 +55,11 @@ class Job:
         self.has_ended = False
         self._unread: list[bytes] = []
         self._unread_bytes = 0
+
+    @property
+    def request(self) -> Hashable:
+        """The same for all the jobs of one request."""
+        return self.changed
 
     @property
     def is_backed_up(self) -> bool:

@@ -20,6 +20,7 @@ from protocol import batch
 logger = logging.getLogger(__name__)
 
 MAX_HANDLER_SERIES = 1000
+_SECONDS_BETWEEN_WARNINGS = 60
 
 _MICROSECONDS = [factor * 10**power for power in range(2, 9) for factor in (1, 2.5, 5)]
 _COUNTS = [2**power for power in range(15)]
@@ -66,6 +67,7 @@ class Metrics:
                 ("WorkerRestarts", "Workers that died or hung"),
                 ("ResumedRequests", "Times that a request was taken up again after a failed step"),
                 ("BlamedRequests", "Requests that were failed because they broke each step they ran in"),
+                ("TruncatedInputs", "Inputs that were too long for an encoder, and were cut"),
                 ("PrefixCacheQueriedTokens", "Tokens looked up in the prefix cache"),
                 ("PrefixCacheHitTokens", "Tokens found in the prefix cache"),
                 ("SpeculatedTokens", "Tokens guessed ahead by prompt lookup"),
@@ -83,7 +85,7 @@ class Metrics:
                 ("DynamicBatchSize", "Requests in the latest dynamic batch"),
                 ("QueueDepth", "Requests that wait for a place"),
                 ("RunningRequests", "Requests that workers hold"),
-                ("PausedRequests", "Of those, the ones that wait for their reader, or for a suspect's trial"),
+                ("PausedRequests", "Of those, the ones that wait for their reader, a slot or a suspect's trial"),
                 ("KVCacheUsage", "Share of the KV cache that running requests hold"),
                 *((f"{name}_p{rank}", text) for name, (text, _, _) in _PER_REQUEST.items() for rank in (50, 90)),
             )
@@ -148,6 +150,7 @@ class ModelMetrics:
         self._window = settings.metrics_aggregation if settings.log_request_metric else None
         self._samples: defaultdict[str, list[float]] = defaultdict(list)
         self._histograms = {name: histogram.labels(self._label) for name, histogram in metrics.histograms.items()}
+        self._warns_after = 0.0
         for counter in ("RollingBatchTimeout", "WorkerRestarts", "ResumedRequests", "BlamedRequests"):
             self.count(counter, 0)
 
@@ -177,6 +180,17 @@ class ModelMetrics:
                 metric.remove(self._label)
         if not watchers:
             del self.server.watchers[self._label]
+
+    def note_truncated(self, inputs: int) -> None:
+        self.count("TruncatedInputs", inputs)
+        if inputs and time.monotonic() >= self._warns_after:
+            self._warns_after = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
+            logger.warning(
+                "%d of a request's inputs were too long for %r and were truncated. option.auto_truncate=false refuses "
+                "them. This is logged once a minute at most, and the metric TruncatedInputs counts all.",
+                inputs,
+                self._label,
+            )
 
     def observe_dynamic_batch(self, size: int) -> None:
         self.set("DynamicBatchSize", size)

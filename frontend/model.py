@@ -16,7 +16,7 @@ from frontend.batching.rolling_batch import RollingBatch
 from frontend.config.model import ModelConfig, ModelSource
 from frontend.config.server import ServerConfig
 from frontend.failures import Failure, Overloaded, Unavailable
-from frontend.handshake import EncoderModel, TextModel, read_encoder_model, read_text_model
+from frontend.handshake import EncoderModel, TextModel, check_capabilities, read_encoder_model, read_text_model
 from frontend.job import Job
 from frontend.loading.launch import Launch, in_thread, prepare, resolve
 from frontend.metrics import Metrics, ModelMetrics
@@ -25,6 +25,7 @@ from frontend.workplace import ThisMachine, Workplace
 from protocol.encoder_info import EncoderKind
 from protocol.errors import LoadError
 from protocol.messages import TAKES_ADAPTERS
+from protocol.resources import memory_budget
 from protocol.settings import AdapterOptions
 
 logger = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ class ServedModel:
         self.encoder: EncoderModel | None = None
         self.takes_adapters = False
         self._services = services
+        self._queue_budget = services.config.settings.max_total_request_size or memory_budget() // 8
         self._scratch: Path | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._loading: asyncio.Task[None] | None = None
@@ -127,7 +129,7 @@ class ServedModel:
     def check_room(self, count: int = 1) -> None:
         pool = self.ready_pool()
         # A job that a free slot awaits is in the queue only until the next step, so it does not count.
-        if len(pool.intake.queue) + pool.intake.reserved + count > pool.settings.job_queue_size + pool.free_slots:
+        if pool.intake.queue.requests + pool.intake.reserved + count > pool.settings.job_queue_size + pool.free_slots:
             raise Overloaded(f"Worker queue capacity exceeded for model: {self.name}")
 
     @contextlib.contextmanager
@@ -146,9 +148,13 @@ class ServedModel:
             intake.notify()
 
     def submit(self, *jobs: Job, has_reserved: bool = False) -> None:
-        """Queue all the jobs, or none. Those of one encoding are admitted as one, or a large one would never fit."""
-        self.check_room((1 if self.encoder else len(jobs)) - has_reserved)
+        """Queue all the jobs of a request, or none. It takes one place, so only memory limits how many they are."""
+        self.check_room(1 - has_reserved)
         pool = self.ready_pool()
+        queued = pool.intake.queue.size
+        if len(jobs) > 1 and queued and queued + sum(job.size for job in jobs) > self._queue_budget:
+            limit = f"{self._queue_budget} bytes (max_total_request_size)"
+            raise Overloaded(f"The requests that wait for {self.name} would exceed {limit}")
         for job in jobs:
             job.observer, job.unread_limit = pool.intake.metrics.observe_job, pool.settings.max_unread_size
             pool.intake.put(job)
@@ -179,8 +185,9 @@ class ServedModel:
         self.pool = WorkerPool(self.name, launch, workplace, metrics, report, self._note_crash)
         await self.pool.start()
         if ready := self.pool.ready:
+            check_capabilities(ready, {each.batcher.typed_capability for each in self.pool.replicas if each.batcher})
             self.text = read_text_model(ready, self.config.options, bool(server.cluster))
-            self.encoder = read_encoder_model(ready, self.config.options, bool(server.cluster))
+            self.encoder = read_encoder_model(ready, self.config, bool(server.cluster))
             self.takes_adapters = TAKES_ADAPTERS in ready.capabilities and _enables_lora(launch.properties)
         if self.takes_adapters:
             await _register_adapters(self.pool, adapters, metrics, report)

@@ -17,6 +17,8 @@ from protocol.settings import Options
 class Batcher(ABC):
     """The jobs that one worker holds."""
 
+    typed_capability: str | None = None  # the kind of typed jobs that it serves, if any
+
     def __init__(self, capacity: int, intake: "Intake") -> None:
         self.capacity = capacity
         self.intake = intake

@@ -6,19 +6,34 @@ from frontend.failures import BatchFailed, Failure, ItemFailed
 from frontend.job import Job
 from frontend.worker import Worker, error_text
 from protocol import batch
+from protocol.encoding import TRUNCATED_HEADER
+from protocol.messages import TAKES_ENCODINGS
 
 
 class EncoderCalls(PlainCalls):
     """Raw bodies, from DJL's routes, take their turns as plain calls."""
 
+    typed_capability = TAKES_ENCODINGS
+
     def __init__(self, capacity: int, intake: Intake, delay: float, token_budget: int) -> None:
         super().__init__(capacity, intake, delay)
         self._token_budget = token_budget
 
-    async def serve_next(self, worker: Worker) -> None:
-        self.jobs = self.intake.suspects.take(1) or self._take_typed()
-        if not self.jobs:
-            await super().serve_next(worker)
+    async def take_next(self) -> list[Job]:
+        taken = 0
+
+        def fits(job: Job) -> bool:
+            nonlocal taken
+            taken += job.input_tokens
+            return job.is_typed and (taken <= self._token_budget or taken == job.input_tokens)
+
+        return self.intake.queue.take(batch.MAX_POSITIONS, fits) or await super().take_next()
+
+    async def serve(self, worker: Worker) -> None:
+        if not (self.jobs and self.jobs[0].is_typed):
+            await super().serve(worker)
+            counts = (job.headers.get(TRUNCATED_HEADER, "") for job in self.jobs)
+            self.intake.metrics.note_truncated(sum(int(count) for count in counts if count.isdecimal()))
             return
         self.intake.metrics.observe_dynamic_batch(len(self.jobs))
         properties = {batch.TYPED: batch.join_positions(list(range(len(self.jobs))))}
@@ -32,17 +47,7 @@ class EncoderCalls(PlainCalls):
 
     def interrupt(self, failure: Failure) -> None:
         """Encoding has no side effects, so it can be done again."""
-        again = [job for job in self.jobs if job.is_typed and not job.has_ended]
-        self.jobs = [job for job in self.jobs if not job.is_typed]
+        again = [job for job in self.jobs if job.is_repeatable and not job.has_ended]
+        self.jobs = [job for job in self.jobs if not job.is_repeatable]
         self.fail(failure)
         self.intake.put_back(again, again, failure)
-
-    def _take_typed(self) -> list[Job]:
-        taken = 0
-
-        def fits(job: Job) -> bool:
-            nonlocal taken
-            taken += job.input_tokens
-            return job.is_typed and (taken <= self._token_budget or taken == job.input_tokens)
-
-        return self.intake.queue.take(batch.MAX_POSITIONS, fits)

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -17,66 +18,106 @@ class Patience(NamedTuple):
     is_renewed: Callable[[], object] = lambda: False
 
 
-class _Wait(NamedTuple):
-    since: float
+@dataclass
+class _Request:
+    since: float  # its arrival, or its last turn
     deadline: asyncio.TimerHandle
+    jobs: OrderedDict[Job, None] = field(default_factory=OrderedDict)
+    size: int = 0  # of all the jobs that it came with, since their replies are held until the last one ends
+    has_started: bool = False
 
 
 class JobQueue:
-    """First in, first out. A job leaves at once when its client does, or when its patience ends."""
+    """Requests take turns, one job each. A job leaves at once when its client does, or when its patience ends."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
-        self._waits: OrderedDict[Job, _Wait] = OrderedDict()
+        self.size = 0  # bytes
+        self._requests: OrderedDict[Hashable, _Request] = OrderedDict()
+        self._jobs = 0
         self._on_change = on_change
 
     def __len__(self) -> int:
-        return len(self._waits)
+        return self._jobs
 
     def __iter__(self) -> Iterator[Job]:
-        return iter(self._waits)
+        """In the order of their turns. The cost is that of the jobs read, however many wait."""
+        rounds: deque[Iterator[Job]] = deque()
+        for request in self._requests.values():
+            rounds.append(jobs := iter(request.jobs))
+            yield next(jobs)
+        while rounds:
+            if job := next(jobs := rounds.popleft(), None):
+                rounds.append(jobs)
+                yield job
+
+    @property
+    def requests(self) -> int:
+        return len(self._requests)
 
     @property
     def longest_wait(self) -> float:
-        return time.monotonic() - next(iter(self._waits.values())).since if self._waits else 0
-
-    @property
-    def first(self) -> Job | None:
-        return next(iter(self._waits), None)
+        return time.monotonic() - next(iter(self._requests.values())).since if self._requests else 0
 
     def put(self, job: Job, patience: Patience, in_front: bool = False) -> None:
-        self._waits[job] = _Wait(time.monotonic(), self._set_deadline(job, patience))
-        self._waits.move_to_end(job, last=not in_front)
+        """A job that goes in front does not wait for its request's turn."""
+        key = job if in_front else job.request
+        if not (request := self._requests.get(key)):
+            deadline = self._set_deadline(key, patience, patience.seconds)
+            request = self._requests[key] = _Request(time.monotonic(), deadline)
+            self._requests.move_to_end(key, last=not in_front)
+        request.jobs[job] = None
+        request.size += job.size
+        self.size += job.size
+        self._jobs += 1
         job.on_end, job.on_catch_up = partial(self._remove, job), None
         self._on_change()
 
     def take(self, limit: int, is_wanted: Callable[[Job], bool] = lambda job: True) -> list[Job]:
         """From the front, up to the first that is not wanted."""
         jobs: list[Job] = []
-        while len(jobs) < limit and (job := self.first) and is_wanted(job):
+        for job in self:
+            if len(jobs) >= limit or not is_wanted(job):
+                break
             jobs.append(job)
-            self.take_these([job])
+        self.take_these(jobs)
         return jobs
 
     def take_these(self, jobs: list[Job]) -> None:
         for job in jobs:
-            job.started_at = job.started_at or time.monotonic()
+            request = self._requests[key := self._key_of(job)]
+            request.since, request.has_started = time.monotonic(), True
+            job.started_at = job.started_at or request.since
+            self._requests.move_to_end(key)
             self._remove(job)
 
     def fail_all(self, failure: Failure, spares_started: bool = False) -> None:
-        for job in list(self._waits):
-            if not (spares_started and job.started_at):
+        for job in list(self):
+            if not (spares_started and (job.started_at or self._requests[self._key_of(job)].has_started)):
                 job.end(failure)
 
+    def _key_of(self, job: Job) -> Hashable:
+        return job if job in self._requests else job.request
+
     def _remove(self, job: Job) -> None:
-        self._waits.pop(job).deadline.cancel()
+        request = self._requests[key := self._key_of(job)]
+        del request.jobs[job]
+        self._jobs -= 1
+        if not request.jobs:
+            del self._requests[key]
+            request.deadline.cancel()
+            self.size -= request.size
         job.on_end = None
         self._on_change()
 
-    def _set_deadline(self, job: Job, patience: Patience) -> asyncio.TimerHandle:
-        return asyncio.get_running_loop().call_later(patience.seconds, self._expire, job, patience)
+    def _set_deadline(self, key: Hashable, patience: Patience, seconds: float) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(seconds, self._expire, key, patience)
 
-    def _expire(self, job: Job, patience: Patience) -> None:
-        if patience.is_renewed():
-            self._waits[job] = self._waits[job]._replace(deadline=self._set_deadline(job, patience))
-        else:
-            job.end(WaitedTooLong(f"The request waited {patience.seconds:g} s ({patience.option}) and got no place"))
+    def _expire(self, key: Hashable, patience: Patience) -> None:
+        request = self._requests[key]
+        left = patience.seconds if patience.is_renewed() else request.since + patience.seconds - time.monotonic()
+        if left > 0:
+            request.deadline = self._set_deadline(key, patience, left)
+            return
+        failure = WaitedTooLong(f"The request waited {patience.seconds:g} s ({patience.option}) and got no place")
+        for job in list(request.jobs):
+            job.end(failure)

@@ -29,18 +29,25 @@ class PlainCalls(Batcher):
         intake = self.intake
         while True:
             await intake.until(lambda: intake.waiting and self in intake.takers)
-            await self.serve_next(worker)
+            self.jobs = intake.suspects.take(1) or await self.take_next()
+            await self.serve(worker)
             self.finished += len(self.jobs)
             self.jobs = []
             intake.notify()
 
-    async def serve_next(self, worker: Worker) -> None:
+    async def take_next(self) -> list[Job]:
+        """At least one if any waits, whatever its kind. Else `run` would spin on a job that nobody takes."""
         intake, queue = self.intake, self.intake.queue
         if self._delay and len(queue) < self.capacity:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._delay - queue.longest_wait):
                     await intake.until(lambda: not 0 < len(queue) < self.capacity)
-        self.jobs = queue.take(self.capacity if self in intake.takers else 0, lambda job: not job.is_typed)
+        if self not in intake.takers:
+            return []
+        return queue.take(self.capacity, lambda job: not job.is_typed) or queue.take(1)
+
+    async def serve(self, worker: Worker) -> None:
+        intake = self.intake
         if self.jobs and self.capacity > 1:
             intake.metrics.observe_dynamic_batch(len(self.jobs))
         if len(self.jobs) == 1:
@@ -92,6 +99,8 @@ class ConcurrentCalls(Batcher):
 
 
 async def _relay(job: Job, worker: Worker, timeout: float | None) -> None:
+    if job.is_typed:  # only if this worker declared less than the model's first one
+        job.end(Failure("The worker does not take typed requests"))
     if job.has_ended:
         return
     with worker.start_call(job.properties, job.content) as call:

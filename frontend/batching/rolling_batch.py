@@ -5,8 +5,11 @@ reset. So a request that ends early keeps its position, with its output discarde
 A paused request keeps its position as well, but gives up its slot.
 """
 
+import asyncio
 import logging
+from collections import Counter
 from dataclasses import dataclass
+from itertools import islice
 
 from frontend.batching.affinity import RecentPrefixes
 from frontend.batching.batcher import Batcher, Intake
@@ -15,7 +18,7 @@ from frontend.failures import BatchFailed, Failure, ItemFailed, WorkerLost
 from frontend.job import Job
 from frontend.worker import Worker
 from protocol import batch
-from protocol.messages import CAN_CANCEL, CAN_PAUSE, CAN_RESUME, Reply
+from protocol.messages import CAN_CANCEL, CAN_PAUSE, CAN_RESUME, TAKES_TYPED_REQUESTS, Reply
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +34,8 @@ class Position:
 
 
 class RollingBatch(Batcher):
+    typed_capability = TAKES_TYPED_REQUESTS
+
     def __init__(self, capacity: int, intake: Intake) -> None:
         super().__init__(capacity, intake)
         self.paused = 0
@@ -63,6 +68,7 @@ class RollingBatch(Batcher):
             await intake.until(self._has_work)
             step, size = self._next_step(), self.load
             if not size:
+                await asyncio.sleep(0)  # `until` need not have yielded
                 continue
             running = size - self.paused
             reply = await worker.call(step.properties, step.content, intake.hang_timeout)
@@ -96,7 +102,7 @@ class RollingBatch(Batcher):
         known, newcomers = self.load, self._take_suspect()
         if self._can_pause:
             self._pause_and_continue()
-        newcomers += self.intake.take_share(self)
+        newcomers += self.intake.take_share(self) or (self._share_slots() if self._can_pause else [])
         if not self._can_resume:
             for job in [job for job in newcomers if job.journal.events]:
                 job.end(WorkerLost("The worker was lost, and the one that replaced it cannot resume requests"))
@@ -158,6 +164,34 @@ class RollingBatch(Batcher):
         if paused != self.paused:
             self.paused = paused
             self.intake.notify()
+
+    def _share_slots(self) -> list[Job]:
+        """While no slot is free, the request with the most of them pauses a job for one that has at least two fewer."""
+        queue, takers = self.intake.queue, self.intake.takers
+        if not queue or self._defendant or self not in takers or any(taker.free_slots > 0 for taker in takers):
+            return []
+        running = [held for held in self.positions if not held.is_paused]
+        slots = Counter(held.job.request for held in running)
+        if len(slots) == len(running):
+            return []
+        # Paused jobs count for whoever waits, since they go on before any from the queue.
+        places = Counter(held.job.request for held in self.positions)
+        newcomers: list[Job] = []
+        for job in islice(queue, queue.requests):
+            ((largest, most),) = slots.most_common(1)
+            if most < 2 or self.load + len(newcomers) == batch.MAX_POSITIONS:
+                break
+            if places[job.request] + 2 <= most:
+                youngest = next(
+                    held for held in reversed(running) if held.job.request is largest and not held.is_paused
+                )
+                youngest.is_paused = True
+                slots[largest] -= 1
+                places[job.request] += 1
+                newcomers.append(job)
+        self.paused += len(newcomers)
+        queue.take_these(newcomers)
+        return newcomers
 
     def _apply(self, reply: Reply) -> None:
         try:
