@@ -1,12 +1,14 @@
 """Which task a model is for, and whether the built-in handler rolls it or gives it to a pipeline."""
 
 from djl_python.engine.checkpoint import Checkpoint
+from djl_python.engine.encoders.refusals import refuse_misread_folder
 from protocol.errors import LoadError
 from protocol.settings import Options
 
 GENERATION, SEQUENCE_TO_SEQUENCE = "text-generation", "text2text-generation"
 EMBEDDING, CLASSIFICATION, FEATURES = "text-embedding", "text-classification", "feature-extraction"
 
+_CLASSIFYING = CLASSIFICATION, "sentiment-analysis", "zero-shot-classification"
 _TASK_BY_ENDING = {
     "ForCausalLM": GENERATION,
     "LMHeadModel": GENERATION,
@@ -22,6 +24,15 @@ _TASK_BY_ENDING = {
 
 
 def choose_task(options: Options, checkpoint: Checkpoint) -> str:
+    task = _find_task(options, checkpoint)
+    if task in (EMBEDDING, FEATURES, *_CLASSIFYING, None):
+        refuse_misread_folder(checkpoint, task in _CLASSIFYING)
+    if task is None:
+        raise LoadError(f"The task of a {checkpoint.config['architectures'][0]} is not known; set option.task")
+    return task
+
+
+def _find_task(options: Options, checkpoint: Checkpoint) -> str | None:
     if options.task:
         is_embedding = options.task == "sentence-similarity" or (options.task == FEATURES and options.async_mode)
         return EMBEDDING if is_embedding else options.task
@@ -30,8 +41,6 @@ def choose_task(options: Options, checkpoint: Checkpoint) -> str:
     task = next((task for ending, task in _TASK_BY_ENDING.items() if architecture.endswith(ending)), None)
     if task != CLASSIFICATION and (checkpoint.folder / "modules.json").is_file():  # saved by sentence-transformers
         return EMBEDDING
-    if task is None:
-        raise LoadError(f"The task of a {architecture} is not known; set option.task")
     return GENERATION if task == SEQUENCE_TO_SEQUENCE and not config.get("is_encoder_decoder") else task
 
 

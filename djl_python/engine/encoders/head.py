@@ -39,20 +39,22 @@ class Head:
     poolings: Sequence[str] = ("cls",)  # their results stand side by side
     layers: Sequence[Dense] = ()
     pools_prompt: bool = True
+    width: int | None = None  # where a row is cut
 
     def __call__(self, states: Floats, unpooled: int) -> Floats:
         row: Floats = np.concatenate([_POOLINGS[name](states, unpooled) for name in self.poolings], dtype=np.float32)
         for weight, bias, activation in self.layers:
             # Not BLAS, whose threads would spin beside ours.
             row = _ACTIVATIONS[activation](np.einsum("oi,i->o", weight, row) + bias)
-        return row
+        return row[: self.width]
 
 
 def read_sentence_head(checkpoint: Checkpoint, pooling: str | None) -> Head:
     """As sentence-transformers saved it. `pooling` is the operator's choice. With neither, the first token's state."""
     stored: dict[str, Any] = {}
     layers = []
-    for module in checkpoint.read_json_as(list, "modules.json"):
+    modules = checkpoint.read_json_as(list, "modules.json")
+    for module in modules:
         kind, path = str(module.get("type")).rpartition(".")[2], module.get("path", "")
         if kind == "Pooling":
             stored = checkpoint.read_json(f"{path}/config.json")
@@ -62,18 +64,26 @@ def read_sentence_head(checkpoint: Checkpoint, pooling: str | None) -> Head:
             layers.append(_read_dense(checkpoint.folder / path, checkpoint.read_json(f"{path}/config.json")))
         elif kind not in ("Transformer", "Normalize"):  # a request says whether to normalise
             raise LoadError(f"modules.json has a {kind} module, which is not supported")
+    if modules and not (stored or pooling):
+        raise LoadError(f"The modules.json of {checkpoint.folder} has no Pooling module; set option.pooling")
     old = [name for name, key in zip(_POOLINGS, _OLD_POOLING_KEYS, strict=True) if stored.get(f"pooling_mode_{key}")]
     chosen = pooling or stored.get("pooling_mode") or old or ("mean" if stored else "cls")
     poolings = [chosen] if isinstance(chosen, str) else chosen
     if not _POOLINGS.keys() >= set(poolings):
         raise LoadError(f"The pooling {chosen} is not one of {', '.join(_POOLINGS)}")
-    return Head(poolings, layers, stored.get("include_prompt", True))
+    width = checkpoint.read_json("config_sentence_transformers.json").get("truncate_dim")
+    return Head(poolings, layers, stored.get("include_prompt", True), width)
 
 
 def _read_dense(folder: Path, config: dict[str, Any]) -> Dense:
+    if not config:
+        raise LoadError(f"{folder} has no config.json")
     activation = config.get("activation_function", "Tanh").rpartition(".")[2]
-    if activation not in _ACTIVATIONS or config.get("use_residual"):
-        raise LoadError(f"{folder}: only a plain layer with one of {', '.join(_ACTIVATIONS)} is supported")
+    features = {config.get(f"module_{end}_name") or "sentence_embedding" for end in ("input", "output")}
+    if activation not in _ACTIVATIONS or config.get("use_residual") or features != {"sentence_embedding"}:
+        raise LoadError(
+            f"{folder}: only a plain layer on the pooled vector with one of {', '.join(_ACTIVATIONS)} is supported"
+        )
     if (folder / "pytorch_model.bin").is_file() and not (folder / "model.safetensors").is_file():
         import torch
 
@@ -81,4 +91,6 @@ def _read_dense(folder: Path, config: dict[str, Any]) -> Dense:
         tensors = {name: tensor.float().numpy() for name, tensor in stored.items()}
     else:
         tensors = {name: tensor.floats() for name, tensor in list_tensors(folder / "model.safetensors").items()}
+    if missing := {"linear.weight", *["linear.bias"] * bool(config.get("bias"))} - tensors.keys():
+        raise LoadError(f"{folder} has no weights for {', '.join(sorted(missing))}")
     return Dense(tensors["linear.weight"], tensors.get("linear.bias", 0.0), activation)

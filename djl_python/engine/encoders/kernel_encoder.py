@@ -1,8 +1,10 @@
 """The BERT family on our CPU kernels."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from djl_python.engine.checkpoint import Checkpoint, Tensor
 from djl_python.engine.encoders.bert_family import first_position, read_architecture, with_berts_names
@@ -52,12 +54,19 @@ class KernelEncoder:
         ids, type_ids = (np.concatenate([each[column] for each in inputs]) for column in (0, 1))
         hidden = self._state.hidden[:rows, : self._shape.width]
         hidden[:] = 0
-        for (table, stored), indices in zip(
-            self._tables, (ids, positions + self._first_position, type_ids), strict=False
-        ):
+        places = self._number(ids, positions)
+        for (table, stored), indices in zip(self._tables, (ids, places, type_ids), strict=False):
             hidden += table.widen(stored.take(indices, 0, mode="clip"))  # some models know one token type only
         self._team.run(encoder.encode, self._model, self._pages, batch, self._state, self._scratch)
         return np.split(hidden, ends[:-1])
+
+    def _number(self, ids: NDArray[Any], positions: NDArray[Any]) -> NDArray[Any]:
+        """Rows of the table of positions. RoBERTa skips padding tokens, which a text may spell out."""
+        padding = self._first_position - 1
+        is_padding = ids == padding
+        before = np.cumsum(is_padding) - is_padding
+        skipped = before - before[np.arange(len(ids)) - positions]
+        return np.where(is_padding, padding, positions + self._first_position - skipped)
 
     def _reserve(self, rows: int, blocks: int) -> None:
         shape = self._shape

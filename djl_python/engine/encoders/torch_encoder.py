@@ -8,6 +8,7 @@ import transformers
 
 from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.encoders.head import Head
+from djl_python.engine.encoders.refusals import refuse_missing_weights
 from djl_python.engine.kernels.memory import Floats
 from protocol.encoding import EncoderInput
 from protocol.errors import LoadError
@@ -34,9 +35,12 @@ class TorchEncoder:
             transformers.AutoModelForTextEncoding if architecture.endswith("T5EncoderModel") else transformers.AutoModel
         )
         try:
-            model = kind.from_pretrained(checkpoint.folder, dtype=torch.float32, trust_remote_code=trust_remote_code)
+            model, report = kind.from_pretrained(
+                checkpoint.folder, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
+            )
         except (OSError, ValueError) as error:
             raise LoadError(f"Cannot load {checkpoint.folder}: {str(error).splitlines()[0]}") from None
+        refuse_missing_weights(checkpoint, [name for name in report["missing_keys"] if "pooler" not in name])
         return cls(model, False)
 
     def run(self, inputs: list[EncoderInput]) -> list[Floats]:
