@@ -11,6 +11,7 @@ from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.encoders.bert_family import first_position
 from djl_python.engine.encoders.head import Head, read_sentence_head
 from djl_python.engine.encoders.kernel_encoder import KernelEncoder
+from djl_python.engine.encoders.refusals import BadWeights, refuse_missing_weights, tensor_names
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.runners.base import Unsupported
 from djl_python.progress import report_progress
@@ -40,20 +41,33 @@ class Encoder:
         """`model` is transformers', if one is loaded anyway."""
         checkpoint = Checkpoint(folder)
         config = checkpoint.config.get("text_config") or checkpoint.config
-        self.folder, self.options = folder, own
+        self.folder = folder
         self.tokenizer = load_tokenizer(folder, options.trust_remote_code)
+        if classifies and model is not None:
+            refuse_missing_weights(checkpoint, _missing_from_head(checkpoint, model))
         self._runner = _load_runner(checkpoint, options, classifies, model)
         self._head = self._runner.classifier if classifies else read_sentence_head(checkpoint, own.pooling)
         report_progress("Warming up (the first start compiles kernels for this CPU)")
-        width = len(self._head(self._runner.run([EncoderInput([0, 0], [0, 0])])[0], 0))
+        vocab_size = config.get("vocab_size") or self.tokenizer.vocab_size
+        ids = [token % vocab_size for token in self.tokenizer.encode("a")] or [0]
+        (states,) = self._runner.run([EncoderInput(ids, [0] * len(ids))])
+        if not np.isfinite(row := self._head(states, 0)).all():
+            raise BadWeights(f"The weights in {folder} give an output that is not finite")
+        width = len(row)
 
         sentence_config = checkpoint.read_json("sentence_bert_config.json")
-        prompts = checkpoint.read_json("config_sentence_transformers.json").get("prompts") or {}
+        saved = checkpoint.read_json("config_sentence_transformers.json")
+        prompts = saved.get("prompts") or {}
+        if prompts.get(default := saved.get("default_prompt_name")):
+            logger.warning(
+                "The folder's default prompt %r applies only where a request's prompt_name names it", default
+            )
         described = {
             "kind": "embedding" if not classifies else "reranker" if width == 1 else "classifier",
             "width": width,
+            "token_width": 0 if classifies else states.shape[1],
             "max_model_len": _longest_input(checkpoint, options, sentence_config.get("max_seq_length")),
-            "vocab_size": config.get("vocab_size") or self.tokenizer.vocab_size,
+            "vocab_size": vocab_size,
             "pooling": "+".join(self._head.poolings),
             "labels": [(config.get("id2label") or {}).get(str(at), f"LABEL_{at}") for at in range(width * classifies)],
             "prompts": {name: prompt or "" for name, prompt in prompts.items()},
@@ -68,18 +82,22 @@ class Encoder:
 
     def encode(self, requests: list[EncodingRequest]) -> list[Floats]:
         """A matrix for each request. Requests share passes, and no row depends on its neighbours."""
-        rows = self._rows([each for request in requests for each in request.inputs])
+        rows = self._rows(requests)
         matrices = []
         for request in requests:
-            matrix = np.stack([next(rows)[: request.dimensions] for _ in request.inputs])
+            matrix = np.vstack([next(rows)[..., : request.dimensions] for _ in request.inputs])
             norms = np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), 1e-12) if request.normalize else 1
             matrices.append(matrix / norms)
         return matrices
 
-    def _rows(self, inputs: list[EncoderInput]) -> Iterator[Floats]:
+    def _rows(self, requests: list[EncodingRequest]) -> Iterator[Floats]:
+        """For each input its row, or those of its tokens."""
+        inputs = [each for request in requests for each in request.inputs]
+        pools = (request.pools for request in requests for _ in request.inputs)
         for some in split_by_tokens(inputs, self.info.max_batch_tokens):
             yield from [
-                self._head(states, each.unpooled) for states, each in zip(self._runner.run(some), some, strict=True)
+                self._head(states, each.unpooled) if next(pools) else states.copy()
+                for states, each in zip(self._runner.run(some), some, strict=True)
             ]
             if len(some) < len(inputs):
                 report_progress()
@@ -101,6 +119,16 @@ def _load_runner(checkpoint: Checkpoint, options: Options, classifies: bool, mod
         if model
         else TorchEncoder.load_embedder(checkpoint, threads, options.trust_remote_code)
     )
+
+
+def _missing_from_head(checkpoint: Checkpoint, model: Any) -> list[str]:
+    """transformers makes up the weights that a classifier's file lacks, as when the file is a base model's."""
+    if not (stored := set(tensor_names(checkpoint))):
+        return []
+    body = f"{model.base_model_prefix}."
+    wanted = (name for name, _ in model.named_parameters() if not name.startswith(body) or ".pooler." in name)
+    # Old files have other names for the weights of norms.
+    return [name for name in wanted if not {name, name.removeprefix(body)} & stored and "norm" not in name.lower()]
 
 
 def _longest_input(checkpoint: Checkpoint, options: Options, as_trained: int | None) -> int:

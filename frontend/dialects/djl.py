@@ -10,6 +10,7 @@ from starlette.responses import Response
 from frontend.batching.affinity import name_prefixes
 from frontend.bodies import parse_body, read_body, work_on_body
 from frontend.config.server import ServerSettings
+from frontend.dialects.djl_encoders import serve_in_parts
 from frontend.exchange import JobResponse
 from frontend.failures import BadRequest, BatchFailed, Failure, ItemFailed, Overloaded, Unavailable, Unprocessable
 from frontend.forms import is_form, read_form
@@ -136,6 +137,10 @@ async def invoke(request: Request, model: ServedModel, content: Content) -> Resp
         raise BadRequest("The header 'handler' is refused unless ALLOW_REQUEST_HANDLER_OVERRIDE is true")
     properties = {name: value for name, value in properties.items() if name.lower() not in _RESERVED_PROPERTIES}
     job = Job(properties | own_properties(request), content)
+    if model.encoder and model.encoder.is_built_in and "handler" not in properties:
+        job.is_repeatable = True
+        if body and (response := await serve_in_parts(request, model, model.encoder, job.properties, body)):
+            return response
     if model.text:
         scope = job.properties.get(batch.TENANT), request.headers.get(ADAPTER_HEADER)
         job.prefixes = name_prefixes(dict(content).get("data", b""), *scope)

@@ -1,14 +1,15 @@
-"""`/v1/embeddings`."""
+"""`/v1/embeddings`, which TEI also has at `/embeddings`."""
 
 import base64
 from array import array
+from collections.abc import Iterator
 from typing import Literal
 
 from pydantic import Field
 from pydantic_core import to_json
 from starlette.responses import Response
 
-from frontend.dialects.encoding import EncodingResponse, Sources, count_tokens, submit_encoding
+from frontend.dialects.encoding import Encoding, EncodingResponse, Rows, Sources, json_array
 from frontend.dialects.framing import dump
 from frontend.dialects.openai.shapes import EmbeddingList
 from frontend.dialects.openai.wire import OPENAI
@@ -26,28 +27,27 @@ class Embeddings(Schema):
 
 
 async def embed(call: Call) -> Response:
-    info, body = call.encoder("embedding").info, await call.parse(Embeddings)
-    jobs = await submit_encoding(call, "input", body.input, info.cut(), "", body.dimensions, normalize=True)
+    encoder, body = call.encoder("embedding"), await call.parse(Embeddings)
+    encoding = Encoding(call.request, call.model, encoder, body.dimensions, normalize=True)
+    await encoding.submit("input", body.input, encoder.info.cut())
+    name, is_base64 = call.model.aliases[0], body.encoding_format == "base64"
 
-    def render_row(row: "array[float]") -> bytes:
-        return b'"%s"' % base64.b64encode(row) if body.encoding_format == "base64" else to_json(row.tolist())
+    def render_row(index: int, row: "array[float]") -> bytes:
+        vector = b'"%s"' % base64.b64encode(row) if is_base64 else to_json(row.tolist())
+        return b'{"object":"embedding","index":%d,"embedding":%s}' % (index, vector)
 
-    def render_all(rows: list[bytes]) -> bytes:
-        data = b",".join(b'{"object":"embedding","index":%d,"embedding":%s}' % entry for entry in enumerate(rows))
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), count_tokens(jobs))
-        return b'{"object":"list","model":%s,"usage":%s,"data":[%s]}' % (dump(call.model.aliases[0]), dump(usage), data)
+    def render(rows: Rows) -> Iterator[bytes]:
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(encoding.lengths))
+        yield b'{"object":"list","model":%s,"usage":%s,"data":' % (dump(name), dump(usage))
+        yield from json_array(render_row(index, row) for index, row in enumerate(rows))
+        yield b"}"
 
-    return EncodingResponse(call, jobs, render_row, render_all, body.dimensions)
+    return EncodingResponse(encoding, render)
 
 
 ROUTES = [
     Operation(
-        OPENAI,
-        "POST",
-        "/v1/embeddings",
-        typed_endpoint(embed, ["embedding"]),
-        "Embed texts",
-        body=Embeddings,
-        reply=EmbeddingList,
+        OPENAI, "POST", path, typed_endpoint(embed, ["embedding"]), "Embed texts", body=Embeddings, reply=EmbeddingList
     )
+    for path in ("/v1/embeddings", "/embeddings")
 ]

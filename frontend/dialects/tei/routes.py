@@ -1,101 +1,160 @@
-"""`/embed`, `/rerank`, `/predict` and `/similarity`, and TEI's side of the shared paths."""
+"""TEI's own routes, and its side of the shared paths."""
 
 import math
 import operator
 from array import array
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
-from pydantic_core import to_json
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
-from frontend.dialects.encoding import EncodingResponse, submit_encoding
+from frontend.dialects.encoding import (
+    Encoding,
+    EncodingResponse,
+    Entry,
+    Rows,
+    count_characters,
+    json_array,
+    map_in_slices,
+    render_vectors,
+)
 from frontend.dialects.framing import JSON_HEADERS, dump, dump_each
 from frontend.dialects.tei import schema
 from frontend.dialects.tei.wire import TEI
 from frontend.dialects.tgi.wire import COMPUTE_TYPE
-from frontend.dialects.typed_call import Call, Kinds, typed_endpoint
+from frontend.dialects.typed_call import ENCODERS, Call, Kinds, typed_endpoint
+from frontend.failures import WrongKind
 from frontend.operation import Operation
 from protocol.encoder_info import EncoderInfo, Source
 from protocol.errors import InvalidRequest
 from protocol.text.tokenizer import Span, Tokenizer
 
+_CHARACTERS_IN_A_PART = 2**16
+
 
 async def embed(call: Call) -> Response:
-    info, body = call.encoder("embedding").info, await call.parse(schema.Embed)
-    _check_batch(info, "inputs", body.inputs)
-    prompt = info.prompt_named(body.prompt_name)
-    jobs = await submit_encoding(call, "inputs", body.inputs, body.cut(info), prompt, body.dimensions, body.normalize)
-    response = EncodingResponse(
-        call, jobs, lambda row: to_json(row.tolist()), lambda rows: b"[%s]" % b",".join(rows), body.dimensions
-    )
-    return _with_headers(response, body.inputs)
+    encoder, body = call.encoder("embedding"), await call.parse(schema.Embed)
+    _check_batch(info := encoder.info, "inputs", body.inputs)
+    encoding = Encoding(call.request, call.model, encoder, body.dimensions, body.normalize)
+    await encoding.submit("inputs", body.inputs, body.cut(info), info.prompt_named(body.prompt_name))
+    return _respond(encoding, body.inputs, render_vectors)
+
+
+async def embed_all(call: Call) -> Response:
+    encoder, body = call.encoder("embedding"), await call.parse(schema.EmbedAll)
+    if not encoder.info.token_width:
+        raise WrongKind(f"The handler of {call.model.name} gives no vectors of tokens")
+    _check_batch(info := encoder.info, "inputs", body.inputs)
+    encoding = Encoding(call.request, call.model, encoder, pools=False)
+    await encoding.submit("inputs", body.inputs, body.cut(info), info.prompt_named(body.prompt_name))
+
+    def render(rows: Rows) -> Iterator[bytes]:
+        return json_array(render_vectors(islice(rows, length)) for length in encoding.lengths)
+
+    return _respond(encoding, body.inputs, render)
 
 
 async def similarity(call: Call) -> Response:
-    info, body = call.encoder("embedding").info, await call.parse(schema.Similarity)
-    _check_batch(info, "inputs.sentences", body.inputs.sentences)
+    encoder, body = call.encoder("embedding"), await call.parse(schema.Similarity)
+    _check_batch(info := encoder.info, "inputs.sentences", body.inputs.sentences)
     texts, asked = [body.inputs.source_sentence, *body.inputs.sentences], body.parameters
-    jobs = await submit_encoding(
-        call, "inputs", texts, asked.cut(info), info.prompt_named(asked.prompt_name), normalize=True
-    )
+    encoding = Encoding(call.request, call.model, encoder, normalize=True)
+    await encoding.submit("inputs", texts, asked.cut(info), info.prompt_named(asked.prompt_name))
 
-    def render(rows: list["array[float]"]) -> bytes:
-        return dump([sum(map(operator.mul, rows[0], row)) for row in rows[1:]])
+    def render(rows: Rows) -> Iterator[bytes]:
+        source = next(rows)
+        return json_array(dump(sum(map(operator.mul, source, row))) for row in rows)
 
-    return _with_headers(EncodingResponse(call, jobs, lambda row: row, render), texts)
+    return _respond(encoding, texts, render)
 
 
 async def rerank(call: Call) -> Response:
-    info, body = call.encoder("reranker").info, await call.parse(schema.Rerank)
-    _check_batch(info, "texts", body.texts)
+    encoder, body = call.encoder("reranker"), await call.parse(schema.Rerank)
+    _check_batch(encoder.info, "texts", body.texts)
     pairs = [(body.query, text) for text in body.texts]
-    jobs = await submit_encoding(call, "texts" if body.query else "query", pairs, body.cut(info))
+    encoding = Encoding(call.request, call.model, encoder)
+    await encoding.submit("texts" if body.query else "query", pairs, body.cut(encoder.info))
 
-    def render(logits: list[float]) -> bytes:
-        ranks = [
-            {"index": index, "score": logits[index] if body.raw_scores else _scores([logits[index]])[0]}
-            | ({"text": body.texts[index]} if body.return_text else {})
-            for index in sorted(range(len(logits)), key=lambda index: -logits[index])
-        ]
-        return dump(ranks)
+    def render_rank(index: int, logit: float) -> Iterator[bytes]:
+        yield b'{"index":%d,"score":%s' % (index, dump(logit if body.raw_scores else _scores([logit])[0]))
+        if body.return_text:
+            text, size = body.texts[index], _CHARACTERS_IN_A_PART
+            yield b',"text":"'
+            yield from (dump(text[at : at + size])[1:-1] for at in range(0, len(text), size))
+            yield b'"'
+        yield b"}"
 
-    return _with_headers(EncodingResponse(call, jobs, lambda row: row[0], render), pairs)
+    def render(rows: Rows) -> Iterator[bytes]:
+        ranks = sorted(enumerate(row[0] for row in rows), key=lambda rank: -rank[1])
+        return json_array(render_rank(index, logit) for index, logit in ranks)
+
+    return _respond(encoding, pairs, render)
 
 
 async def predict(call: Call, always_nests: bool = False) -> Response:
-    info, body = call.encoder("classifier", "reranker").info, await call.parse(schema.Predict)
-    _check_batch(info, "inputs", sources := body.sources())
-    jobs = await submit_encoding(call, "inputs", sources, body.cut(info))
+    encoder = call.encoder("classifier", "reranker")
+    # First, since checking half a million lists would hold the GIL for long.
+    if isinstance(given := call.fields.get("inputs"), list) and given and isinstance(given[0], list):
+        _check_batch(encoder.info, "inputs", given)
+    body = await call.parse(schema.Predict)
+    _check_batch(encoder.info, "inputs", sources := body.sources())
+    encoding = Encoding(call.request, call.model, encoder)
+    await encoding.submit("inputs", sources, body.cut(encoder.info))
 
-    def render_row(logits: "array[float]") -> list[dict[str, Any]]:
-        scored = zip(logits if body.raw_scores else _scores(logits), info.labels, strict=True)
-        return [{"score": score, "label": label} for score, label in sorted(scored, key=lambda pair: -pair[0])]
+    def render_row(logits: "array[float]") -> bytes:
+        scored = zip(logits if body.raw_scores else _scores(logits), encoder.info.labels, strict=True)
+        return dump([{"score": score, "label": label} for score, label in sorted(scored, key=lambda pair: -pair[0])])
 
-    response = EncodingResponse(
-        call, jobs, render_row, lambda rows: dump(rows if body.is_batch or always_nests else rows[0])
-    )
-    return _with_headers(response, sources)
+    def render(rows: Rows) -> Iterator[bytes]:
+        return json_array(map(render_row, rows)) if body.is_batch or always_nests else map(render_row, rows)
+
+    return _respond(encoding, sources, render)
 
 
 async def tokenize(call: Call) -> Response:
-    (info, tokenizers), body = call.encoder(), await call.parse(schema.TokenizeTexts)
+    info, body = call.encoder().info, await call.parse(schema.TokenizeTexts)
     _check_batch(info, "inputs", body.inputs)
     prompt = info.prompt_named(body.prompt_name)
     for text in body.inputs:
         info.check_length("inputs", len(text))
-    render = partial(_render_spans, prompt, body.inputs, body.add_special_tokens)
-    return Response(await tokenizers.run(call.request.state.body_bytes, render), headers=JSON_HEADERS)
+    return await _render_each(call, partial(_render_spans, prompt, body.add_special_tokens), body.inputs)
 
 
-def _render_spans(prompt: str, texts: list[str], add_special_tokens: bool, tokenizer: Tokenizer) -> bytes:
+def _render_spans(prompt: str, add_special_tokens: bool, tokenizer: Tokenizer, text: str) -> bytes:
     def render(span: Span) -> dict[str, Any]:
         place = {"start": None, "stop": None} if span.is_added else {"start": span.start, "stop": span.stop}
         return {"id": span.id, "text": span.text, "special": span.is_added} | place
 
-    each_text = (tokenizer.spans(prompt + text, add_special_tokens) for text in texts)
-    return b"[%s]" % b",".join(dump_each(map(render, spans)) for spans in each_text)
+    return dump_each(map(render, tokenizer.spans(prompt + text, add_special_tokens)))
+
+
+async def decode(call: Call) -> Response:
+    info, body = call.encoder().info, await call.parse(schema.Decode)
+    _check_batch(info, "ids", body.ids)
+    if (longest := max(map(len, body.ids))) > info.max_characters:
+        raise InvalidRequest("ids", f"has {longest} tokens; the limit is {info.max_characters}")
+    return await _render_each(call, partial(_render_text, info, body.skip_special_tokens), body.ids)
+
+
+def _render_text(info: EncoderInfo, skip_special_tokens: bool, tokenizer: Tokenizer, ids: list[int]) -> bytes:
+    info.check_ids("ids", ids)
+    skipped = tokenizer.special_ids if skip_special_tokens else ()
+    return dump(tokenizer.decode_long([token for token in ids if token not in skipped]))
+
+
+async def _render_each(call: Call, render: Callable[[Tokenizer, Entry], bytes], sources: Sequence[Entry]) -> Response:
+    """An array. A long one is sent in its parts, and never copied whole."""
+    parts = [b",".join(some) async for some in map_in_slices(call.request, call.encoder(), render, sources)]
+    if len(parts) == 1:
+        return Response(b"[%s]" % parts[0], headers=JSON_HEADERS)
+
+    async def stream() -> AsyncIterator[bytes]:
+        for part in json_array(parts):
+            yield part
+
+    return StreamingResponse(stream(), headers=JSON_HEADERS)
 
 
 def describe(call: Call) -> dict[str, Any]:
@@ -124,6 +183,8 @@ def _route(
 Predictions = list[schema.Prediction] | list[list[schema.Prediction]]
 ROUTES = [
     _route("/embed", embed, ["embedding"], "Embed texts", schema.Embed, list[list[float]]),
+    _route("/embed_all", embed_all, ["embedding"], "Embed each token", schema.EmbedAll, list[list[list[float]]]),
+    _route("/decode", decode, ENCODERS, "Turn token ids into texts", schema.Decode, list[str]),
     _route("/similarity", similarity, ["embedding"], "Compare sentences with one", schema.Similarity, list[float]),
     _route("/rerank", rerank, ["reranker"], "Rank texts for a query", schema.Rerank, list[schema.Rank]),
     _route("/predict", predict, ["classifier", "reranker"], "Classify texts or pairs", schema.Predict, Predictions),
@@ -147,7 +208,7 @@ def _scores(logits: Sequence[float]) -> list[float]:
     return [math.exp(logit - peak) / total for logit in logits]
 
 
-def _with_headers(response: EncodingResponse, sources: Sequence[Source]) -> Response:
-    characters = sum(sum(map(len, source)) if isinstance(source, tuple) else len(source) for source in sources)
-    response.extra_headers = COMPUTE_TYPE | {"x-compute-characters": str(characters)}
+def _respond(encoding: Encoding, sources: Sequence[Source], render: Callable[[Rows], Iterable[bytes]]) -> Response:
+    response = EncodingResponse(encoding, render)
+    response.extra_headers = COMPUTE_TYPE | {"x-compute-characters": str(sum(map(count_characters, sources)))}
     return response

@@ -8,7 +8,7 @@ from frontend.dialects.encoding import Sources
 from frontend.dialects.framing import Shape
 from frontend.dialects.tgi.shapes import ServerInfo
 from protocol.encoder_info import EncoderInfo, Source
-from protocol.schema import Schema, as_list
+from protocol.schema import Schema, as_batch, as_list
 from protocol.text.tokenizer import Side
 
 Texts = Annotated[list[str], Field(fail_fast=True)]
@@ -27,8 +27,11 @@ class Prompted(Truncation):
     prompt_name: str | None = None
 
 
-class Embed(Prompted):
+class EmbedAll(Prompted):
     inputs: Sources
+
+
+class Embed(EmbedAll):
     normalize: bool = True
     dimensions: int | None = None
 
@@ -68,6 +71,17 @@ class TokenizeTexts(Schema):
     inputs: Annotated[Texts, BeforeValidator(as_list, str | list[str])]
     add_special_tokens: bool = True
     prompt_name: str | None = None
+
+
+def _as_id_lists(value: object) -> list[Any]:
+    if not isinstance(value, list) or any(isinstance(entry, str) for entry in value):
+        raise ValueError("must be a list of token ids, or a list of such lists")
+    return as_batch(value)
+
+
+class Decode(Schema):
+    ids: Annotated[list[Any], BeforeValidator(_as_id_lists, list[int] | list[list[int]])]
+    skip_special_tokens: bool = True
 
 
 class Rank(Shape):

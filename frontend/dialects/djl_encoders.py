@@ -1,0 +1,135 @@
+"""An encoder's requests on DJL's routes, where only the built-in handler would see them.
+
+A whole body would be one call, which holds the worker to its end. As many short jobs it takes turns with other
+requests, and stops when its client leaves. The reply is the one that the handler gives.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import Response
+
+from frontend.bodies import work_on_body
+from frontend.dialects.encoding import Encoding, EncodingResponse, render_vectors
+from frontend.dialects.framing import JSON_HEADERS
+from frontend.exchange import JobResponse
+from frontend.failures import Failure
+from frontend.handshake import EncoderModel
+from frontend.job import Job
+from frontend.model import ServedModel
+from frontend.site import site_of
+from frontend.wakeup import Wakeup
+from protocol.encoding import MAX_INPUTS, is_bare_array, read_texts
+from protocol.errors import InvalidRequest
+from protocol.lmi import PARSE_FAILURE
+from protocol.schema import parse_json, parse_json_object
+
+_INPUTS_IN_A_PART = 4  # a pipeline reads them one by one
+_MAX_REPEATED_BYTES = 2**10  # of the other fields, which every part repeats
+_OTHER_REPLY_TYPES = "text/csv", "tensor/npz", "tensor/ndlist"
+
+
+async def serve_in_parts(
+    request: Request, model: ServedModel, encoder: EncoderModel, properties: dict[str, str], body: bytes
+) -> Response | None:
+    """None for a body that the handler must get whole."""
+    if model.ready_pool().intake.options.bedrock_compat:
+        return None
+    with model.reserving():
+        try:
+            if encoder.info.batches_raw_calls:
+                return await _embed(request, model, encoder, body)
+            parts = await work_on_body(request, lambda: _split(request, body))
+        except InvalidRequest as error:
+            fields = {"code": 424, "message": "invoke handler failure", "error": f"{PARSE_FAILURE}{error}"}
+            return Response(json.dumps(fields, ensure_ascii=False, indent=2, separators=(",", ":")), 424, JSON_HEADERS)
+        if not parts:
+            return None
+        changed = Wakeup()
+        jobs = [Job(properties, [("data", part)], changed=changed) for part in parts]
+        for job in jobs:
+            job.is_repeatable = True
+        model.submit(*jobs, has_reserved=True)
+        return _JoinedResponse(jobs)
+
+
+async def _embed(request: Request, model: ServedModel, encoder: EncoderModel, body: bytes) -> Response | None:
+    if not (texts := await work_on_body(request, lambda: _read_texts(request, body))):
+        return None
+    encoding = Encoding(request, model, encoder, normalize=encoder.info.normalize)
+    await encoding.submit("inputs", texts, encoder.info.cut())
+    return EncodingResponse(encoding, render_vectors)
+
+
+def _read_texts(request: Request, body: bytes) -> list[str] | None:
+    if request.headers.get("content-type", "").lower().startswith("text/plain"):
+        try:
+            return [body.decode("utf-8-sig")]
+        except UnicodeDecodeError:
+            return None
+    if is_bare_array(body):
+        return read_texts(parse_json(body, site_of(request).settings))
+    fields = _read_fields(request, body)
+    return read_texts(fields["inputs"]) if fields else None
+
+
+def _read_fields(request: Request, body: bytes) -> dict[str, Any] | None:
+    """Those of a JSON body in LMI's schema."""
+    content_type = request.headers.get("content-type", "json").lower()
+    if "json" not in content_type and "urlencoded" not in content_type:
+        return None
+    fields = parse_json_object(body, site_of(request).settings)
+    is_usual = isinstance(fields.get("parameters"), dict | None) and "messages" not in fields
+    return fields if is_usual and fields.get("inputs") is not None else None
+
+
+def _split(request: Request, body: bytes) -> list[bytes] | None:
+    """A pipeline's list of texts or pairs, as bodies with a few each."""
+    fields = None if request.headers.get("accept") in _OTHER_REPLY_TYPES else _read_fields(request, body)
+    if not fields or not isinstance(inputs := fields["inputs"], list):
+        return None
+    others = {name: fields.get(name) for name in ("parameters", "stream")}
+    # Padding changes the last bits, so no part ends inside one of the pipeline's batches.
+    batch_size = (others["parameters"] or {}).get("batch_size") or 1
+    if not isinstance(batch_size, int) or batch_size < 1:
+        return None
+    size = batch_size * math.ceil(max(_INPUTS_IN_A_PART, len(inputs) / MAX_INPUTS) / batch_size)
+    are_texts = all(isinstance(each, str) or (isinstance(each, dict) and "text" in each) for each in inputs)
+    if len(inputs) <= size or not are_texts or len(to_json(others)) > _MAX_REPEATED_BYTES:
+        return None
+    return [to_json({"inputs": inputs[at : at + size]} | others) for at in range(0, len(inputs), size)]
+
+
+class _JoinedResponse(JobResponse):
+    """The parts' arrays as one, or the reply of the first part that fails."""
+
+    def __init__(self, jobs: list[Job]) -> None:
+        super().__init__(jobs)
+        self._bodies = [b""] * len(jobs)
+        self._failed: int | None = None
+
+    def head(self) -> tuple[int, dict[str, str]]:
+        job = self.jobs[self._failed or 0]
+        return job.status, job.headers
+
+    def render_chunk(self, job_index: int, chunk: bytes) -> bytes:
+        self._bodies[job_index] += chunk
+        if self.jobs[job_index].status != 200 and self._failed is None:
+            self._failed = job_index
+            self._end_jobs()
+        return b""
+
+    def render_end(self) -> Iterator[bytes]:
+        if self._failed is not None:
+            yield self._bodies[self._failed]
+            return
+        for index, body in enumerate(self._bodies):
+            yield (b"," if index else b"[") + body.removeprefix(b"[").removesuffix(b"\n]")
+        yield b"\n]"
+
+    def render_late_failure(self, failure: Failure) -> bytes:
+        raise failure  # nothing is sent before the end, so no failure is late
