@@ -1,6 +1,5 @@
 """A model's keys, gathered from every source in order of strength."""
 
-import difflib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,7 +11,8 @@ from pydantic import AliasChoices, Field, NonNegativeFloat, NonNegativeInt, Posi
 from frontend.config import variables
 from frontend.config.devices import Devices, choose_devices
 from frontend.config.entries import layer, parse_entries
-from frontend.config.server import ServerConfig, ServerSettings
+from frontend.config.near_misses import find_meant
+from frontend.config.server import MODEL_DEFAULTS, ServerConfig, ServerSettings
 from frontend.job import MAX_UNREAD_BYTES, PAUSE_AT_UNREAD_BYTES
 from frontend.loading.artifacts import hub_id
 from protocol.batch import MAX_POSITIONS
@@ -36,14 +36,7 @@ MODEL_ID = "option.model_id"
 
 _PYTHON_ENGINES = "Python", "MPI", "DeepSpeed", "FasterTransformer"
 _ROLLING_BATCH_NAMES = "auto", "disable", "vllm", "trtllm", "lmi-dist", "scheduler", "deepspeed", "tnx"
-_SERVER_DEFAULTS = (
-    "job_queue_size",
-    "batch_size",
-    "max_batch_delay",
-    "max_idle_time",
-    "reserved_memory_mb",
-    "load_on_devices",
-)
+_OPTION_KINDS = Options, AdapterOptions, DeviceOptions, EncoderOptions, ImageLimits
 
 WorkerCount = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
 
@@ -109,7 +102,7 @@ def read_model_config(source: ModelSource, folder: Path, server: ServerConfig) -
         file.setdefault(MODEL_ID, file["option.s3url"])
     entries = layer(
         [ModelSettings, Options],
-        {key: server.entries[key] for key in _SERVER_DEFAULTS if key in server.entries},
+        {key: server.entries[key] for key in MODEL_DEFAULTS if key in server.entries},
         variables.model_fallbacks(environment) | source.fallbacks,
         with_prefix(environment, "ARGS_") | options_from_environment(environment),
         {key: entry for key, entry in file.items() if entry.value.strip() or key != MODEL_ID},
@@ -163,20 +156,19 @@ def _explain_model_id(entries: Entries, source: ModelSource) -> Iterator[Finding
         yield Finding("info", f"{MODEL_ID} is {winner.value.strip()!r}, from {winner.source}{loser}")
 
 
+def model_keys() -> set[str]:
+    """All that we read, in every spelling."""
+    untyped = "s3url", "batch_size", "env", "enable_venv", "sessions_path", "sessions_expiration"
+    known = {OPTION + key for key in (*keys_of(*_OPTION_KINDS), *FOREIGN_OPTIONS, *untyped)}
+    return known | keys_of(ModelSettings, _GpuModelSettings) | {"load_on_devices"}
+
+
 def _near_misses(entries: Entries) -> Iterator[Finding]:
-    options = keys_of(Options, AdapterOptions, DeviceOptions, EncoderOptions, ImageLimits)
-    known = {OPTION + key for key in (*options, *FOREIGN_OPTIONS, "s3url", "batch_size", "env", "enable_venv")}
-    known |= keys_of(ModelSettings) | {"load_on_devices"}
-    by_stem = {_stem(key): key for key in sorted(known, key=lambda key: not key.startswith(OPTION))}
+    known, of_server, options = model_keys(), keys_of(ServerSettings), keys_of(*_OPTION_KINDS)
     for key, entry in entries.items():
-        if key in known or key in options or key.startswith("gpu."):
+        if key.removeprefix("gpu.") in known or key in options:
             continue
-        if key in ServerSettings.model_fields:
+        if key in of_server:
             yield Finding("warning", f"{key} (from {entry.source}) is a server key; it belongs in config.properties")
-        elif close := difflib.get_close_matches(_stem(key), by_stem, 1, 0.88):
-            text = f"{key!r} (from {entry.source}) only reaches the handler; did you mean {by_stem[close[0]]}?"
-            yield Finding("warning", text)
-
-
-def _stem(key: str) -> str:
-    return key.lower().removeprefix("options.").removeprefix(OPTION).replace("_", "").replace("-", "")
+        elif meant := find_meant(key, known) or (not key.startswith(OPTION) and find_meant(key, of_server)):
+            yield Finding("warning", f"{key!r} (from {entry.source}) only reaches the handler; did you mean {meant}?")

@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -11,12 +11,23 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from frontend.config import variables
 from frontend.config.entries import parse_entries
+from frontend.config.near_misses import find_meant
+from protocol.compatibility import Finding
 from protocol.errors import LoadError
 from protocol.properties import Entries, read_properties, with_prefix
-from protocol.settings import JsonLimits, Seconds
+from protocol.settings import JsonLimits, Seconds, keys_of
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8080"
 API_KEY_VARIABLE = "ROLLSERVE_API_KEY"
+# Keys of a model that the server's file may set for all of them.
+MODEL_DEFAULTS = (
+    "job_queue_size",
+    "batch_size",
+    "max_batch_delay",
+    "max_idle_time",
+    "reserved_memory_mb",
+    "load_on_devices",
+)
 
 
 class Rate(NamedTuple):
@@ -86,6 +97,12 @@ class ServerConfig:
 
     def path(self, value: Any) -> Path:
         return self.home / Path(value).expanduser()
+
+    def near_misses(self) -> Iterator[Finding]:
+        known = keys_of(ServerSettings) | set(MODEL_DEFAULTS)
+        for key, entry in self.entries.items():
+            if key not in known and (meant := find_meant(key, known)):
+                yield Finding("warning", f"{key!r} (from {entry.source}) has no effect; did you mean {meant}?")
 
 
 def read_server_config(
