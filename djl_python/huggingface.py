@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_python.engine.checkpoint import Checkpoint
+from djl_python.engine.mapped_weights import detach_from_files
 from djl_python.hub import locate_model
 from djl_python.input_parser import parse_input_with_formatter, parse_request
 from djl_python.inputs import Input
@@ -15,6 +16,7 @@ from djl_python.lmi import adapter_calls
 from djl_python.lmi.embeddings import answer_typed, answer_with_vectors
 from djl_python.lmi.sessions import answer_session_request
 from djl_python.lmi.tasks import CLASSIFICATION, EMBEDDING, FEATURES, choose_task, uses_engine
+from djl_python.model_files import announce_model
 from djl_python.outputs import Output
 from djl_python.progress import report_progress
 from djl_python.properties_manager.properties import Properties
@@ -58,7 +60,9 @@ class HuggingFaceService:
         backend = get_rolling_batch_class_from_str(configs.rolling_batch.value) if configs.is_rolling else None
         if backend in (None, EngineRollingBatch):
             _honour_or_refuse(properties)
-        if backend:
+        if backend is EngineRollingBatch:
+            self.rolling_batch = backend(str(self._folder), properties)
+        elif backend:
             self.rolling_batch = backend(configs.model_id_or_path, properties)
         elif configs.is_int8:
             raise LoadError(INT8_WITHOUT_ENGINE)
@@ -172,7 +176,7 @@ class HuggingFaceService:
 
     @cached_property
     def _folder(self) -> Path:
-        return locate_model(Path(self.hf_configs.model_dir or "."), self.hf_configs)
+        return _locate(Path(self.hf_configs.model_dir or "."), self.hf_configs)
 
     def _load_with(self, class_name: str) -> Any:
         import transformers
@@ -185,6 +189,7 @@ class HuggingFaceService:
         from djl_python.lmi.pipelines import load_pipeline
 
         self.hf_pipeline = load_pipeline(self._folder, task, self.hf_configs)
+        detach_from_files(self.hf_pipeline.model)
 
     def _call_parse_input(self, input_item: Input, **_: Any) -> TextInput:
         takes_more = len(inspect.signature(self.parse_input).parameters) > 1
@@ -193,6 +198,11 @@ class HuggingFaceService:
         if errors:
             raise ValueError(next(iter(errors.values())).removeprefix(PARSE_FAILURE))
         return TextInput(input_text=prompts[0] if len(prompts) == 1 else prompts, parameters=parameters[0])
+
+
+def _locate(model_dir: Path, options: Options) -> Path:
+    announce_model(folder := locate_model(model_dir, options), model_dir, options)
+    return folder
 
 
 def _honour_or_refuse(properties: dict[str, Any]) -> None:
@@ -219,7 +229,7 @@ def _with_mode_chosen(properties: dict[str, Any]) -> dict[str, Any]:
         return properties
     if any(finding.level == "error" for finding in review_options(properties)):
         return properties  # `initialize` refuses it, with no download first
-    folder = locate_model(Path(properties["model_dir"]), options)
+    folder = _locate(Path(properties["model_dir"]), options)
     rolling = options.rolling_batch if options.is_rolling else "auto"
     is_rolled = uses_engine(options, Checkpoint(folder))
     return properties | {"model_id": str(folder), "rolling_batch": rolling if is_rolled else "disable"}

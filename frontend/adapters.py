@@ -12,7 +12,7 @@ from frontend.failures import AdapterRefused, Conflict, Failure, Unavailable, Wo
 from frontend.tokenizer_pool import tokenizer_set
 from frontend.worker import Worker, error_text
 from protocol.errors import LoadError, shorten
-from protocol.messages import ADAPTER_TEMPLATE, ADAPTER_TOKENIZER, Reply
+from protocol.messages import ADAPTER_DIGEST, ADAPTER_TEMPLATE, ADAPTER_TOKENIZER, FilesChanged, Reply
 from protocol.text.chat import ChatTemplate
 
 logger = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ class Adapter:
     parameters: dict[str, str] = field(default_factory=dict)  # the rest of the registration, for the handler
     is_bundled: bool = False  # it came from the model's `adapters/`
     # What the handler said that it brings.
+    digest: str | None = None
     tokenizer: tokenizer_set.Adapter | None = None
     chat_template: ChatTemplate | None = None
 
@@ -60,12 +61,12 @@ class Adapters:
         async with self._changing:
             if adapter.name in self._registered:
                 raise Conflict(f"Adapter {adapter.name} is already registered")
-            self._keep(adapter, await self._tell_all("register_adapter", adapter))
+            await self._read("register_adapter", adapter)
 
     async def update(self, adapter: Adapter) -> None:
         async with self._changing:
             self.find(adapter.name)
-            self._keep(adapter, await self._tell_all("update_adapter", adapter))
+            await self._read("update_adapter", adapter)
 
     async def unregister(self, adapter: Adapter) -> None:
         async with self._changing:
@@ -77,9 +78,9 @@ class Adapters:
     async def serving(self, worker: Worker) -> AsyncIterator[None]:
         """Bring a new worker up to date, and keep it so. An adapter whose files are gone fails only its requests."""
         async with self._changing:
-            for adapter in self:
+            for adapter in list(self):
                 try:
-                    await self._tell(worker, "register_adapter", adapter)
+                    await self._bring(worker, adapter)
                 except WorkerLost as lost:
                     raise LoadError(f"{lost.message} while it registered the adapter {adapter.name!r}") from None
                 except Failure as failure:
@@ -92,10 +93,32 @@ class Adapters:
         finally:
             self._workers.remove(worker)
 
+    async def _bring(self, worker: Worker, adapter: Adapter) -> None:
+        """If its files have changed, all workers move to the new ones together."""
+        try:
+            await self._tell(worker, "register_adapter", adapter)
+        except AdapterRefused as refusal:
+            if refusal.status != FilesChanged.status or not adapter.digest:
+                raise
+            logger.warning("The files of the adapter %r have changed, so every worker reads them anew", adapter.name)
+            if not self._workers:
+                self._keep(adapter, await self._tell(worker, "register_adapter", replace(adapter, digest=None)))
+                return
+            try:
+                await self._read("update_adapter", adapter)
+            except WorkerLost as lost:  # not this one
+                raise Unavailable(lost.message) from None
+            await self._tell(worker, "register_adapter", self._registered[adapter.name])
+
+    async def _read(self, function: str, adapter: Adapter) -> None:
+        """Have every worker take the files as they are now."""
+        self._keep(adapter, await self._tell_all(function, replace(adapter, digest=None)))
+
     def _keep(self, adapter: Adapter, reply: Reply) -> None:
         folder, template = reply.properties.get(ADAPTER_TOKENIZER), dict(reply.content).get(ADAPTER_TEMPLATE)
         self._registered[adapter.name] = replace(
             adapter,
+            digest=reply.properties.get(ADAPTER_DIGEST),
             tokenizer=tokenizer_set.Adapter(adapter.name, Path(folder), version=next(_VERSIONS)) if folder else None,
             chat_template=ChatTemplate.model_validate_json(template) if template else None,
         )
@@ -106,6 +129,7 @@ class Adapters:
         for worker in list(self._workers):
             try:
                 accepted = await self._tell(worker, function, adapter)
+                adapter = replace(adapter, digest=accepted.properties.get(ADAPTER_DIGEST))
             except Failure as failure:
                 if accepted or isinstance(failure, WorkerLost):
                     worker.give_up(WorkerLost(f"{function} failed: {failure.message}"))
@@ -120,7 +144,7 @@ class Adapters:
             "name": adapter.name,
             "alias": adapter.alias or adapter.name,
             "src": _moved(adapter.src, self._model_folder, worker.folder),
-        }
+        } | ({ADAPTER_DIGEST: adapter.digest} if adapter.digest else {})
         fields = adapter.parameters | {"preload": str(adapter.preload).lower(), "pin": str(adapter.pin).lower()}
         content = [(name, value.encode()) for name, value in fields.items()]
         reply = await worker.call({"handler": function} | names, content, self._timeout)

@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from frontend.adapters import Adapters
@@ -15,15 +15,17 @@ from frontend.batching.encoder_calls import EncoderCalls
 from frontend.batching.plain_calls import ConcurrentCalls, PlainCalls
 from frontend.batching.rolling_batch import RollingBatch
 from frontend.chores import Chores
+from frontend.config.model import ModelSettings
 from frontend.failures import Failure, Unavailable
 from frontend.handshake import read_encoder_info
+from frontend.job import Job
 from frontend.loading.launch import Launch
 from frontend.metrics import ModelMetrics
 from frontend.replica import Replica
 from frontend.worker import Worker, run_worker
 from frontend.workplace import Workplace
 from protocol.errors import LoadError
-from protocol.messages import CAN_RESUME, IS_CONCURRENT, MODEL_FOLDER, TAKES_ENCODINGS, Ready
+from protocol.messages import CAN_RESUME, IS_CONCURRENT, MODEL_FOLDER, TAKES_ENCODINGS, FilesChanged, Ready
 from protocol.resources import cpu_budget
 
 logger = logging.getLogger(__name__)
@@ -53,6 +55,8 @@ class WorkerPool:
         self.ready: Ready | None = None  # the first worker's handshake
         self.min_workers = settings.min_workers * self.copies
         self.max_workers = max(settings.max_workers or 1, settings.min_workers) * self.copies
+        self.changed_files = ""  # why no worker like the first can start, while that is so
+        self.reload: Callable[[], Awaitable[None]] | None = None  # it puts a new load in this one's place
         self._on_crash = on_crash
         self._launch = launch
         self._workplace = workplace
@@ -60,6 +64,8 @@ class WorkerPool:
         self._chores = Chores()
         self._grow_after = 0.0
         self._needed_at = 0.0  # when every worker was last busy
+        self._last_worker_ended_at = 0.0
+        self._idle_time_changed = asyncio.Event()
 
     @property
     def free_slots(self) -> int:
@@ -68,6 +74,11 @@ class WorkerPool:
     @property
     def workers_up(self) -> int:
         return sum(replica.is_up for replica in self._staying)
+
+    @property
+    def is_stranded(self) -> bool:
+        """No worker takes jobs, and no other can start."""
+        return bool(self.changed_files) and not self.intake.takers
 
     @property
     def _staying(self) -> list[Replica]:
@@ -101,6 +112,22 @@ class WorkerPool:
         while len(self._staying) < self.min_workers:
             await self._add()
 
+    async def scale_or_reload(self, min_workers: int, max_workers: int) -> None:
+        """If the files have changed, the workers that are asked for can only be those of a new load."""
+        try:
+            await self.scale(min_workers, max_workers)
+        except FilesChanged as error:
+            if not self.reload:
+                raise
+            logger.warning("%s cannot scale as it is. %s", self.name, error)
+            self.changed_files = str(error)
+            await self.reload()
+
+    def change_settings(self, settings: ModelSettings) -> None:
+        """The queue's size and the idle time take effect at once."""
+        self.settings = settings
+        self._idle_time_changed.set()
+
     def grow_if_needed(self) -> None:
         """Start one more worker if jobs wait beyond the free slots. Call it when jobs arrive."""
         waiting, staying = len(self.intake.queue), self._staying
@@ -111,9 +138,26 @@ class WorkerPool:
             self.replicas.append(replica := Replica(self))
             self._chores.start(self._await_growth(replica))
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self.intake.reserved or self.intake.waiting or any(each.load for each in self.replicas))
+
     async def until_idle(self) -> None:
-        intake = self.intake
-        await intake.until(lambda: not (intake.reserved or intake.waiting or any(each.load for each in self.replicas)))
+        await self.intake.until(lambda: self.is_idle)
+
+    def hand_over(self, successor: "WorkerPool | None") -> None:
+        """Give the waiting jobs to the load that took this one's place, if they mean the same to it."""
+        self._fail_begun()
+        reads_alike = successor and successor._describe_inputs() == self._describe_inputs()
+        for line in (self.intake.suspects, self.intake.queue):
+            for job in list(line):
+                if successor and (reads_alike or not job.is_typed):
+                    line.take_these([job])
+                    successor.intake.put(job)
+                else:
+                    job.end(self._outdated())
+        if successor:
+            successor.grow_if_needed()
 
     async def stop(self, failure: Failure) -> None:
         self.min_workers = self.max_workers = 0
@@ -127,12 +171,17 @@ class WorkerPool:
     @contextlib.asynccontextmanager
     async def run_worker(self) -> AsyncIterator[Worker]:
         on_log_line = self.intake.metrics.server.observe_log_line
+        files = self.ready.files if self.ready else {}
         async with (
             self._workplace.start(self._launch, self.max_workers) as started,
-            run_worker(started, self._launch, self._on_progress, on_log_line) as worker,
+            run_worker(started, self._launch, files, self._on_progress, on_log_line) as worker,
             self.adapters.serving(worker),
         ):
-            yield worker
+            self.changed_files = ""
+            try:
+                yield worker
+            finally:
+                self._last_worker_ended_at = time.monotonic()
 
     def make_batcher(self, ready: Ready) -> Batcher:
         self.ready = self.ready or ready
@@ -153,6 +202,46 @@ class WorkerPool:
     def note_crash(self, cause: str) -> None:
         self._on_crash(cause)
 
+    async def note_changed_files(self, cause: str, replica: Replica | None = None) -> None:
+        """A worker could not start. Only a model that is short of workers is reloaded unasked."""
+        self.changed_files = cause
+        if self.is_stranded:
+            self._fail_begun()
+        self.intake.notify()
+        if self.workers_up >= max(1, self.min_workers):
+            logger.warning("%s gets no more workers until it is reloaded. %s", self.name, cause)
+        elif not await self._try_reload():
+            return  # the replica tries again, so it notices when the files are mended or put back
+        if replica:
+            self._retire(replica)
+
+    async def _try_reload(self) -> bool:
+        if not self.reload:
+            return False
+        try:
+            await self.reload()
+        except (LoadError, Failure) as error:
+            self.note_crash(f"{self.changed_files}, and the new ones do not load: {error}")
+            return False
+        return True
+
+    def _fail_begun(self) -> None:
+        for job in [*self.intake.suspects, *self.intake.queue]:
+            if self._may_have_begun(job):
+                job.end(self._outdated())
+
+    def _may_have_begun(self, job: Job) -> bool:
+        """A typed job may be one of several for one response, of which the others have ended."""
+        return bool(job.journal.events) or (job.is_typed and job.created_at < self._last_worker_ended_at)
+
+    def _outdated(self) -> Failure:
+        return Unavailable(f"{self.changed_files}, and no worker has the old ones. Send the request again")
+
+    def _describe_inputs(self) -> object:
+        """All that a typed request was made with: tokenizers, chat templates, defaults and limits."""
+        adapters = {each.name: (each.chat_template, each.tokenizer and each.digest) for each in self.adapters}
+        return self.ready and self.ready.content, adapters
+
     async def _add(self) -> None:
         self.replicas.append(replica := Replica(self))
         await self._await_load(replica)
@@ -170,12 +259,16 @@ class WorkerPool:
         except LoadError as error:
             logger.error("Another worker for %s failed to start: %s", self.name, error)
             self._grow_after = time.monotonic() + _SECONDS_AFTER_FAILED_GROWTH
+            if isinstance(error, FilesChanged):
+                await self.note_changed_files(str(error))
         self.grow_if_needed()
 
     async def _shrink_when_idle(self) -> None:
-        idle_time = self.settings.max_idle_time
         while True:
-            await asyncio.sleep(idle_time / 2)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._idle_time_changed.wait(), self.settings.max_idle_time / 2)
+            self._idle_time_changed.clear()
+            idle_time = self.settings.max_idle_time
             idle = [replica for replica in self._most_crowded if replica.is_up and not replica.load]
             if self.intake.waiting or not idle:
                 self._needed_at = time.monotonic()

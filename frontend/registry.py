@@ -4,7 +4,9 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 
+from frontend.adapters import Adapter
 from frontend.chores import Chores
 from frontend.config.model import ModelSource
 from frontend.failures import BadRequest, Conflict, ModelNotFound, Unavailable
@@ -13,6 +15,8 @@ from frontend.traffic import SHUTTING_DOWN
 from protocol.errors import shorten
 
 logger = logging.getLogger(__name__)
+
+_NAMES_IN_AN_ERROR = 20
 
 
 class Registry:
@@ -35,6 +39,16 @@ class Registry:
         self._turns.setdefault(source.name, itertools.count())
         return model
 
+    def start(self, model: ServedModel, adapters: Sequence[Adapter] = ()) -> asyncio.Task[None]:
+        """Load it, and again whenever it needs a worker and its files have changed. The task raises LoadError."""
+
+        def follow_files(_: object) -> None:
+            if model.pool:
+                model.pool.reload = partial(self._follow_files, model)
+
+        (loading := model.start(adapters)).add_done_callback(follow_files)
+        return loading
+
     async def remove(self, model: ServedModel) -> None:
         """New requests find it gone at once. Running ones finish."""
         if model not in self._models:
@@ -51,23 +65,7 @@ class Registry:
             if old is None or old.state == "PENDING":
                 logger.warning("%s", problem := f"Model {name} {'is still loading' if old else 'was removed'}")
                 raise Conflict(problem)
-            logger.info("Reloading %s", name)
-            self._unlisted.add(new := ServedModel(old.source, self.services))
-            try:
-                new.start(old.adapters)
-                await new.loaded()
-                if old not in self._models:
-                    raise Conflict(f"Model {name} was removed")
-            except BaseException as error:
-                logger.error("%s was not reloaded. %s", name, str(error) or "The reload was cancelled")
-                await new.stop(Unavailable("The reload failed"))
-                raise
-            finally:
-                self._unlisted.discard(new)
-            self._models[self._models.index(old)] = new
-            self._unlisted.add(old)
-            self._drains.start(self._stop_when_idle(old))
-            logger.info("Reloaded %s", name)
+            await self._replace(old)
 
     async def stop(self) -> None:
         shutdown = Unavailable(SHUTTING_DOWN)
@@ -75,10 +73,21 @@ class Registry:
 
     def versions(self, name: str, version: str | None = None) -> list[ServedModel]:
         """A model also answers to its `served_model_name` and its `model_id`."""
-        named = [model for model in self if model.name == name] or [model for model in self if name in model.aliases]
+        named = (
+            [model for model in self if model.name == name]
+            or [model for model in self if model.aliases[0] == name]
+            or [model for model in self if name in model.aliases]
+        )
         if found := [model for model in named if version in (None, model.source.version)]:
             return found
-        raise ModelNotFound(f"Model not found: {shorten(name)}" + (f" version {shorten(version)}" if version else ""))
+        asked = shorten(name) + (f" version {shorten(version)}" if version else "")
+        if named:
+            choices = f"Its versions are {_list([each.source.version for each in named if each.source.version])}"
+        else:
+            choices = f"This server has {_list([model.aliases[0] for model in self])}"
+            if adapters := [adapter.name for model in self for adapter in model.adapters]:
+                choices += f", and the adapters {_list(adapters)}"
+        raise ModelNotFound(f"Model not found: {asked}. {choices}")
 
     def find(self, name: str | None, version: str | None = None, kinds: Sequence[Kind] = ()) -> ServedModel:
         """With no name, the only start-up model, of the first of `kinds` that the server has.
@@ -90,7 +99,7 @@ class Registry:
             models = next(filter(None, of_kind), self._models)
             names = {model.name for model in models if model.source.is_startup} or {model.name for model in models}
             if len(names) != 1:
-                raise BadRequest(f"Name a model; this server has {', '.join(sorted(names)) or 'none'}")
+                raise BadRequest(f"Name a model; this server has {_list(sorted(names))}")
             (name,) = names
         versions = self.versions(name, version)
         if len(versions) > 1:
@@ -100,8 +109,45 @@ class Registry:
     def _lookup(self, name: str, version: str | None) -> ServedModel | None:
         return next((model for model in self if (model.name, model.source.version) == (name, version)), None)
 
+    async def _replace(self, old: ServedModel) -> None:
+        logger.info("Reloading %s", old.name)
+        self._unlisted.add(new := ServedModel(old.source, self.services))
+        try:
+            self.start(new, old.adapters)
+            await new.loaded()
+            if old not in self._models:
+                raise Conflict(f"Model {old.name} was removed")
+        except BaseException as error:
+            logger.error("%s was not reloaded. %s", old.name, str(error) or "The reload was cancelled")
+            await new.stop(Unavailable("The reload failed"))
+            raise
+        finally:
+            self._unlisted.discard(new)
+        self._models[self._models.index(old)] = new
+        self._unlisted.add(old)
+        self._drains.start(self._stop_when_idle(old))
+        logger.info("Reloaded %s", old.name)
+
+    async def _follow_files(self, model: ServedModel) -> None:
+        """Several of its workers may ask, and the first does it for all. `/ping` keeps why an earlier try failed."""
+        if model.pool and not model.last_crash.startswith(cause := model.pool.changed_files):
+            model.last_crash = f"{cause}, so it is being reloaded"
+        async with self.reloading:
+            if model in self._models:
+                await self._replace(model)
+
     async def _stop_when_idle(self, model: ServedModel) -> None:
-        if model.pool:
-            await model.pool.until_idle()
+        if pool := model.pool:
+            while not pool.is_idle:
+                await pool.intake.until(lambda: pool.is_idle or (pool.is_stranded and pool.intake.waiting))
+                successor = self._lookup(model.name, model.source.version)
+                pool.hand_over(successor.pool if successor and successor.state == "READY" else None)
         await model.stop(Unavailable(f"Model {model.name} was reloaded"))
         self._unlisted.discard(model)
+
+
+def _list(names: list[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = len(distinct) - _NAMES_IN_AN_ERROR
+    listed = ", ".join(shorten(name, 256) for name in distinct[:_NAMES_IN_AN_ERROR])
+    return f"{listed} and {more} more" if more > 0 else listed or "none"

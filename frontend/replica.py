@@ -14,7 +14,7 @@ from frontend.batching.batcher import Batcher, Intake
 from frontend.failures import Failure, WorkerLost
 from frontend.worker import Worker
 from protocol.errors import LoadError
-from protocol.messages import Ready
+from protocol.messages import FilesChanged, Ready
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +33,8 @@ class Owner(Protocol):
     def make_batcher(self, ready: Ready) -> Batcher: ...
 
     def note_crash(self, cause: str) -> None: ...
+
+    async def note_changed_files(self, cause: str, replica: "Replica") -> None: ...
 
 
 class Replica:
@@ -72,7 +74,7 @@ class Replica:
     async def _supervise(self) -> None:
         failures = 0
         while True:
-            head_start = 0
+            head_start, has_other_files = 0, False
             try:
                 async with self._owner.run_worker() as worker:
                     self.batcher = self.batcher or self._owner.make_batcher(worker.ready)
@@ -87,8 +89,14 @@ class Replica:
                     raise (
                         error if isinstance(error, LoadError) else LoadError(f"Cannot start a worker: {error}")
                     ) from None
-                logger.error("The new worker of %s failed: %s", self._owner.name, cause := str(error))
-            self._owner.note_crash(cause)
+                cause, has_other_files = str(error), isinstance(error, FilesChanged)
+                logger.error("The new worker of %s failed: %s", self._owner.name, cause)
+            if has_other_files:
+                await self._owner.note_changed_files(cause, self)
+                if self.is_retiring:
+                    return
+            else:
+                self._owner.note_crash(cause)
             if delay := _RESTART_DELAYS[min(failures, len(_RESTART_DELAYS) - 1)]:
                 logger.warning("The next worker of %s starts in %g s", self._owner.name, delay)
             await asyncio.sleep(max(delay, head_start))

@@ -43,6 +43,8 @@ _EXIT_ON_FAILED_MODEL = 137  # DJL's, under SERVING_FAIL_FAST
 def run_server(config: ServerConfig, sources: list[ModelSource], console: Console, watches: bool = False) -> int:
     """Serve until SIGINT or SIGTERM, and return the exit status. Raises LoadError if the server cannot start."""
     raise_descriptor_limit()
+    for finding in config.near_misses():
+        finding.log()
     if address := config.settings.ray_address:
         if not importlib.util.find_spec("ray"):
             raise LoadError("--ray needs Ray, which comes with Rollserve's ray extra")
@@ -111,7 +113,7 @@ class _Server:
             raise LoadError(f"{conflict.message}; two models need two names") from None
 
         # The HTTP side is imported while the first worker starts.
-        first_load = models[0].start() if models else None
+        first_load = self._registry.start(models[0]) if models else None
         await asyncio.to_thread(importlib.import_module, "frontend.app")
         from frontend.listener import Listener
 
@@ -123,7 +125,7 @@ class _Server:
         if first_load:
             await first_load
         for model in models[1:]:
-            await model.start()
+            await self._registry.start(model)
         if settings.wait_model_loading:
             await self._open(inference, management)
         _calm_garbage_collector()

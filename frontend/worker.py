@@ -13,7 +13,7 @@ from frontend.loading.launch import Launch
 from frontend.worker_process import MAX_LINE, Process
 from frontend.workplace import Started
 from protocol.errors import LoadError
-from protocol.messages import VERSION, Call, Content, Hello, Load, Ready, Reply
+from protocol.messages import VERSION, Call, Content, FilesChanged, FileState, Hello, Load, Ready, Reply
 
 _SECONDS_TO_END = 5
 
@@ -46,13 +46,17 @@ class Worker:
 
 @contextlib.asynccontextmanager
 async def run_worker(
-    started: Started, launch: Launch, on_progress: Callable[[str], None], on_log_line: Callable[[str], None]
+    started: Started,
+    launch: Launch,
+    files: dict[str, FileState],
+    on_progress: Callable[[str], None],
+    on_log_line: Callable[[str], None],
 ) -> AsyncIterator[Worker]:
-    """Load the handler, or raise LoadError. The process ends with the block."""
+    """Load the handler from these `files`, if any are known, or raise LoadError. The process ends with the block."""
     watcher = asyncio.create_task(_watch(started.process, started.link))
     relay = asyncio.create_task(_relay_log(started.process, on_log_line))
     try:
-        yield Worker(started, await _load(started, launch, on_progress))
+        yield Worker(started, await _load(started, launch, files, on_progress))
     finally:
         await started.process.kill()
         await asyncio.wait([watcher, relay], timeout=_SECONDS_TO_END)
@@ -77,18 +81,30 @@ async def _relay_log(process: Process, on_line: Callable[[str], None]) -> None:
             on_line(line.decode(errors="replace"))
 
 
-async def _load(started: Started, launch: Launch, on_progress: Callable[[str], None]) -> Ready:
+async def _load(
+    started: Started, launch: Launch, files: dict[str, FileState], on_progress: Callable[[str], None]
+) -> Ready:
     link, timeout = started.link, launch.config.options.model_loading_timeout
     try:
         with link.greeting as greeting, link.open_call() as call:
             if (hello := await greeting.next_message(timeout)) != Hello():
                 raise LoadError(f"The worker greeted with {hello}, but this server speaks protocol version {VERSION}")
-            link.send(Load(id=call.id, model_dir=str(started.folder), properties=launch.properties))
+            link.send(
+                Load(
+                    id=call.id,
+                    model_dir=str(started.folder),
+                    properties=launch.properties,
+                    files=files,
+                    needs_digests=started.is_remote,
+                )
+            )
             answer = await call.next_message(timeout, on_progress)
     except TimeoutError:
         raise LoadError(f"The load made no progress for {timeout:g} s (option.model_loading_timeout)") from None
     except WorkerLost as lost:
         raise LoadError(f"{lost.message} while it loaded the model") from None
+    if isinstance(answer, Reply) and answer.code == FilesChanged.status:
+        raise FilesChanged(answer.message)
     if isinstance(answer, Reply):
         raise LoadError(answer.message, 507 if answer.code == 507 else None)
     if not isinstance(answer, Ready):

@@ -12,6 +12,7 @@ from frontend.link import Link
 from frontend.loading.launch import Launch
 from frontend.worker_process import ChildProcess, Process
 from protocol.gpus import GPUS_VARIABLE
+from protocol.messages import FilesChanged
 from protocol.resources import CPU_SHARE_VARIABLE, cpu_budget
 
 
@@ -22,6 +23,7 @@ class Started(NamedTuple):
     link: Link
     folder: Path  # the model's, as it finds it
     gpus: str = ""  # which of this machine's it has
+    is_remote: bool = False  # the model's workers may be on several machines
 
 
 class Workplace(Protocol):
@@ -42,9 +44,12 @@ class ThisMachine:
         self.copies = max(1, len(devices.groups))
         # By a value for CUDA's variable. An empty one hides every GPU.
         self._workers_on = Counter(dict.fromkeys([""] if devices.hides_gpus else map(",".join, devices.groups), 0))
+        self._pinned: Path | None = None
 
     @contextlib.asynccontextmanager
     async def start(self, launch: Launch, most_workers: int) -> AsyncIterator[Started]:
+        if self._pinned and not (self._pinned.is_dir() and launch.config.folder.is_dir()):
+            raise FilesChanged("The folder that the model was loaded from is gone")
         threads, environment = str(max(1, cpu_budget() // max(1, most_workers))), launch.environment
         if most_workers > 1:
             environment = {"OMP_NUM_THREADS": threads, CPU_SHARE_VARIABLE: threads} | environment
@@ -63,4 +68,5 @@ class ThisMachine:
             )
 
     def pin(self, checkpoint: Path) -> dict[str, str]:
+        self._pinned = checkpoint
         return {"model_id": str(checkpoint)}

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgpack
 from pydantic import BaseModel, Field, TypeAdapter
 
-from protocol.errors import ProtocolError
+from protocol.errors import LoadError, ProtocolError
 
 VERSION = 1
 
@@ -31,7 +31,24 @@ MODEL_FOLDER = "model_folder"
 # In the reply to `register_adapter`: a property that names a folder with a `tokenizer.json`, and a content entry.
 ADAPTER_TOKENIZER, ADAPTER_TEMPLATE = "tokenizer_folder", "chat_template"
 
+# A property of that reply, which names the adapter's files by their content. Calls for other workers repeat it.
+ADAPTER_DIGEST = "adapter_digest"
+
 ASYNC_FAILURE = "Async Inference Failure"  # a reply's message when an async handler raised
+
+
+class FilesChanged(LoadError):
+    """A model's or an adapter's files are not those that were loaded before. Its status is the reply's code."""
+
+    status = 412
+
+
+class FileState(BaseModel):
+    """One of a model's files, as a worker found it."""
+
+    size: int
+    stamp: str = Field(pattern=r"^\w+$")  # while it is the same, so are the bytes
+    digest: str = ""  # their SHA-256, if it is known yet
 
 
 class Hello(BaseModel):
@@ -48,6 +65,8 @@ class Load(BaseModel):
     id: int
     model_dir: str
     properties: dict[str, str]
+    files: dict[str, FileState] = {}  # those of the first worker's `Ready`
+    needs_digests: bool = False  # later workers may be on other machines
 
 
 class Ready(BaseModel):
@@ -56,6 +75,7 @@ class Ready(BaseModel):
     capabilities: list[str] = []
     properties: dict[str, str] = {}  # of the warm-up call's output
     content: Content = []
+    files: dict[str, FileState] = {}
 
 
 class Call(BaseModel):
@@ -103,7 +123,7 @@ _MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discrimina
 
 def encode(message: Message) -> memoryview:
     """A view, since each copy of a large body holds up every stream."""
-    packer = msgpack.Packer(autoreset=False, unicode_errors="replace", buf_size=2**12)
+    packer = msgpack.Packer(autoreset=False, unicode_errors="replace", buf_size=2**12, default=vars)
     packer.pack(vars(message))
     return memoryview(packer.getbuffer())
 

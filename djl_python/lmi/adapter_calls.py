@@ -8,7 +8,7 @@ from djl_python.outputs import Output
 from djl_python.rolling_batch.engine_rolling_batch import EngineRollingBatch
 from djl_python.rolling_batch.rolling_batch import RollingBatch
 from protocol.errors import LoadError
-from protocol.messages import ADAPTER_TEMPLATE, ADAPTER_TOKENIZER
+from protocol.messages import ADAPTER_DIGEST, ADAPTER_TEMPLATE, ADAPTER_TOKENIZER, FilesChanged
 
 
 def register(backend: RollingBatch | None, registry: dict[str, Any], inputs: Input, done: str) -> Output:
@@ -18,11 +18,16 @@ def register(backend: RollingBatch | None, registry: dict[str, Any], inputs: Inp
     preloads, pins = _flag(inputs, "preload", True), _flag(inputs, "pin", False)
     if isinstance(backend, EngineRollingBatch):
         try:
-            adapter = backend.adapters.register(name, Path(src).absolute(), preloads, pins)
+            adapter = backend.adapters.register(
+                name, Path(src).absolute(), preloads, pins, inputs.get_property(ADAPTER_DIGEST)
+            )
         except (LoadError, OSError) as error:
-            status = 404 if getattr(error, "status", None) == 404 else 400
+            status = (
+                error.status if isinstance(error, LoadError) and error.status in (404, FilesChanged.status) else 400
+            )
             return Output().error(f"The adapter {name!r} cannot be served: {error}", status)
         output.add(adapter.chat_template.model_dump(), ADAPTER_TEMPLATE)
+        output.add_property(ADAPTER_DIGEST, adapter.digest)
         if adapter.has_own_tokenizer:
             output.add_property(ADAPTER_TOKENIZER, str(adapter.folder))
     elif backend:

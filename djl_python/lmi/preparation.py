@@ -9,10 +9,10 @@ from djl_python.engine.sequence import Picture
 from djl_python.errors import explain
 from djl_python.input_parser import describe_parse_error
 from djl_python.lmi.parsers import Parsers
-from djl_python.lmi.replies import Replier, TypedReplier
+from djl_python.lmi.replies import Memo, Replier, TypedReplier
 from djl_python.rolling_batch.rolling_batch import Item, failed_item
 from djl_python.text import generator as text
-from djl_python.text.adapters import Adapters
+from djl_python.text.adapters import Adapter, Adapters
 from djl_python.text.grammars import Matcher
 from protocol.errors import InvalidRequest
 from protocol.journal import Journal
@@ -27,6 +27,10 @@ Result = TypeVar("Result")
 Parsed = Future[Replier | Item]
 # It yields each future that it waits for, and is resumed once that is done.
 Waiting = Generator[Future[Any], None, Result]
+
+
+class _CannotResume(Exception):
+    """Through no fault of the request's, which may be sent again."""
 
 
 class Started(NamedTuple):
@@ -56,6 +60,8 @@ class Preparer:
             if isinstance(replier := parsed.result(), dict):
                 return replier
             return (yield from self._start(replier, journal))
+        except _CannotResume as error:
+            return failed_item(str(error), 503)
         except Exception as error:
             # For a typed request, bad input is 400 and begins with its field. LMI's is 424.
             if isinstance(replier, TypedReplier):
@@ -63,11 +69,12 @@ class Preparer:
             return failed_item(describe_parse_error(error))
 
     def _start(self, replier: Replier, journal: Journal | None) -> Waiting[Started | Item]:
+        memo = Memo(journal.memo if journal else b"")
         if journal:
-            replier.keep_journal(journal.memo)
+            replier.keep_journal(memo)
         request, voice = replier.request, self._generator.voice
         if request.adapter:
-            adapter = self._adapters.find(request.adapter)
+            adapter = self._find_adapter(request.adapter, memo)
             voice = adapter.kept or (yield from _on(self._loaders, partial(self._adapters.voice_of, adapter)))
         constraint: Matcher | None = None
         if grammar := request.grammar:
@@ -91,6 +98,14 @@ class Preparer:
             self._generator.cancel(generation)
             return item
         return Started(replier, generation)
+
+    def _find_adapter(self, name: str, memo: Memo) -> Adapter:
+        """A request goes on only with the weights that it began with."""
+        adapter, began_with = self._adapters.registered.get(name), memo.notes.get("adapter")
+        if began_with and not (adapter and adapter.digest == began_with):
+            raise _CannotResume(f"The request's worker was lost, and the adapter {name!r} has changed since it began")
+        memo.notes["adapter"] = (adapter := self._adapters.find(name)).digest
+        return adapter
 
 
 def _on(threads: Parsers, work: Callable[[], Result]) -> Waiting[Result]:

@@ -1,6 +1,6 @@
 """How token events leave the worker: as they are for a typed request, through a formatter for an LMI one."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgpack
 
@@ -10,11 +10,23 @@ from djl_python.rolling_batch.rolling_batch import Item, take_formatted
 from protocol.generation import GenerationRequest, TokenEvent, encode_events
 
 
+class Memo:
+    """What a resume needs beside the body and the events. A request's first worker writes it, and sends it once."""
+
+    def __init__(self, packed: bytes = b"") -> None:
+        self.notes: dict[str, Any] = msgpack.unpackb(packed) if packed else {}
+        self._is_sent = bool(packed)
+
+    def add_to(self, item: Item) -> Item:
+        was_sent, self._is_sent = self._is_sent, True
+        return item if was_sent or not self.notes else item | {"memo": msgpack.packb(self.notes)}
+
+
 class Replier(Protocol):
     request: GenerationRequest
 
-    def keep_journal(self, memo: bytes) -> None:
-        """Give items what a resume needs. `memo` is that of an earlier worker, if there was one."""
+    def keep_journal(self, memo: Memo) -> None:
+        """Give items what a resume needs."""
 
     def render(self, events: list[TokenEvent]) -> Item:
         """The fields of a reply item that carry these events, or an error."""
@@ -24,12 +36,13 @@ class TypedReplier:
     def __init__(self, request: GenerationRequest) -> None:
         self.request = request
         self._has_images = bool(request.images)
+        self._memo = Memo()
 
-    def keep_journal(self, memo: bytes) -> None:
-        """The request and its events are all there is."""
+    def keep_journal(self, memo: Memo) -> None:
+        self._memo = memo
 
     def render(self, events: list[TokenEvent]) -> Item:
-        item = {"data": "", "events": encode_events(events)}
+        item = self._memo.add_to({"data": "", "events": encode_events(events)})
         return item | {"prompt_tokens": self.request.input_tokens} if self._has_images else item
 
 
@@ -39,20 +52,19 @@ class FormattedReplier:
         self._formatted = formatted
         self._output = formatted.request_output
         self._unfinished = request.sequences
-        self._is_journaled = False
-        self._unsent_memo: Item = {}
+        self._memo: Memo | None = None
 
-    def keep_journal(self, memo: bytes) -> None:
+    def keep_journal(self, memo: Memo) -> None:
         # Reading the body again may give another request, as when a chat template prints the date.
-        self._is_journaled = True
-        if memo:
-            self._output.created, packed = msgpack.unpackb(memo)
+        self._memo = memo
+        if "request" in memo.notes:
+            self._output.created, packed = memo.notes["created"], memo.notes["request"]
             unchanging = {"tenant": self.request.tenant, "images": self.request.images}
             self.request = GenerationRequest.decode(packed).model_copy(update=unchanging)
             self._unfinished = self.request.sequences
         else:
             packed = self.request.model_copy(update={"images": []}).encode()
-            self._unsent_memo = {"memo": msgpack.packb((self._output.created, packed))}
+            memo.notes |= {"created": self._output.created, "request": packed}
 
     def render(self, events: list[TokenEvent]) -> Item:
         # The formatter runs once for each token, so the body cannot depend on how tokens fell into steps.
@@ -68,10 +80,7 @@ class FormattedReplier:
                 return item
             data += item["data"]
         item = {"data": data, "content_type": self._formatted.get_content_type() if data else None}
-        if self._is_journaled:
-            item |= {"events": encode_events(events)} | self._unsent_memo
-            self._unsent_memo = {}
-        return item
+        return self._memo.add_to(item | {"events": encode_events(events)}) if self._memo else item
 
     def _record(self, event: TokenEvent, token: Token) -> None:
         output = self._output

@@ -9,20 +9,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from djl_python.engine.peft import PeftAdapter
+from djl_python.file_digests import digest_of_folder
 from djl_python.text.generator import Generator, Voice
 from djl_python.text.grammars import Grammars
 from djl_python.text.loading import load_tokenizer, read_chat_template
 from protocol.errors import InvalidRequest, LoadError, shorten
+from protocol.messages import FilesChanged
 from protocol.settings import AdapterOptions, Options
 from protocol.text.chat import ChatTemplate
 
 logger = logging.getLogger(__name__)
+
+_CHANGED = "its files have changed since it was registered"
 
 
 @dataclass(eq=False)
 class Adapter:
     name: str
     folder: Path
+    digest: str  # of its files as they were registered. No others are ever loaded under it.
     is_pinned: bool
     chat_template: ChatTemplate
     has_own_tokenizer: bool
@@ -41,21 +46,33 @@ class Adapters:
         self._options, self._own = options, own
         self._lock = threading.RLock()
 
-    def register(self, name: str, folder: Path, preloads: bool = True, pins: bool = False) -> Adapter:
-        """It takes the place of any of the same name. If this raises LoadError, nothing has changed."""
+    def register(
+        self, name: str, folder: Path, preloads: bool = True, pins: bool = False, expected: str | None = None
+    ) -> Adapter:
+        """It takes the place of any of the same name. If this raises LoadError, nothing has changed.
+
+        `expected` is the digest under which other workers have it.
+        """
         if not self._own.enable_lora:
             raise LoadError("option.enable_lora is not set")
+        digest = digest_of_folder(folder)
+        if expected not in (None, digest):
+            raise FilesChanged(_CHANGED)
         self._warn_of_other_base(name, self._open(folder).base_model)
         template, vocabulary = read_chat_template(folder, self._options), folder / "tokenizer.json"
         template.special_tokens = self._base_template.special_tokens | template.special_tokens
         template.takes_parts = self._base_template.takes_parts
         has_own_tokenizer = vocabulary.is_file() and vocabulary.read_bytes() != self._base.tokenizer.definition
-        adapter = Adapter(name, folder, pins, template if template.source else self._base_template, has_own_tokenizer)
+        adapter = Adapter(
+            name, folder, digest, pins, template if template.source else self._base_template, has_own_tokenizer
+        )
         with self._lock:
             self._check_pins(registered := self.registered | {name: adapter})
             if preloads or pins:
                 adapter.used_at = time.monotonic()
                 self._load(adapter)
+            else:
+                _check_unchanged(adapter)
             self._settle(registered)
         return adapter
 
@@ -76,6 +93,10 @@ class Adapters:
         with self._lock:
             try:
                 voice = adapter.kept = adapter.latest() or self._load(adapter)
+            except FilesChanged as error:
+                problem = f"The adapter {adapter.name!r} cannot be loaded: {error}. Update it to serve the new ones"
+                logger.error("%s", problem)
+                raise RuntimeError(problem) from None
             except (LoadError, OSError) as error:
                 logger.error("The adapter %r cannot be loaded: %s", adapter.name, error)
                 raise RuntimeError(f"The adapter {adapter.name!r} cannot be loaded; the log has the cause") from None
@@ -95,6 +116,7 @@ class Adapters:
             eos_ids |= set(ending if len(ending) == 1 and ending[0] < self._engine.limits.vocab_size else ())
         if adapter.has_own_tokenizer or eos_ids != self._base.eos_ids:
             grammars = Grammars(tokenizer, self._engine.limits.vocab_size, eos_ids)
+        _check_unchanged(adapter)
         voice = adapter.kept = Voice(tokenizer, grammars, eos_ids, lora)
         adapter.latest = weakref.ref(voice)
         return voice
@@ -116,3 +138,9 @@ class Adapters:
         """Only a warning, since copies of a model go by many names."""
         if (stem := Path(base_model).name.lower()) not in (self._options.model_id or stem).lower():
             logger.warning("The adapter %r fits this model, but names %r as its base", name, shorten(base_model, 200))
+
+
+def _check_unchanged(adapter: Adapter) -> None:
+    """After the files are read, so that a write in between shows too."""
+    if digest_of_folder(adapter.folder) != adapter.digest:
+        raise FilesChanged(_CHANGED)

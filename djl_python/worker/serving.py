@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from djl_python.errors import explain_failed_load, status_of
+from djl_python.model_files import following
 from djl_python.outputs import Output, to_bytes
 from djl_python.progress import set_progress_listener
 from djl_python.worker.async_serving import first_output, serve_concurrently
@@ -15,7 +16,7 @@ from djl_python.worker.conversion import finalize, to_failure, to_input, to_repl
 from djl_python.worker.handler import Handler, load_handler
 from djl_python.worker.link import Link
 from protocol.errors import LoadError, ProtocolError
-from protocol.messages import Call, Hello, Load, Progress, Ready, Reply
+from protocol.messages import Call, FilesChanged, Hello, Load, Progress, Ready, Reply
 from protocol.settings import Options
 
 
@@ -60,16 +61,21 @@ def _sparing_collections() -> Iterator[None]:
 
 def _load(load: Load, runner: asyncio.Runner) -> tuple[Handler | None, Ready | Reply]:
     try:
-        handler = load_handler(Path(load.model_dir), Options.parse(load.properties, "option."))
-        output = handler(to_input(load.properties, []))
-        if inspect.isawaitable(output) or inspect.isasyncgen(output):
-            output = runner.run(first_output(output))
+        with following(load.files) as model_files:
+            handler = load_handler(Path(load.model_dir), Options.parse(load.properties, "option."))
+            output = handler(to_input(load.properties, []))
+            if inspect.isawaitable(output) or inspect.isasyncgen(output):
+                output = runner.run(first_output(output))
         reply = to_reply(load.id, output)
         if reply.code >= 300:
             raise LoadError(f"The handler's warm-up call answered {reply.code}: {reply.body.decode(errors='replace')}")
+        files = model_files.finish(load.needs_digests)
     except Exception as error:
-        return None, Reply(id=load.id, code=status_of(error), message=explain_failed_load(error))
-    ready = Ready(id=load.id, capabilities=handler.capabilities, properties=reply.properties, content=reply.content)
+        code = error.status if isinstance(error, FilesChanged) else status_of(error)
+        return None, Reply(id=load.id, code=code, message=explain_failed_load(error))
+    ready = Ready(
+        id=load.id, capabilities=handler.capabilities, properties=reply.properties, content=reply.content, files=files
+    )
     return handler, ready
 
 

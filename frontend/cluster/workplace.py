@@ -69,7 +69,7 @@ class RayCluster:
             except (RayError, ValueError) as error:
                 cause = error.cause if isinstance(error, RayTaskError) else error
                 raise LoadError(f"Cannot start a worker on Ray: {cause}") from None
-            yield Started(_RemoteProcess(name, host), link, folder)
+            yield Started(_RemoteProcess(name, host), link, folder, is_remote=True)
 
     def pin(self, checkpoint: Path) -> dict[str, str]:
         """Each node has its own cache of the Hub, where a snapshot is named by its commit."""

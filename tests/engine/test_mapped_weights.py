@@ -1,0 +1,27 @@
+"""A loaded model owns its weights, whatever becomes of their file."""
+
+import pytest
+import torch
+
+from djl_python.engine.mapped_weights import detach_from_files
+from tests.engine.models import load_reference, save_tiny_model
+
+
+def overwrite(path):
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save_tiny_model(tmp_path, "llama", torch.float32, tie_word_embeddings=True)
+
+
+def test_a_detached_model_outlives_its_file(folder):
+    mapped, detached, ids = load_reference(folder), load_reference(folder), torch.tensor([[1, 2, 3]])
+    before = mapped(ids).logits
+    detach_from_files(detached)
+    overwrite(folder / "model.safetensors")
+    assert torch.allclose(detached(ids).logits, before, atol=1e-5)
+    assert not mapped(ids).logits.any()
+    assert detached.lm_head.weight is detached.get_input_embeddings().weight
