@@ -2,13 +2,16 @@
 
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Match, Route
+from starlette.types import Scope
 
 from frontend.config.server import ServerSettings
 from frontend.failures import Failure
+from frontend.registry import Registry
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -45,3 +48,27 @@ class Operation(Route):
         self.body, self.query, self.reply, self.event = body, query, reply, event
         self.needs_key = needs_key
         self.is_monitoring = is_monitoring
+        self._before_name = path.partition("{name}")[0] if "{name}" in path else None
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        """`{name}` is a model's. It may hold slashes, as a Hub id or a path does, and they may be escaped or not."""
+        prefix, path = self._before_name, scope["path"]
+        if not (prefix and path.startswith(prefix) and "/" in (rest := path.removeprefix(prefix))):
+            return super().matches(scope)
+        escaped = scope.get("raw_path", b"").decode("latin-1").removeprefix(prefix)
+        name = _leading_name(rest, unquote(escaped.partition("/")[0]), scope["app"].state.site.registry)
+        match, found = super().matches({**scope, "path": f"{prefix}name{rest.removeprefix(name)}"})
+        if found:
+            found["path_params"]["name"] = name
+        return match, found
+
+
+def _leading_name(path: str, first_segment: str, registry: Registry) -> str:
+    """Where plain slashes leave a doubt, a model's name and version come first, and then the longest known name."""
+    if "/" in first_segment and path.startswith(first_segment):
+        return first_segment
+    head = path.split("/", 2)[:2]
+    if any([model.name, model.source.version] == head for model in registry):
+        return head[0]
+    names = [name for model in registry for name in model.aliases if f"{path}/".startswith(f"{name}/")]
+    return max(names, key=len, default=head[0] or path)

@@ -9,8 +9,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from frontend.adapters import Adapter
-from frontend.dialects.management import Label, Page, Served, route, status
+from frontend.dialects.management import Served, route, status
 from frontend.dialects.management_access import check_model_url
+from frontend.dialects.management_schema import Address, Label, Page
 from frontend.failures import BadRequest, Conflict
 from frontend.loading.artifacts import local_path
 from frontend.model import ServedModel
@@ -21,7 +22,12 @@ from protocol.schema import Schema
 Source = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f]+$")]
 
 
+class ModelAddress(Address):
+    model_name: str | None = None
+
+
 class AdapterChange(Schema):
+    name: str | None = None
     src: Source | None = None
     preload: bool | None = None
     pin: bool | None = None
@@ -35,16 +41,16 @@ class AdapterRegistration(Schema):
 
 
 async def list_adapters(request: Request, fields: dict[str, Any]) -> Response:
-    adapters = _model(request).ready_pool().adapters
+    adapters = _model(request, fields).ready_pool().adapters
     return JSONResponse(Page.parse(fields).cut("adapters", list(map(_describe, adapters))))
 
 
 async def describe(request: Request, fields: dict[str, Any]) -> Response:
-    return JSONResponse(_describe(_model(request).ready_pool().adapters.find(request.path_params["adapter"])))
+    return JSONResponse(_describe(_model(request, fields).ready_pool().adapters.find(request.path_params["adapter"])))
 
 
 async def register(request: Request, fields: dict[str, Any]) -> Response:
-    model, body = _model(request), AdapterRegistration.parse(fields)
+    model, body = _model(request, fields), AdapterRegistration.parse(fields)
     if body.name in model.aliases:
         raise Conflict(f"{body.name} is the name of the model itself")
     adapter = Adapter(
@@ -55,14 +61,16 @@ async def register(request: Request, fields: dict[str, Any]) -> Response:
 
 
 async def update(request: Request, fields: dict[str, Any]) -> Response:
-    model, body = _model(request), AdapterChange.parse(fields)
+    model, body = _model(request, fields), AdapterChange.parse(fields)
     adapters, (alias, parameters) = model.ready_pool().adapters, _passed_on(request, fields)
     old = adapters.find(request.path_params["adapter"])
+    if body.name not in (None, old.name):
+        raise InvalidRequest("name", "cannot change; unregister the adapter, and register it anew")
     if body.src and body.src != old.src and _locate(request, model, body.src) != old.src:
         raise InvalidRequest("src", "cannot change; unregister the adapter, and register it anew")
     if old.pin and body.pin is False:
         raise InvalidRequest("pin", "cannot be undone; unregister the adapter, and register it anew")
-    changes = body.model_dump(exclude={"src"}, exclude_none=True)
+    changes = body.model_dump(exclude={"name", "src"}, exclude_none=True)
     await adapters.update(
         dataclasses.replace(old, **changes, alias=alias or old.alias, parameters=old.parameters | parameters)
     )
@@ -70,7 +78,7 @@ async def update(request: Request, fields: dict[str, Any]) -> Response:
 
 
 async def unregister(request: Request, fields: dict[str, Any]) -> Response:
-    adapters = _model(request).ready_pool().adapters
+    adapters = _model(request, fields).ready_pool().adapters
     await adapters.unregister(adapter := adapters.find(request.path_params["adapter"]))
     return status(f"Adapter {adapter.alias or adapter.name} unregistered")
 
@@ -104,9 +112,10 @@ ROUTES = [
 ]
 
 
-def _model(request: Request) -> ServedModel:
-    registry, version = site_of(request).registry, request.query_params.get("model_version")
-    model = registry.find(request.path_params.get("name"), version, ["generator"])
+def _model(request: Request, fields: dict[str, Any]) -> ServedModel:
+    registry, address = site_of(request).registry, ModelAddress.parse(fields)
+    version = address.model_version
+    model = registry.find(request.path_params.get("name", address.model_name), version, ["generator"])
     if len(registry.versions(model.name, version)) > 1:
         raise BadRequest(f"{model.name} has several versions; name one with model_version")
     model.ready_pool()

@@ -4,63 +4,36 @@ import asyncio
 import dataclasses
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any
+from functools import partial
+from typing import Any
 
-from pydantic import Field, NonNegativeInt, PositiveInt
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from frontend.bodies import parse_body, read_body
-from frontend.config.model import ModelSource, WorkerCount
+from frontend.config.model import ModelSource
+from frontend.config.server import ServerConfig
 from frontend.config.startup import default_name
 from frontend.dialects.djl import DJL
 from frontend.dialects.management_access import check_access, check_model_url
+from frontend.dialects.management_schema import Address, Page, Registration, Scaling
 from frontend.failures import Failure, ModelNotFound
 from frontend.model import ServedModel
 from frontend.operation import Operation
 from frontend.site import site_of
-from protocol.batch import MAX_POSITIONS
 from protocol.errors import InvalidRequest, LoadError
+from protocol.gpus import visible_gpus
 from protocol.properties import Entries, Entry
 from protocol.schema import Schema
 
 logger = logging.getLogger(__name__)
 
 _MANAGEMENT = DJL._replace(name="Management")
-_PAGE_SIZE = 100
 _MAX_BODY = 2**16
-_KEYS = {"min_worker": "minWorkers", "max_worker": "maxWorkers"}
+_KEYS = {"min_worker": "minWorkers", "max_worker": "maxWorkers", "device": "load_on_devices"}
+_CPU = "-1", "cpu"
 
 Served = Callable[[Request, dict[str, Any]], Awaitable[Response]]
-Label = Annotated[str, Field(max_length=256, pattern=r"^[\w.-]+$")]
-
-
-class Page(Schema):
-    limit: PositiveInt = _PAGE_SIZE
-    next_page_token: NonNegativeInt = 0
-
-    def cut(self, name: str, entries: list[dict[str, Any]]) -> dict[str, Any]:
-        end = self.next_page_token + min(self.limit, _PAGE_SIZE)
-        return _present(nextPageToken=str(end) if end < len(entries) else None) | {
-            name: entries[self.next_page_token : end]
-        }
-
-
-class Scaling(Schema):
-    min_worker: WorkerCount | None = None
-    max_worker: WorkerCount | None = None
-
-
-class Registration(Scaling):
-    url: Annotated[str, Field(max_length=4096, pattern=r"^[^\x00-\x1f]+$")]
-    model_name: Label | None = None
-    model_version: Label | None = None
-    synchronous: bool = True
-    engine: str | None = None
-    batch_size: Annotated[int, Field(ge=1, le=MAX_POSITIONS)] | None = None
-    max_batch_delay: NonNegativeInt | None = None
-    max_idle_time: PositiveInt | None = None
-    job_queue_size: NonNegativeInt | None = None
 
 
 async def list_models(request: Request, fields: dict[str, Any]) -> Response:
@@ -74,11 +47,13 @@ async def list_models(request: Request, fields: dict[str, Any]) -> Response:
 async def register(request: Request, fields: dict[str, Any]) -> Response:
     body, registry = Registration.parse(fields), site_of(request).registry
     check_model_url(request, body.url)
+    body.check(name for name, value in fields.items() if value is not None)
+    await _check_devices(registry.services.config, body.device)
     keys = body.model_dump(exclude={"url", "model_name", "model_version", "synchronous"}, exclude_none=True)
     overrides = _as_entries(keys, "the registration")
     name = body.model_name or default_name(body.url)
     model = registry.add(ModelSource(body.url, name, body.model_version, overrides, is_startup=False))
-    model.start().add_done_callback(_log_failure)
+    registry.start(model).add_done_callback(partial(_log_failure, "A registered model failed to load"))
     if not body.synchronous:
         return status(f'Model "{name}" registration scheduled.', 202)
     try:
@@ -92,35 +67,37 @@ async def register(request: Request, fields: dict[str, Any]) -> Response:
 async def describe(request: Request, fields: dict[str, Any]) -> Response:
     workflows = [
         _present(workflowName=model.name, version=model.source.version, models=[_describe(model)])
-        for model in _addressed(request)
+        for model in _addressed(request, fields)
     ]
     return JSONResponse(workflows)
 
 
 async def scale(request: Request, fields: dict[str, Any]) -> Response:
-    body, models = Scaling.parse(fields), _addressed(request)
-    if body.max_worker is not None and (body.max_worker or 0) < max(1, body.min_worker or 0):
-        raise InvalidRequest("max_worker", "must be at least 1, and at least min_worker")
-    for model, pool in [(model, model.ready_pool()) for model in models]:
-        maximum = body.max_worker or max(pool.max_workers // pool.copies, body.min_worker or 0)
-        minimum = min(pool.min_workers // pool.copies, maximum) if body.min_worker is None else body.min_worker
-        await pool.scale(minimum * pool.copies, maximum * pool.copies)
-        kept = _as_entries({"min_worker": minimum, "max_worker": maximum}, "a scaling request")  # through reloads
-        model.source = dataclasses.replace(model.source, overrides=model.source.overrides | kept)
+    body, registry = Scaling.parse(fields), site_of(request).registry
+    async with registry.reloading:  # a reload that is under way has read the settings, and would lose the change
+        models = _addressed(request, fields)
+        for model in models:
+            body.check(_new_to(model, fields))
+            _check_group(model, body.device)
+    scaling = asyncio.gather(*(_scale(model, body) for model in models))
+    if not body.synchronous:
+        scaling.add_done_callback(partial(_log_failure, "A model failed to scale"))
+        return status(f'Model "{models[0].name}" scaling scheduled.', 202)
+    minimum, maximum = (await scaling)[-1]
     return status(
         f'Model "{models[0].name}" worker scaled. New Worker configuration min workers:{minimum} max workers:{maximum}'
     )
 
 
 async def reload(request: Request, fields: dict[str, Any]) -> Response:
-    models = _addressed(request)
+    models = _addressed(request, fields)
     for model in models:
         await site_of(request).registry.reload(model.name, model.source.version)
     return status(f'Model "{models[0].name}" reloaded.')
 
 
 async def unregister(request: Request, fields: dict[str, Any]) -> Response:
-    models = _addressed(request)
+    models = _addressed(request, fields)
     await asyncio.gather(*map(site_of(request).registry.remove, models))
     return status(f'Model or workflow "{models[0].name}" unregistered')
 
@@ -169,8 +146,66 @@ ROUTES = [
 ]
 
 
-def _addressed(request: Request) -> list[ServedModel]:
-    return site_of(request).registry.versions(request.path_params["name"], request.path_params.get("version"))
+def _addressed(request: Request, fields: dict[str, Any]) -> list[ServedModel]:
+    in_path, in_fields = request.path_params.get("version"), Address.parse(fields).model_version
+    if in_path and in_fields and in_path != in_fields:
+        raise InvalidRequest("model_version", "is not the version in the path")
+    return site_of(request).registry.versions(request.path_params["name"], in_path or in_fields or None)
+
+
+async def _scale(model: ServedModel, body: Scaling) -> tuple[int, int]:
+    """Returns the new bounds. They and the rest go into the model's source, which a reload reads."""
+    pool, before = model.ready_pool(), model.source
+    old_bounds, old_settings = (pool.min_workers, pool.max_workers), pool.settings
+    maximum = body.max_worker or max(pool.max_workers // pool.copies, body.min_worker or 0)
+    minimum = min(pool.min_workers // pool.copies, maximum) if body.min_worker is None else body.min_worker
+    changes = body.model_dump(include={"max_idle_time", "job_queue_size"}, exclude_none=True)
+    pool.change_settings(old_settings.model_copy(update=changes))
+    if {"min_worker", "max_worker"} & body.model_fields_set:
+        changes |= {"min_worker": minimum, "max_worker": maximum}
+    model.source = dataclasses.replace(before, overrides=before.overrides | _as_entries(changes, "a scaling request"))
+    try:
+        await pool.scale_or_reload(minimum * pool.copies, maximum * pool.copies)
+    except LoadError:
+        if model.state == "READY":  # else it was stopped meanwhile
+            model.source = before
+            pool.change_settings(old_settings)
+            pool.min_workers, pool.max_workers = old_bounds
+        raise
+    return minimum, maximum
+
+
+def _new_to(model: ServedModel, fields: dict[str, Any]) -> list[str]:
+    """The fields, less those that only repeat how the model was registered."""
+    settings = model.ready_pool().settings
+    present = {
+        "url": model.source.url,
+        "model_name": model.name,
+        "engine": settings.engine,
+        "batch_size": settings.batch_size,
+        "max_batch_delay": round(settings.max_batch_delay),
+    }
+    return [name for name, value in fields.items() if value is not None and str(value) != str(present.get(name))]
+
+
+def _check_group(model: ServedModel, device: str | None) -> None:
+    """A model has one group of workers, which its description gives."""
+    names = ("0", "gpu0") if _has_gpus(model) else _CPU
+    if device and device not in names:
+        raise InvalidRequest("device", f"must be {names[0]} or absent, since all of a model's workers scale together")
+
+
+async def _check_devices(server: ServerConfig, devices: str | None) -> None:
+    """Where there are GPUs, the load checks their numbers."""
+    if not devices or devices in (*_CPU, "*") or server.cluster:
+        return
+    gpus = await asyncio.to_thread(visible_gpus, server.environment)
+    if not gpus:
+        raise InvalidRequest("device", "must be -1 or absent, since this server has no GPU")
+
+
+def _has_gpus(model: ServedModel) -> bool:
+    return bool(model.config and model.config.devices.groups)
 
 
 def _describe(model: ServedModel) -> dict[str, Any]:
@@ -190,8 +225,7 @@ def _describe(model: ServedModel) -> dict[str, Any]:
         "maxWorkers": pool.max_workers // pool.copies,
         "workers": workers,
     }
-    has_gpus = model.config and model.config.devices.groups
-    device = {"deviceType": "gpu", "deviceId": 0} if has_gpus else {"deviceType": "cpu", "deviceId": -1}
+    device = {"deviceType": "gpu", "deviceId": 0} if _has_gpus(model) else {"deviceType": "cpu", "deviceId": -1}
     return _present(
         **description,
         batchSize=pool.settings.batch_size,
@@ -201,7 +235,7 @@ def _describe(model: ServedModel) -> dict[str, Any]:
         requestInQueue=pool.intake.waiting,
         loadedAtStartup=model.source.is_startup,
         workerGroups=[{"device": device, **group}],
-        error=model.failure or None,
+        error=model.failure or (pool.changed_files and f"{pool.changed_files}; reload it") or None,
     )
 
 
@@ -217,6 +251,6 @@ def status(text: str, code: int = 200) -> Response:
     return JSONResponse({"status": text}, code)
 
 
-def _log_failure(loading: asyncio.Task[None]) -> None:
-    if not loading.cancelled() and loading.exception():
-        logger.error("A registered model failed to load: %s", loading.exception())
+def _log_failure(what: str, work: asyncio.Future[Any]) -> None:
+    if not work.cancelled() and work.exception():
+        logger.error("%s: %s", what, work.exception())
