@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
+from frontend.content_encoding import GzipDecoder, is_gzip
 from frontend.failures import ClientLeft, TooLarge, TooSlow
-from frontend.site import site_of
+from frontend.site import Site, site_of
+from protocol.charsets import as_utf8
 from protocol.schema import parse_json_object
 
 Result = TypeVar("Result")
@@ -19,13 +21,19 @@ _LARGE_BODIES = ThreadPoolExecutor(1, "body")
 
 
 async def read_body(request: Request, limit: int | None = None) -> bytes:
-    site, state = site_of(request), request.scope["state"]
+    """Unpacked, if it is compressed. The limit holds for what is sent, and for what that unpacks to."""
+    site, headers = site_of(request), request.scope["headers"]
     limit, timeout = limit or site.settings.max_request_size, site.settings.client_timeout
-    too_large = f"The body is larger than {limit} bytes (max_request_size)"
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise TooLarge(too_large)
+    encodings = []
+    for name, value in headers:
+        if name == b"content-length" and int(value) > limit:
+            raise _too_large("is larger than", limit)
+        if name == b"content-encoding":
+            encodings.append(value.decode("latin-1"))
+    decoder = GzipDecoder() if encodings and is_gzip(",".join(encodings)) else None
+
     chunks: list[bytes] = []
-    has_more = True
+    received, has_more = 0, True
     while has_more:
         try:
             async with asyncio.timeout(timeout):
@@ -34,13 +42,40 @@ async def read_body(request: Request, limit: int | None = None) -> bytes:
             raise TooSlow(f"No more of the body arrived for {timeout:g} s (client_timeout)") from None
         if message["type"] == "http.disconnect":
             raise ClientLeft
-        chunks.append(chunk := message.get("body", b""))
-        if state["body_bytes"] + len(chunk) > limit:
-            raise TooLarge(too_large)
-        site.traffic.hold(len(chunk))
-        state["body_bytes"] += len(chunk)
-        has_more = message.get("more_body", False)
-    return await work_on_body(request, lambda: b"".join(chunks))
+        chunk, has_more = message.get("body", b""), message.get("more_body", False)
+        if (received := received + len(chunk)) > limit:
+            raise _too_large("is larger than", limit)
+        if decoder:
+            async for piece in decoder.unpack(chunk):
+                if request.scope["state"]["body_bytes"] + len(piece) > limit:
+                    raise _too_large("unpacks to more than", limit)
+                _keep(request, site, chunks, piece)
+        else:
+            _keep(request, site, chunks, chunk)
+
+    if decoder:
+        decoder.finish()
+    body = await work_on_body(request, lambda: b"".join(chunks))
+    if encodings:  # handlers see the headers, which must describe the body that they get
+        headers[:] = [
+            (name, b"%d" % len(body) if name == b"content-length" else value)
+            for name, value in headers
+            if name != b"content-encoding"
+        ]
+    return body
+
+
+def _keep(request: Request, site: Site, chunks: list[bytes], chunk: bytes) -> None:
+    site.traffic.hold(len(chunk))
+    request.scope["state"]["body_bytes"] += len(chunk)
+    if chunks and len(chunks[-1]) < _INLINE_BYTES:
+        chunks[-1] += chunk  # an object for each dripped byte would take forty times the memory that is counted
+    else:
+        chunks.append(chunk)
+
+
+def _too_large(relation: str, limit: int) -> TooLarge:
+    return TooLarge(f"The body {relation} {limit} bytes (max_request_size)")
 
 
 async def work_on_body(request: Request, work: Callable[[], Result]) -> Result:
@@ -51,4 +86,5 @@ async def work_on_body(request: Request, work: Callable[[], Result]) -> Result:
 
 
 async def parse_body(request: Request, body: bytes) -> dict[str, Any]:
-    return await work_on_body(request, lambda: parse_json_object(body, site_of(request).settings))
+    content_type, limits = request.headers.get("content-type"), site_of(request).settings
+    return await work_on_body(request, lambda: parse_json_object(as_utf8(body, content_type), limits))

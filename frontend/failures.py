@@ -20,6 +20,8 @@ class Failure(Exception):
             return {"www-authenticate": "Bearer"}
         if isinstance(self, TooSlow):
             return {"connection": "close"}
+        if isinstance(self, UnsupportedEncoding):
+            return {"accept-encoding": "gzip"}
         return {"retry-after": "1"} if isinstance(self, Unavailable) else {}
 
 
@@ -42,6 +44,10 @@ class WrongKind(BadRequest):
 
 class TooLarge(BadRequest):
     status = 413
+
+
+class UnsupportedEncoding(BadRequest):
+    status = 415
 
 
 class TooSlow(BadRequest):

@@ -2,7 +2,7 @@
 
 import io
 from typing import Any
-from urllib.parse import parse_qsl
+from urllib.parse import unquote_to_bytes
 
 import python_multipart
 from python_multipart.multipart import parse_options_header
@@ -12,12 +12,15 @@ from protocol.messages import Content
 
 MAX_FIELDS = 1000
 
+_STRIDE = 2**16  # decoding makes an object for each escape
+
 
 def is_form(content_type: str, body: bytes) -> bool:
     media_type = content_type.partition(";")[0].strip().lower()
     if media_type == "application/x-www-form-urlencoded":
-        # `curl -d` gives this type to any body, and JSON is no form.
-        return b"=" in body and not body[:64].lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[", b'"'))
+        # `curl -d` gives this type to any body, and neither JSON nor a file of media is a form.
+        start = body[:64].lstrip(b"\xef\xbb\xbf \t\r\n")
+        return not start.startswith((b"{", b"[", b'"')) and b"\0" not in start and b"=" in body
     return media_type == "multipart/form-data"
 
 
@@ -25,11 +28,23 @@ def read_form(content_type: str, body: bytes) -> Content:
     try:
         if content_type.lower().startswith("multipart/"):
             return _read_multipart(content_type, body)
-        # Latin-1 maps bytes to characters one to one, so binary values pass unchanged.
-        pairs = parse_qsl(body.decode("latin-1"), True, encoding="latin-1", max_num_fields=MAX_FIELDS)
-        return [(name.encode("latin-1").decode(), value.encode("latin-1")) for name, value in pairs]
+        if len(fields := body.split(b"&", MAX_FIELDS)) > MAX_FIELDS:
+            raise ValueError(f"it has more than {MAX_FIELDS} fields")
+        pairs = (field.partition(b"=") for field in fields if field)
+        return [(_unquote(name).decode(), _unquote(value)) for name, _, value in pairs]
     except ValueError as error:
         raise BadRequest(f"The form cannot be read: {error}") from None
+
+
+def _unquote(text: bytes) -> bytes:
+    pieces, start = [], 0
+    while start < len(text):
+        end = start + _STRIDE
+        if (cut_escape := text.rfind(b"%", end - 2, end)) >= 0:
+            end = cut_escape
+        pieces.append(unquote_to_bytes(text[start:end].replace(b"+", b" ")))
+        start = end
+    return b"".join(pieces)
 
 
 def _read_multipart(content_type: str, body: bytes) -> Content:

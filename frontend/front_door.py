@@ -1,12 +1,14 @@
 """What every request passes before its route, and every response after it."""
 
+import re
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterable
+from urllib.parse import unquote
 
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from frontend.exchange import SERVER_SEND
@@ -15,6 +17,7 @@ from frontend.operation import Operation
 from frontend.site import Site
 
 _PREFLIGHT = JSONResponse({})
+_TO_THE_PAGE = RedirectResponse("../ui")  # its links are relative, so it cannot be served at `/ui/` too
 
 
 class FrontDoor:
@@ -57,7 +60,11 @@ class FrontDoor:
 
         if scope["method"] == "OPTIONS":  # browsers send it without credentials
             await _PREFLIGHT(scope, receive, send_completed)
+        elif (path := scope["path"]) == "/ui/":
+            await _TO_THE_PAGE(scope, receive, send_completed)
         else:
+            if "//" in path or path.endswith("/"):
+                _drop_spare_slashes(scope)
             await self._admit(scope, receive, send_completed)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -98,6 +105,12 @@ class FrontDoor:
         # A client that left, or that has no key, must not be able to fail `/ping`.
         elif 400 <= status < 499 and not (status == 401 and self._site.keys):
             error_rates.note("any")
+
+
+def _drop_spare_slashes(scope: Scope) -> None:
+    """They come from joining a base URL and a path, in clients that often follow no redirect. `%2F` stays."""
+    scope["raw_path"] = re.sub(rb"/+", b"/", scope["raw_path"]).removesuffix(b"/") or b"/"
+    scope["path"] = unquote(scope["raw_path"].decode())
 
 
 def _addresses(routes: Iterable[Operation]) -> set[tuple[str, str]]:

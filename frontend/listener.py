@@ -1,8 +1,10 @@
 """One address that the server listens on."""
 
+import asyncio
 import contextlib
 import socket
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -10,7 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from frontend.config.server import ServerConfig
-from frontend.connection import connection_class
+from frontend.connection import Connection
 from frontend.dialects.management_access import is_loopback
 from protocol.errors import LoadError
 
@@ -49,7 +51,7 @@ class Listener:
     async def open(self, app: ASGIApp, on_stall: Callable[[], None]) -> None:
         config = uvicorn.Config(
             app,
-            http=connection_class(self._client_timeout, on_stall),
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -62,13 +64,20 @@ class Listener:
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         config.load()
-        config.ssl = self._tls
         # uvicorn's own `serve` would take over the signals, and wake ten times a second.
         server = uvicorn.Server(config)
         server.lifespan = config.lifespan_class(config)
         with self._explaining_errors():
             self._socket.listen(_BACKLOG)
-        await server.startup([self._socket])
+        await server.startup([])  # it has no setting for the time of a TLS handshake, so we accept for it
+        accepting = await asyncio.get_running_loop().create_server(
+            partial(Connection, config, server.server_state, self._client_timeout, on_stall),
+            sock=self._socket,
+            backlog=_BACKLOG,
+            ssl=self._tls,
+            ssl_handshake_timeout=self._client_timeout if self._tls else None,
+        )
+        server.servers.append(accepting)
         self._server = server
 
     async def close(self, grace: float) -> None:
