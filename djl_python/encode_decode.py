@@ -10,6 +10,9 @@ from djl_python.inputs import Input
 from djl_python.outputs import Output
 
 _CSV_COLUMNS = {"inputs", "question", "context"}
+# Each becomes an object of some sixty bytes.
+MAX_CSV_LINES = 2**20
+MAX_CSV_COMMAS = 2**23
 
 
 def decode(inputs: Input, content_type: str | None, key: str | None = None, require_csv_headers: bool = True) -> Any:
@@ -36,7 +39,10 @@ def decode(inputs: Input, content_type: str | None, key: str | None = None, requ
 
 
 def decode_csv(inputs: Input, require_headers: bool = True, key: str | None = None) -> Any:
-    rows = [row for row in csv.reader(io.StringIO(inputs.get_as_string(key), newline="")) if any(map(str.strip, row))]
+    text = inputs.get_as_string(key)
+    if max(text.count("\n"), text.count("\r")) > MAX_CSV_LINES or text.count(",") > MAX_CSV_COMMAS:
+        raise ValueError(f"The CSV has more than {MAX_CSV_LINES} lines or {MAX_CSV_COMMAS} commas")
+    rows = [row for row in csv.reader(io.StringIO(text, newline="")) if any(map(str.strip, row))]
     if not require_headers:
         try:
             return np.array(rows, float)

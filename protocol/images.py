@@ -47,10 +47,10 @@ class ImageLimits(Settings):
                     image.field, f"an image must be a data URL, or one of at most {_MOST_URL_CHARACTERS} characters"
                 )
 
-    def check_bytes(self, image: ImageSource, size: int) -> None:
+    def check_bytes(self, image: ImageSource, size: int, kind: str = "image") -> None:
         if size > self.max_image_bytes:
             raise InvalidRequest(
-                image.field, f"the image has more than {self.max_image_bytes} bytes (option.max_image_bytes)"
+                image.field, f"the {kind} has more than {self.max_image_bytes} bytes (option.max_image_bytes)"
             )
 
     def split_markup(self, field: str, text: str, placeholder: str) -> tuple[str, list[ImageSource]]:
