@@ -93,14 +93,14 @@ class Work:
             if ids.shape[1] > self._bounds.context:
                 problem = f"has {ids.shape[1]} tokens; the limit is {self._bounds.context} (option.max_model_len)"
                 raise InvalidRequest("inputs", problem)
-            if not total and self._limits.max_prompt_tokens:
+            if self._limits.max_prompt_tokens:
                 self._check("inputs", ids.shape[1], "tokens", "max_prompt_tokens")
             total += ids.numel()
             at_once = ids.numel() * (self._width if module is encoder else 1)
             self._check_tokens("inputs", total if self._pipeline.task == FEATURES else at_once)  # it keeps each token
 
         with ExitStack() as hooks:
-            for module in {model, encoder} - {None}:
+            for module in [model] if encoder is None else [model, encoder]:
                 hooks.enter_context(module.register_forward_pre_hook(check, with_kwargs=True))
             yield
 
