@@ -9,9 +9,9 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from djl_python.file_digests import SMALL_FILE_BYTES, digest_of, list_files, recall_digest, stamp_of
 from djl_python.progress import report_progress
 from protocol.errors import LoadError
+from protocol.file_digests import SMALL_FILE_BYTES, digest_of, list_files, recall_digest, stamp_of
 from protocol.messages import FilesChanged, FileState
 from protocol.settings import Options
 

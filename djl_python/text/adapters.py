@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from djl_python.engine.peft import PeftAdapter
-from djl_python.file_digests import digest_of_folder
 from djl_python.text.generator import Generator, Voice
 from djl_python.text.grammars import Grammars
 from djl_python.text.loading import load_tokenizer, read_chat_template
 from protocol.errors import InvalidRequest, LoadError, shorten
+from protocol.file_digests import digest_of_folder
 from protocol.messages import FilesChanged
 from protocol.settings import AdapterOptions, Options
 from protocol.text.chat import ChatTemplate

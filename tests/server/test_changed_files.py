@@ -113,6 +113,7 @@ def shared_server(folder):
 
 @pytest.fixture
 def server(shared_server):
+    shared_server.http.put("/models/m", params={"max_worker": 1}).raise_for_status()
     settle(shared_server)
     return shared_server
 
@@ -156,10 +157,12 @@ def test_another_chat_template_reaches_the_frontend_too(server, weights):
 def test_files_that_do_not_load_are_reported_and_may_be_put_back(server, weights):
     before, content = complete(server), (weights / WEIGHTS).read_bytes()
     replace(weights / WEIGHTS, content[:1000])
-    kill_worker(server)
-    wait_until(lambda: "the new ones do not load" in server.http.get("/ping").text)
-    assert server.http.get("/ping").status_code == 503
-    replace(weights / WEIGHTS, content)
+    try:
+        kill_worker(server)
+        wait_until(lambda: "the new ones do not load" in server.http.get("/ping").text)
+        assert server.http.get("/ping").status_code == 503
+    finally:
+        replace(weights / WEIGHTS, content)
     assert complete(server) == before
 
 
@@ -181,7 +184,6 @@ def test_scaling_never_mixes_weights(server, weights):
     settle(server, 2)
     (new,) = set(in_parallel(lambda _: complete(server), range(8)))
     assert new != old
-    server.http.put("/models/m", params={"max_worker": 1}).raise_for_status()
 
 
 @pytest.mark.parametrize("route", ["none", "update", pytest.param("again", marks=pytest.mark.thorough)])
@@ -223,7 +225,6 @@ def test_a_new_worker_moves_the_old_one_to_an_adapters_new_files(server, folder)
     server.http.put("/models/m", params={"min_worker": 2}).raise_for_status()
     (new,) = set(in_parallel(lambda _: complete(server, model="red"), range(8)))
     assert new != old
-    server.http.put("/models/m", params={"max_worker": 1}).raise_for_status()
 
 
 @pytest.mark.thorough
@@ -274,7 +275,7 @@ def test_a_pipeline_keeps_its_float32_weights_while_their_file_is_overwritten(ti
 def test_on_ray_equal_files_resume_and_others_do_not(tiny_folder, tmp_path):
     """Each worker has a cache of digests to itself, as on separate machines."""
     weights = shutil.copytree(tiny_folder, tmp_path / "weights")
-    cache = "import djl_python.file_digests as digests; digests._CACHE = f\"{os.environ['SCRATCH']}/{os.getpid()}\""
+    cache = "import protocol.file_digests as digests; digests._CACHE = f\"{os.environ['SCRATCH']}/{os.getpid()}\""
     code = f"{textwrap.dedent(SLOW_ON_DEMAND)}\n{cache}"
     folder = write_model(tmp_path / "m", code, model_id=weights, env=f"SCRATCH={tmp_path}")
     with (

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from djl_python.file_digests import SMALL_FILE_BYTES
 from djl_python.model_files import ModelFiles
+from protocol.file_digests import SMALL_FILE_BYTES
 from protocol.messages import FilesChanged
 from protocol.settings import Options
 
