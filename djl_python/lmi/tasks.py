@@ -1,7 +1,7 @@
 """Which task a model is for, and whether the built-in handler rolls it or gives it to a pipeline."""
 
 from djl_python.engine.checkpoint import Checkpoint
-from djl_python.engine.encoders.refusals import refuse_misread_folder
+from djl_python.engine.encoders.refusals import refuse_misread_folder, refuse_relative_positions
 from protocol.errors import LoadError
 from protocol.settings import Options
 
@@ -25,6 +25,7 @@ _TASK_BY_ENDING = {
 
 def choose_task(options: Options, checkpoint: Checkpoint) -> str:
     task = _find_task(options, checkpoint)
+    refuse_relative_positions(checkpoint)
     if task in (EMBEDDING, FEATURES, *_CLASSIFYING, None):
         refuse_misread_folder(checkpoint, task in _CLASSIFYING)
     if task is None:

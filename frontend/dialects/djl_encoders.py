@@ -4,9 +4,12 @@ A whole body would be one call, which holds the worker to its end. As many short
 requests, and stops when its client leaves. The reply is the one that the handler gives.
 """
 
+import csv
+import io
 import json
 import math
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from pydantic_core import to_json
@@ -66,15 +69,29 @@ async def _embed(request: Request, model: ServedModel, encoder: EncoderModel, bo
 
 
 def _read_texts(request: Request, body: bytes) -> list[str] | None:
-    if request.headers.get("content-type", "").lower().startswith("text/plain"):
-        try:
+    content_type, limits = request.headers.get("content-type", "").lower(), site_of(request).settings
+    try:
+        if content_type.startswith("text/plain"):
             return [body.decode("utf-8-sig")]
-        except UnicodeDecodeError:
-            return None
-    if is_bare_array(body):
-        return read_texts(parse_json(body, site_of(request).settings))
+        if is_bare_array(body):
+            return read_texts(parse_json(body, limits))
+        if content_type.startswith("text/csv"):
+            return _read_column(body) if body.count(b",") <= limits.max_json_values else None
+    except (UnicodeDecodeError, csv.Error):
+        return None
     fields = _read_fields(request, body)
     return read_texts(fields["inputs"]) if fields else None
+
+
+def _read_column(body: bytes) -> list[str] | None:
+    """The column `inputs` of a well-formed table. Rows past the limit are not read."""
+    lines = io.TextIOWrapper(io.BytesIO(body), "utf-8-sig", newline="")
+    rows = list(islice((row for row in csv.reader(lines) if any(map(str.strip, row))), MAX_INPUTS + 2))
+    header = [name.strip() for name in rows[0]] if rows else []
+    if header.count("inputs") != 1 or any(len(row) != len(header) for row in rows):
+        return None
+    column = header.index("inputs")
+    return read_texts([row[column] for row in rows[1:]])
 
 
 def _read_fields(request: Request, body: bytes) -> dict[str, Any] | None:

@@ -14,6 +14,7 @@ from tests.support import MINILM, RERANKER, Server, model_folder, wait_until, wr
 LONG = "cat " * 300
 TEXTS = [f"Sentence {index}, é🦉 " + "and more " * (index % 40) for index in range(60)]
 PAIRS = [{"text": "Which?", "text_pair": text} for text in TEXTS[:11]]
+CSV = {"content-type": "text/csv"}
 WHOLE = {"handler": "handle"}  # with this header, the handler gets the body as it is
 
 
@@ -77,7 +78,9 @@ def test_a_large_invocation_takes_turns_and_ends_with_its_client(server, name, w
         ("embedder", 200, {"json": {"inputs": TEXTS}}),
         ("embedder", 200, {"json": [LONG, "a"]}),
         ("embedder", 200, {"content": b"\xef\xbb\xbfa cat", "headers": {"content-type": "text/plain"}}),
-        ("embedder", 200, {"content": b"inputs\na\nb", "headers": {"content-type": "text/csv"}}),
+        ("embedder", 200, {"content": b'id, inputs\r\n1,a\r\n\r\n2,"b,\nc"', "headers": CSV}),
+        ("embedder", 424, {"content": b"inputs\na,b", "headers": CSV}),
+        ("embedder", 424, {"content": b"inputs" + b"\na" * 3000, "headers": CSV}),
         ("embedder", 424, {"json": {"inputs": ["a", ""]}}),
         ("embedder", 424, {"json": {"inputs": ["a"] * 2049}}),
         ("embedder", 424, {"json": {"inputs": "a", "parameters": []}}),
@@ -97,18 +100,14 @@ def test_an_invocation_gets_the_handlers_own_bytes(server, name, status, request
         assert ours.headers.get(header) == whole.headers.get(header)
 
 
-@pytest.mark.parametrize(
-    "request_",
-    [{"json": {"inputs": TEXTS}}, {"content": "inputs\na\nb", "headers": {"content-type": "text/csv"}}],
-    ids=["json", "csv"],
-)
-def test_an_invocation_is_computed_again_after_a_crash(server, request_):
-    expected = server.http.post("/predictions/embedder", **request_).content
+@pytest.mark.parametrize("body", [{"inputs": TEXTS}, {"inputs": "a", "parameters": []}], ids=["translated", "whole"])
+def test_an_invocation_is_computed_again_after_a_crash(server, body):
+    expected = post(server, "/predictions/embedder", **body).content
     worker = next(each for each in server.workers if each.cwd().endswith("embedder"))
     worker.suspend()
     wait_until(lambda: worker.status() == psutil.STATUS_STOPPED)
     with ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(server.http.post, "/predictions/embedder", **request_)
+        reply = pool.submit(post, server, "/predictions/embedder", **body)
         try:
             wait_until(lambda: server.metric("RunningRequests"))
         finally:

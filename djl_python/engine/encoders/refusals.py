@@ -23,7 +23,7 @@ class BadWeights(LoadError):
 
 
 def refuse_misread_folder(checkpoint: Checkpoint, classifies: bool) -> None:
-    config, saved = checkpoint.config, checkpoint.read_json("config_sentence_transformers.json")
+    saved = checkpoint.read_json("config_sentence_transformers.json")
     types = [str(module.get("type")) for module in checkpoint.read_json_as(list, "modules.json")]
     kinds = [each.rpartition(".")[2] for each in types]
 
@@ -33,8 +33,6 @@ def refuse_misread_folder(checkpoint: Checkpoint, classifies: bool) -> None:
         what = "is a sparse encoder, such as SPLADE. Only dense vectors are supported"
     elif saved.get("model_type") == "CrossEncoder" and not (classifies and len(kinds) <= 1):
         what = "is a CrossEncoder that scores with modules of its own. Only sequence classifiers can rerank"
-    elif str(config.get("position_embedding_type")).startswith("relative_key") and not config.get("auto_map"):
-        what = f"has position_embedding_type={config['position_embedding_type']}, which transformers now ignores"
     elif classifies and _lacks_head(checkpoint):
         what = "has no weights for a classifier's head, so its scores would be random"
     elif classifies:
@@ -46,6 +44,15 @@ def refuse_misread_folder(checkpoint: Checkpoint, classifies: bool) -> None:
     else:
         return
     raise LoadError(f"{checkpoint.folder} {what}")
+
+
+def refuse_relative_positions(checkpoint: Checkpoint) -> None:
+    """For any task. The BERT family of transformers 5 loads such a model as if its positions were absolute."""
+    kind = str(checkpoint.config.get("position_embedding_type"))
+    if kind.startswith("relative_key") and not checkpoint.config.get("auto_map"):
+        raise LoadError(
+            f"{checkpoint.folder} has position_embedding_type={kind}, which transformers no longer supports"
+        )
 
 
 def refuse_missing_weights(checkpoint: Checkpoint, missing: Collection[str]) -> None:
