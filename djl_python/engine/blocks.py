@@ -75,9 +75,10 @@ class BlockPool:
             else:
                 self._free.append(block)
 
-    def trim(self) -> list[int]:
+    def trim(self, most: int | None = None) -> list[int]:
         """Keep no more than `cache_blocks` beside those in use. The caller frees the memory of the returned ones."""
         surplus = self.touched - self.in_use - self.cache_blocks
+        surplus = surplus if most is None else min(surplus, most)
         self._trimmed += (blocks := [self._free.pop() if self._free else self._evict() for _ in range(surplus)])
         return blocks
 

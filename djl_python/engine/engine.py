@@ -19,6 +19,7 @@ from protocol.generation import FinishReason, GenerationRequest, ModelLimits
 from protocol.settings import Options
 
 _SECONDS_BETWEEN_PROGRESS = 0.2
+_BLOCKS_FREED_IN_A_STEP = 64
 
 
 class Result(NamedTuple):
@@ -76,10 +77,8 @@ class Engine:
     ) -> list[Sequence]:
         """Without `shares_prefill` the sequences may be given different tokens before the next step."""
         self.limits.check(request)
-        sequences = [
-            Sequence(request, index, eos_ids or self.eos_ids, constraint.copy() if constraint else None, lora, pictures)
-            for index in range(request.sequences)
-        ]
+        first = Sequence(request, 0, eos_ids or self.eos_ids, constraint.copy() if constraint else None, lora, pictures)
+        sequences = [first, *map(first.sibling, range(1, request.sequences))]
         if shares_prefill:
             sequences[0].followers = sequences[1:]
         for sequence in sequences[:1] if shares_prefill else sequences:
@@ -92,10 +91,11 @@ class Engine:
         if self._steps:
             self._removed.append(sequence)
         else:
-            self._release(sequence)
+            self.scheduler.remove(sequence)
+            self._give_memory_back(0)
 
     def launch(self) -> None:
-        if not self._steps and (chunks := self.scheduler.schedule(self._pacer.token_limit(self.scheduler))):
+        if not self._steps and (chunks := self.scheduler.schedule(self._pacer.plan)):
             chunks.sort(key=lambda chunk: id(chunk.sequence.lora))  # neighbours share a pass over an adapter
             self._submit(self.speculator.extend(chunks))
 
@@ -173,19 +173,20 @@ class Engine:
         in_use = {chunk.sequence for step in self._steps for chunk in step.chunks} if self._removed else ()
         for sequence in reversed(self._removed):
             if sequence not in in_use:
-                self._release(sequence)
+                self.scheduler.remove(sequence)
         self._removed = [sequence for sequence in self._removed if sequence in in_use]
+        self._give_memory_back(_BLOCKS_FREED_IN_A_STEP)
 
-    def _release(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence)
-        for block in self.scheduler.pool.trim():
+    def _give_memory_back(self, most_while_busy: int) -> None:
+        """Freeing gigabytes at once would hold up the streams."""
+        for block in self.scheduler.pool.trim(None if self.is_idle else most_while_busy):
             self.runner.give_back(block)
 
     def _fork(self, leader: Sequence) -> None:
         while leader.followers:
             follower = leader.followers.pop()
             follower.skip_to(len(follower.tokens))
-            if not follower.is_removed and self.scheduler.fork(leader, follower):
+            if not follower.is_removed and self.scheduler.fork(leader, follower, self.runner.shares_blocks):
                 self.runner.fork(leader, follower)
 
     def _record(self, row: Row, pick: Pick | None) -> Result:

@@ -87,9 +87,9 @@ class Row(NamedTuple):
         edits = Edits([], (seen, asked.repetition_penalty), [])
         must_end = sequence.constraint and sequence.constraint.is_complete
         if self.generated < sequence.request.min_new_tokens and not must_end:
-            edits.before.append((np.fromiter(sequence.ending_ids, np.int64), -np.inf))
-        if biases := asked.logit_bias:
-            edits.before.append((np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)))
+            edits.before.append((sequence.named.ending_array, -np.inf))
+        if asked.logit_bias:
+            edits.before.append(sequence.named.bias_arrays)
         if self.generated and (asked.frequency_penalty or asked.presence_penalty):
             output, counts = np.unique(tokens[-self.generated :], return_counts=True)
             edits.after.append((output, -(counts * asked.frequency_penalty + asked.presence_penalty)))

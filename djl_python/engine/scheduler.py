@@ -2,13 +2,22 @@
 
 Chunked prefill is a gap larger than the budget. Prefix reuse starts a sequence with part of its gap closed.
 Preemption opens the whole gap again, and a resumed sequence starts that way. A paused one gets none of the budget.
+
+Requests take turns. A sequence's rank is its place among those of its request, and a lower rank goes first for places
+in the batch and for blocks. So a request with many prompts or answers gets what the others leave.
 """
 
 from collections import deque
+from collections.abc import Callable
+from operator import attrgetter
 
 from djl_python.engine.blocks import BlockPool, hash_block
 from djl_python.engine.lora import Lora
 from djl_python.engine.sequence import Chunk, Sequence
+
+# Of the sequences that have a place, those that go into the step, and the most tokens that it should compute.
+Pace = Callable[[list[Sequence]], tuple[list[Sequence], int | None]]
+_RANK = attrgetter("rank")
 
 
 class Scheduler:
@@ -28,12 +37,12 @@ class Scheduler:
         """The sequence, at its longest, must fit the pool alone."""
         self.waiting.append(sequence)
 
-    def fork(self, leader: Sequence, follower: Sequence) -> bool:
+    def fork(self, leader: Sequence, follower: Sequence, shares_blocks: bool = True) -> bool:
         """Start `follower` on the prompt that `leader` has computed: the same full blocks, and one of its own.
 
         The caller fills that one. False if there is no room, and the follower waits its turn like any other.
         """
-        shared = leader.blocks[: leader.computed // self.pool.block_tokens]
+        shared = leader.blocks[: leader.computed // self.pool.block_tokens if shares_blocks else 0]
         if (blocks := self.pool.acquire(shared, self._blocks_needed(follower) - len(shared))) is None:
             self.add(follower)
             return False
@@ -47,35 +56,14 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def schedule(self, token_limit: int | None = None) -> list[Chunk]:
-        self._grow_running()
-        chunks: list[Chunk] = []
+    def schedule(self, pace: Pace = lambda sequences: (sequences, None)) -> list[Chunk]:
+        self._grow_running(in_turn := self._rank())
+        placed, token_limit = pace(self._give_places(in_turn))
         budget = min(self.step_tokens, token_limit or self.step_tokens)
-        adapters: set[Lora] = set()
-        active = [each for each in self.running if not each.is_paused and self._take_place(each, adapters)]
-        active = active[: self._max_sequences]
-        for sequence in sorted(active, key=lambda sequence: sequence.gap > 1):  # decodes first
-            if budget > 0:
-                chunks.append(self._next_chunk(sequence, budget))
-                budget -= chunks[-1].end - chunks[-1].start
-
-        has_places = True
-        for sequence in [sequence for sequence in self.waiting if not sequence.is_paused]:
-            if budget <= 0 or len(chunks) >= self._max_sequences:
-                break
-            # Nobody who needs a place passes one who waits for it, or busy adapters would keep theirs for ever.
-            has_places = has_places and self._take_place(sequence, adapters)
-            if not has_places and sequence.lora and not sequence.lora.is_pinned:
-                continue
-            hashes = self._hashes(sequence, 0, sequence.first_unread)
-            cached = self.pool.find(hashes)
-            if len(cached) < len(hashes) and self._is_computing(chunks, hashes[len(cached)]):
-                continue  # Its prefix will be in the cache after this step.
-            if not self._admit(sequence, cached):
-                break
-            chunks.append(self._next_chunk(sequence, budget))
-            budget -= chunks[-1].end - chunks[-1].start
-        return chunks
+        shares = dict.fromkeys([each for each in placed if each.blocks and each.gap == 1][:budget], 1)  # decodes first
+        if len(shares) < min(len(placed), budget):
+            self._share_among_prompts(placed, budget - len(shares), shares)
+        return [Chunk(each, each.computed, each.computed + count, each.first_unread) for each, count in shares.items()]
 
     def make_room(self, sequence: Sequence, more_tokens: int) -> bool:
         """Give a running sequence blocks for tokens that it may get, if that costs no other sequence its own."""
@@ -92,33 +80,92 @@ class Scheduler:
         for index, name in enumerate(filled, start=chunk.start // self.pool.block_tokens):
             self.pool.publish(sequence.blocks[index], name)
 
-    def _take_place(self, sequence: Sequence, adapters: set[Lora]) -> bool:
-        """Count the sequence's adapter among the step's, unless there is no place for it."""
-        if not (lora := sequence.lora) or lora.is_pinned or lora in adapters:
-            return True
-        if has_place := len(adapters) < self.adapter_places:
-            adapters.add(lora)
-        return has_place
+    def _rank(self) -> list[Sequence]:
+        """Those that are not paused: by rank, then the running before the waiting, then by age."""
+        active = [sequence for sequence in (*self.running, *self.waiting) if not sequence.is_paused]
+        counts: dict[int, int] = {}
+        for sequence in active:
+            sequence.rank = counts.get(sequence.group, 0)
+            counts[sequence.group] = sequence.rank + 1 + len(sequence.followers)
+        return sorted(active, key=_RANK)
 
-    def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
-        end = sequence.computed + (min(sequence.gap, budget) if self._splits_prompts else sequence.gap)
-        return Chunk(sequence, sequence.computed, end, sequence.first_unread)
+    def _give_places(self, in_turn: list[Sequence]) -> list[Sequence]:
+        placed: list[Sequence] = []
+        adapters: set[Lora] = set()
+        is_adapter_waiting = False
+        for sequence in in_turn:
+            if max(len(placed), sequence.rank) >= self._max_sequences:
+                break
+            if (lora := sequence.lora) and not lora.is_pinned:
+                # Nobody new passes one who waits for an adapter's place, or busy adapters would keep theirs for ever.
+                if is_adapter_waiting and not sequence.blocks:
+                    continue
+                if lora not in adapters and len(adapters) >= self.adapter_places:
+                    is_adapter_waiting = True
+                    continue
+                adapters.add(lora)
+            placed.append(sequence)
+        return placed
 
-    def _grow_running(self) -> None:
-        """Give each running sequence blocks for all its tokens. If they run out, the youngest gives way."""
-        for sequence in [sequence for sequence in self.running if not sequence.is_paused]:
+    def _share_among_prompts(self, placed: list[Sequence], budget: int, shares: dict[Sequence, int]) -> None:
+        """Half goes in turn, so that every prompt ends. Half goes to the shortest, so a long one holds up none."""
+        prompts, has_blocks = [each for each in placed if each not in shares], True
+
+        def spend(order: list[Sequence], tokens: int) -> int:
+            nonlocal has_blocks
+            for sequence in order:
+                if tokens <= 0:
+                    break
+                if not sequence.blocks:
+                    cached = self._find_cached(sequence)
+                    if not has_blocks or self._awaits_prefix(sequence, len(cached), placed, shares):
+                        continue
+                    has_blocks = self._admit(sequence, cached)  # else later ones must not take what it waits for
+                    for preempted in [each for each in shares if not each.blocks]:
+                        del shares[preempted]
+                if sequence.blocks and (missing := sequence.gap - shares.get(sequence, 0)):
+                    count = min(missing, tokens) if self._splits_prompts else missing
+                    shares[sequence], tokens = shares.get(sequence, 0) + count, tokens - count
+            return tokens
+
+        def left_to_compute(sequence: Sequence) -> int:
+            known = shares.get(sequence, 0) if sequence.blocks else len(self._find_cached(sequence)) * block_tokens
+            return sequence.gap - known
+
+        block_tokens = self.pool.block_tokens
+        if (left := budget // 2 + spend(prompts, budget - budget // 2)) > 0:
+            spend(sorted(prompts, key=left_to_compute), left)
+
+    def _find_cached(self, sequence: Sequence) -> list[int]:
+        return self.pool.find(self._hashes(sequence, 0, sequence.first_unread))
+
+    def _awaits_prefix(
+        self, sequence: Sequence, index: int, placed: list[Sequence], shares: dict[Sequence, int]
+    ) -> bool:
+        """Whether the block at `index`, its first uncached one, will be computed by one that goes before it."""
+        start, end = index * self.pool.block_tokens, (index + 1) * self.pool.block_tokens
+        if not (name := self._hashes(sequence, start, min(end, sequence.first_unread))):
+            return False
+        return any(
+            other.blocks and other.computed < end <= len(other.tokens) and self._hashes(other, start, end) == name
+            for other in (*placed[: placed.index(sequence)], *shares)
+        )
+
+    def _grow_running(self, in_turn: list[Sequence]) -> None:
+        """Give each running sequence blocks for all its tokens. If they run out, the last in turn gives way."""
+        for sequence in in_turn:
             while sequence.blocks and (missing := self._blocks_needed(sequence) - len(sequence.blocks)) > 0:
-                if blocks := self._acquire([], missing):
+                if blocks := self._acquire([], missing, sequence.rank):
                     sequence.blocks += blocks
                 else:
-                    self._preempt(self.running[-1])
+                    self._preempt(max(reversed(self.running), key=_RANK))
 
-    def _acquire(self, cached: list[int], new: int) -> list[int] | None:
-        """Paused sequences keep their blocks only while nobody else needs them."""
+    def _acquire(self, cached: list[int], new: int, rank: int) -> list[int] | None:
+        """Paused sequences keep their blocks only while nobody needs them, and later ranks while no first one does."""
         while (blocks := self.pool.acquire(cached, new)) is None:
-            if not (paused := [sequence for sequence in self.running if sequence.is_paused]):
+            if not (spare := [each for each in self.running if each.is_paused or each.rank > rank == 0]):
                 break
-            self._preempt(paused[-1])
+            self._preempt(max(reversed(spare), key=attrgetter("is_paused", "rank")))
         return blocks
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -128,7 +175,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
         # Reserving the whole prompt now means that no prefill is abandoned for lack of its own space.
-        blocks = self._acquire(cached, self._blocks_needed(sequence) - len(cached))
+        blocks = self._acquire(cached, self._blocks_needed(sequence) - len(cached), sequence.rank)
         if blocks is None:
             return False
         sequence.blocks, sequence.computed = blocks, len(cached) * self.pool.block_tokens
@@ -145,9 +192,6 @@ class Scheduler:
 
     def _blocks_needed(self, sequence: Sequence, more_tokens: int = 0) -> int:
         return -(-(len(sequence.tokens) + more_tokens) // self.pool.block_tokens)
-
-    def _is_computing(self, chunks: list[Chunk], name: bytes) -> bool:
-        return any(name in self._hashes(chunk.sequence, chunk.start, chunk.end) for chunk in chunks)
 
     def _hashes(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
         """Names of the blocks whose last token lies in `start:end`. With the cache off, blocks have none."""

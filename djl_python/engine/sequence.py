@@ -1,7 +1,11 @@
 """A sequence of tokens being extended, and the part of it that one step computes."""
 
+import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
 
 from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.lora import Lora
@@ -34,6 +38,21 @@ class Picture(NamedTuple):
     embeddings: Floats  # one for each position
 
 
+class NamedTokens:
+    """Those that a request ends at or biases. They may be many, so all its sequences and steps share them."""
+
+    def __init__(self, ending_ids: frozenset[int], biases: dict[int, float]) -> None:
+        self.ending_ids, self._biases = ending_ids, biases
+
+    @cached_property
+    def ending_array(self) -> Integers:
+        return np.fromiter(self.ending_ids, np.int64)
+
+    @cached_property
+    def bias_arrays(self) -> tuple[Integers, Floats]:
+        return np.fromiter(self._biases, np.int64), np.fromiter(self._biases.values(), np.float32)
+
+
 class Sequence:
     def __init__(
         self,
@@ -47,9 +66,10 @@ class Sequence:
         self.request = request
         self.index = index  # among the request's sequences
         self.tokens = list(request.prompt_ids)
-        self.ending_ids = frozenset(request.stop_ids) | (
-            frozenset() if request.ignore_eos and not constraint else eos_ids
-        )
+        self.group = request.group or id(request)
+        self.rank = 0  # the scheduler's
+        ending_ids = frozenset(request.stop_ids) | (frozenset() if request.ignore_eos and not constraint else eos_ids)
+        self.named = NamedTokens(ending_ids, request.sampling.logit_bias)
         self.constraint = constraint
         self.lora = lora
         self.pictures = pictures
@@ -78,9 +98,17 @@ class Sequence:
     def is_decoding(self) -> bool:
         return self.gap == 1 and self.generated > 0
 
+    def sibling(self, index: int) -> "Sequence":
+        """Another answer to the request of this one, which has not begun."""
+        other = copy.copy(self)
+        other.index, other.tokens, other.first_unread = index, list(self.tokens), len(self.tokens) - 1
+        other.constraint = self.constraint.copy() if self.constraint else None
+        other.followers, other.blocks, other.block_hashes = [], [], []
+        return other
+
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
-        if token in self.ending_ids:
+        if token in self.named.ending_ids:
             return "eos_token" if token in self._eos_ids else "stop_sequence"
         if self.constraint:
             self.constraint.advance(token)

@@ -4,6 +4,7 @@ from protocol.text.tokenizer import Tokenizer
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _MAX_CHARACTER_TOKENS = 4  # UTF-8 takes up to four bytes
+_LONGEST_WINDOW = 64
 
 
 class Detokenizer:
@@ -14,6 +15,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, context: list[int]) -> None:
         self._decode = tokenizer.decode
+        self._returned = 0  # characters of the window's text
         # The window must begin with a whole character, or a byte-fallback decoder spoils the bytes that follow.
         tails = [context[-size:] for size in range(_MAX_CHARACTER_TOKENS, 0, -1)]
         self._restart(min(tails, key=lambda tail: self._decode(tail).count(_INCOMPLETE)))
@@ -26,6 +28,8 @@ class Detokenizer:
         self._returned += len(new)
         if new and settled == text:
             self._restart(self._window[self._context_size :])
+        elif len(self._window) > _LONGEST_WINDOW:
+            new += self._shorten_window(text)
         return new
 
     def flush(self) -> str:
@@ -36,6 +40,14 @@ class Detokenizer:
         """The text that a token would have on its own, at this place in the answer."""
         context = self._window[: self._context_size]
         return self._decode([*context, token])[len(self._decode(context)) :]
+
+    def _shorten_window(self, text: str) -> str:
+        """Bytes that never make a character would grow it for ever. Returns those that no later byte can complete."""
+        held = min(len(text) - self._returned, _MAX_CHARACTER_TOKENS - 1)
+        given_up = text[self._returned : len(text) - held]
+        self._restart(self._window[-_LONGEST_WINDOW // 4 :])
+        self._returned = max(0, self._returned - held)
+        return given_up
 
     def _restart(self, context: list[int]) -> None:
         self._window, self._context_size, self._returned = context, len(context), len(self._decode(context))

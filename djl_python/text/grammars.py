@@ -14,14 +14,16 @@ from protocol.text.tokenizer import Tokenizer
 
 _SMALL_CHARACTERS = 2**13
 _CACHED_SMALL, _CACHED_LARGE = 64, 4
+_MOST_BRANCHES = 50_000  # at one place in a schema; the library's limit on a step's items is the same
 _LISTING = re.compile(r"^((at )?\d+\(\d+\): | *\d* \|.*| *\^+$)|<non-verbose/>", re.MULTILINE)
 # With free whitespace a model can pad its JSON for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Matcher:
-    def __init__(self, backend: LLMatcher) -> None:
+    def __init__(self, backend: LLMatcher, mask: bytes = b"") -> None:
         self._backend = backend
+        self._mask = mask  # once it is known. Copies share it, so many answers pay for their first one once.
 
     @property
     def is_complete(self) -> bool:
@@ -33,15 +35,16 @@ class Matcher:
         return shorten(" ".join(_LISTING.sub("", self._backend.get_error()).split()), 400)
 
     def allowed(self) -> bytes:
-        bits = self._backend.compute_bitmask()
+        self._mask = self._mask or self._backend.compute_bitmask()
         # After an error the library allows EOS, which would look like success.
-        return bytes(len(bits)) if self._backend.is_error() else bits
+        return bytes(len(self._mask)) if self._backend.is_error() else self._mask
 
     def advance(self, token: int) -> None:
         self._backend.consume_token(token)
+        self._mask = b""
 
     def copy(self) -> "Matcher":
-        return Matcher(self._backend.deep_copy())
+        return Matcher(self._backend.deep_copy(), self._mask)
 
 
 class Grammars:
@@ -59,7 +62,7 @@ class Grammars:
 
     def _compile(self, grammar: Grammar) -> Matcher:
         try:
-            limits = LLParserLimits(verbose_errors=False)
+            limits = LLParserLimits(max_items_in_row=_MOST_BRANCHES, verbose_errors=False)
             matcher = Matcher(LLMatcher(self._load_vocabulary(), _to_lark(grammar), log_level=0, limits=limits))
             matcher.allowed()  # some faults show only now
         except (ValueError, RecursionError) as error:
@@ -88,7 +91,8 @@ def _to_lark(grammar: Grammar) -> str:
             raise ValueError("the pattern ends inside an escape")
         rules["pattern"] = f"/{regex_to_lark(grammar.regex) or '(?:)'}/"
     if grammar.choice:
-        rules["choice"] = " | ".join(map(_literal, grammar.choice))
+        # A name in capitals makes one lexeme of them all. As a rule, each would be an item for the parser.
+        rules["CHOICE"] = " | ".join(map(_literal, grammar.choice))
     if grammar.calls:
         rules["calls"] = '"[" call (", " call)* "]"' if grammar.allows_several_calls else '"[" call "]"'
     rules = {"start": " | ".join(rules)} | rules

@@ -1,11 +1,13 @@
 """Find stop strings in text that arrives in pieces."""
 
+import bisect
+
 
 class StopStrings:
     def __init__(self, stops: list[str], keep: bool, only_at_ends: bool = False) -> None:
         """With `only_at_ends`, a stop string counts only where a piece ends."""
         self._only_at_ends = only_at_ends
-        self._stops = stops
+        self._stops = sorted(stops)
         self._keep = keep
         self._tail = ""  # the end of the text so far, where it may be the start of a stop string
 
@@ -19,7 +21,7 @@ class StopStrings:
             end, start = min(matches)
             self._tail = ""
             return text[sent : end if self._keep else start], True
-        undecided = min(_start_of_partial_match(text, stop) for stop in self._stops)
+        undecided = next((start for start in range(len(text)) if self._begins_a_stop(text[start:])), len(text))
         self._tail = text[undecided:]
         return piece if self._keep else text[:undecided], False
 
@@ -30,9 +32,7 @@ class StopStrings:
     def _find(self, text: str, stop: str) -> int:
         return text.find(stop, max(0, len(text) - len(stop)) if self._only_at_ends else 0)
 
-
-def _start_of_partial_match(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+    def _begins_a_stop(self, text: str) -> bool:
+        """Of sorted strings, those that begin with it come right after it."""
+        following = bisect.bisect_right(self._stops, text)
+        return following < len(self._stops) and self._stops[following].startswith(text)

@@ -14,7 +14,7 @@ def read_long_prompt(streams, seconds_per_token, positions_per_token):
     scheduler, pacer, steps = Scheduler(BlockPool(999, 32, 0), 256, 64), Pacer(0.25), []
 
     def step():
-        chunks = scheduler.schedule(pacer.token_limit(scheduler))
+        chunks = scheduler.schedule(pacer.plan)
         positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
         pacer.record(chunks, seconds := seconds_per_token * (len(positions) + sum(positions) / positions_per_token))
         for chunk in chunks:

@@ -110,3 +110,15 @@ def test_stop_strings_do_not_depend_on_how_text_is_cut(pieces, stops, keep):
         if has_stopped:
             break
     assert sent + matcher.flush() == expected
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+def test_bytes_that_make_no_character_are_not_decoded_again_and_again(kind, request, monkeypatch):
+    tokenizer = request.getfixturevalue(kind)
+    owl = tokenizer.encode("🦉")
+    decode, lengths = tokenizer.decode, []
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: lengths.append(len(ids)) or decode(ids))
+    for count in range(250, 300):
+        ids = owl[:1] * count + owl + tokenizer.encode("a")
+        assert "".join(transcribe(tokenizer, tokenizer.encode("b"), ids)[0]) == decode(ids)
+    assert max(lengths) < 100
