@@ -64,7 +64,7 @@ class EncoderInfo(ModelLimits):
             if cut and len(ids) > limit:
                 (ids, type_ids), is_cut = _truncate(tokenizer, texts, ids, type_ids, limit, cut), True
         if not 0 < len(ids) <= limit:
-            raise InvalidRequest(field, f"has {len(ids)} tokens; it must have 1 to {limit}", "context_length_exceeded")
+            raise self.too_long(field, f"has {len(ids)} tokens; it must have 1 to {limit}")
         unpooled = len(tokenizer.encode(prompt)) - 1 if prompt and not self.pools_prompt else 0
         return EncoderInput(ids, type_ids, min(unpooled, len(ids) - 1)), is_cut
 

@@ -2,6 +2,8 @@
 
 from pydantic import ValidationError
 
+from protocol.validation import describe
+
 
 class LoadError(Exception):
     """A model cannot start, for a reason that its operator can fix."""
@@ -31,12 +33,10 @@ class InvalidRequest(ValueError):
 
     @classmethod
     def from_validation(cls, error: ValidationError) -> "InvalidRequest":
-        first = error.errors(include_url=False)[0]
-        field = ".".join(shorten(str(part)) for part in first["loc"] if part != "[key]")
-        problem = first["msg"].removeprefix("Value error, ")
-        if field and first["type"] != "missing" and isinstance(first["input"], str | int | float):
-            problem += f", got {shorten(repr(first['input']))}"
-        return cls(field or None, problem)
+        path, problem, value = describe(error)
+        if path and isinstance(value, str | int | float):
+            problem += f", got {shorten(repr(value[:100] if isinstance(value, str) else value))}"
+        return cls(".".join(map(shorten, path)) or None, problem)
 
 
 def shorten(text: str, limit: int = 80) -> str:

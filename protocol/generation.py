@@ -13,6 +13,9 @@ from protocol.settings import RequestLimits
 
 # Longer prompts are refused unread, since tokenising megabytes takes seconds.
 MAX_CHARACTERS_PER_TOKEN = 32
+# In `logit_bias` and `stop_token_ids` together. Each prompt of a request gets a copy of them, and counts them again.
+MAX_NAMED_TOKENS = 2**19
+UNLIMITED = 2**31  # new tokens; the context ends the answer first
 
 Temperature = Annotated[float, Field(ge=0, le=1e6)]
 TopK = Annotated[int, Field(ge=-1, lt=2**31)]
@@ -29,6 +32,17 @@ StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1)]], Field(fail_fast=True), BeforeValidator(as_list, str | list[str])
 ]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Biases = Annotated[dict[int, Bias], Field(fail_fast=True)]
+
+
+def _without_empty(stops: object) -> object:
+    stops = as_list(stops)
+    return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
+
+
+# What chat front ends send for a setting that is switched off, where TGI's rules do not forbid it.
+OptionalStops = Annotated[list[str], Field(fail_fast=True), BeforeValidator(_without_empty, str | list[str])]
+minus_one_is_unlimited = BeforeValidator(lambda count: UNLIMITED if count == -1 else count)
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
@@ -64,26 +78,33 @@ class CommonFields(Constraints):
 
     n: SequenceCount = 1
     top_k: TopK = 0
-    top_p: Share = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0  # 0 is greedy
     min_p: MinP = 0.0
     typical_p: Share = 1.0
     repetition_penalty: RepetitionPenalty = 1.0
     presence_penalty: CountPenalty = 0.0
     frequency_penalty: CountPenalty = 0.0
-    logit_bias: dict[int, Bias] = Field(default_factory=dict)
+    logit_bias: Biases = Field(default_factory=dict)
     stop_token_ids: TokenIds = Field(default_factory=list)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     stream: bool = False
 
+    def check_named_tokens(self, prompts: int) -> None:
+        if (count := len(self.logit_bias) + len(self.stop_token_ids)) * prompts > MAX_NAMED_TOKENS:
+            field = "logit_bias" if len(self.logit_bias) > len(self.stop_token_ids) else "stop_token_ids"
+            for_each = f" for each of {prompts} prompts" if prompts > 1 else ""
+            raise InvalidRequest(field, f"{count} tokens are named{for_each}; the limit is {MAX_NAMED_TOKENS} in all")
+
     def check_limits(self, limits: "ModelLimits") -> None:
         limits.check_sequences("n", self.n)
+        self.check_named_tokens(1)
         limits.check_ids("logit_bias", self.logit_bias)
         limits.check_ids("stop_token_ids", self.stop_token_ids)
 
     def to_sampling(self, temperature: float, seed: int) -> Sampling:
-        shared = self.model_dump(include=Sampling.model_fields.keys() & CommonFields.model_fields.keys())
-        return Sampling(**shared, temperature=temperature, seed=seed)
+        shared = {name: getattr(self, name) for name in Sampling.model_fields.keys() & CommonFields.model_fields.keys()}
+        return Sampling(**shared | ({"temperature": temperature} if self.top_p else {"top_p": 1.0}), seed=seed)
 
 
 class GenerationRequest(BaseModel):
@@ -106,6 +127,7 @@ class GenerationRequest(BaseModel):
     score_prompt: bool = False
     adapter: str | None = None
     images: list[ImageSource] = []  # one for each of the model's placeholder tokens in the prompt
+    group: int = 0  # if not 0, the requests that have it came as one, and share one request's part of the batch
     keeps_logits: bool = Field(False, exclude=True)  # for a caller in the engine's own process
     tenant: str = Field("", exclude=True)  # it travels as a property, like that of a raw body
 
@@ -140,12 +162,6 @@ class TokenEvent(NamedTuple):
     in_prompt: bool = False
 
 
-def mean_logprob(events: list[TokenEvent]) -> float:
-    """Of the answer. It is what `best_of` ranks by, on TGI's and OpenAI's routes."""
-    logprobs = [event.logprob or 0.0 for event in events if not event.in_prompt]
-    return sum(logprobs) / max(1, len(logprobs))
-
-
 validate_events = TypeAdapter(list[TokenEvent]).validate_python
 
 
@@ -175,6 +191,17 @@ class ModelLimits(RequestLimits):
         if self.max_logprobs >= 0:
             _check_most(field, count, self.max_logprobs, "alternatives", "max_logprobs")
 
+    def check_listed(self, field: str, sequences: int, tokens: int, alternatives: int = 0) -> None:
+        """`tokens` are those that each of several answers repeats of the prompts, or describes one by one."""
+        if sequences > 1:
+            listed = sequences * tokens * (1 + alternatives)
+            unit = f"tokens, listed with their alternatives in {sequences} answers,"
+            _check_most(field, listed, self.max_listed_tokens, unit, "max_listed_tokens")
+
+    def most_listed(self, sequences: int, alternatives: int) -> int:
+        """The most tokens in each answer that `check_listed` allows."""
+        return max(1, self.max_listed_tokens // (sequences * (1 + alternatives))) if sequences > 1 else UNLIMITED
+
     def check_stops(self, field: str, stops: list[str]) -> None:
         _check_most(field, len(stops), self.max_stop_sequences, "strings", "max_stop_sequences")
         _check_most(field, max(map(len, stops), default=0), self.max_stop_length, "characters", "max_stop_length")
@@ -186,10 +213,10 @@ class ModelLimits(RequestLimits):
 
     def check_length(self, field: str, characters: int) -> None:
         if characters > (limit := self.max_model_len * MAX_CHARACTERS_PER_TOKEN):
-            raise _too_long(field, f"has {characters} characters; the limit is {limit}")
+            raise self.too_long(field, f"has {characters} characters; the limit is {limit}")
 
     def check_ids(self, field: str, ids: list[int] | dict[int, float]) -> None:
-        for token in ids:
+        for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < self.vocab_size:
                 raise InvalidRequest(field, f"token id {token} is outside the vocabulary, 0 to {self.vocab_size - 1}")
 
@@ -198,16 +225,16 @@ class ModelLimits(RequestLimits):
         if not prompt_ids:
             raise InvalidRequest(field, "must hold at least one token")
         if len(prompt_ids) >= self.max_model_len:
-            raise _too_long(field, f"has {len(prompt_ids)} tokens, which leaves no room in {self._context}")
+            raise self.too_long(field, f"has {len(prompt_ids)} tokens, which leaves no room for an answer")
         if self.max_prompt_tokens and len(prompt_ids) > self.max_prompt_tokens:
             limit = f"{self.max_prompt_tokens} (option.max_prompt_tokens)"
-            raise _too_long(field, f"has {len(prompt_ids)} tokens; the limit is {limit}")
+            raise self.too_long(field, f"has {len(prompt_ids)} tokens; the limit is {limit}")
         self.check_ids(field, prompt_ids)
         return self.max_model_len - len(prompt_ids)
 
     def check_room(self, field: str, prompt_ids: list[int], new_tokens: int) -> None:
         if len(prompt_ids) + new_tokens > self.max_model_len:
-            raise _too_long(field, f"{len(prompt_ids)} prompt tokens and {new_tokens} new ones exceed {self._context}")
+            raise self.too_long(field, f"{len(prompt_ids)} prompt tokens and {new_tokens} new ones do not fit")
 
     def check(self, request: GenerationRequest) -> None:
         self.room_after("prompt_ids", request.prompt_ids)
@@ -215,9 +242,10 @@ class ModelLimits(RequestLimits):
         self.check_ids("stop_ids", request.stop_ids)
         self.check_ids("logit_bias", request.sampling.logit_bias)
 
-    @property
-    def _context(self) -> str:
-        return f"the model's context of {self.max_model_len} tokens"
+    def too_long(self, field: str, problem: str) -> InvalidRequest:
+        """LiteLLM and agent frameworks know an overflow by the words of the second sentence."""
+        context = f"This model's maximum context length is {self.max_model_len} tokens"
+        return InvalidRequest(field, f"{problem}. {context}", code="context_length_exceeded")
 
 
 def _check_most(field: str, count: int, limit: int, unit: str, option: str) -> None:
@@ -225,7 +253,3 @@ def _check_most(field: str, count: int, limit: int, unit: str, option: str) -> N
         raise InvalidRequest(
             field, f"{shorten(str(count))} {unit} are more than the limit of {limit} (option.{option})"
         )
-
-
-def _too_long(field: str, problem: str) -> InvalidRequest:
-    return InvalidRequest(field, problem, code="context_length_exceeded")

@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from protocol.errors import InvalidRequest
+from protocol.json_shape import count_characters
 from protocol.schema import Schema
 
 MAX_GRAMMAR_CHARACTERS = 2**18
+_MOST_CHARACTERS_OVER_PROMPTS = 2**22  # more, since only a batch's worth of a request's prompts run at once
 
 JsonSchema = dict[str, Any] | str  # or its JSON text
 Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
@@ -31,13 +33,15 @@ class Grammar(BaseModel):
         parts = self.json_schema or "", self.regex or "", *self.choice, *(schema for _, schema in self.calls)
         return sum(map(len, parts)) + len(self.choice)
 
-    def checked(self, sequences: int = 1) -> "Grammar":
+    def checked(self, sequences: int = 1, prompts: int = 1) -> "Grammar":
         """Each sequence holds a copy, which takes some hundred times its size."""
-        if self.size * sequences > MAX_GRAMMAR_CHARACTERS:
-            for_each = f" for each of {sequences} answers" if sequences > 1 else ""
-            raise InvalidRequest(
-                self.field, f"has {self.size} characters{for_each}; the limit is {MAX_GRAMMAR_CHARACTERS} in all"
-            )
+        for copies, limit in (
+            (sequences, MAX_GRAMMAR_CHARACTERS),
+            (sequences * prompts, _MOST_CHARACTERS_OVER_PROMPTS),
+        ):
+            if self.size * copies > limit:
+                for_each = f" for each of {copies} answers" if copies > 1 else ""
+                raise InvalidRequest(self.field, f"has {self.size} characters{for_each}; the limit is {limit} in all")
         return self
 
 
@@ -112,4 +116,11 @@ class Constraints(Schema):
 
 
 def _from_schema(field: str, schema: JsonSchema) -> Grammar:
-    return Grammar(field=field, json_schema=schema if isinstance(schema, str) else json.dumps(schema))
+    return Grammar(field=field, json_schema=schema if isinstance(schema, str) else dump_schema(field, schema))
+
+
+def dump_schema(field: str, schema: dict[str, Any]) -> str:
+    """It is measured first, since writing megabytes would hold the GIL."""
+    if count_characters(schema, MAX_GRAMMAR_CHARACTERS) > MAX_GRAMMAR_CHARACTERS:
+        raise InvalidRequest(field, f"has too many characters; the limit is {MAX_GRAMMAR_CHARACTERS}")
+    return json.dumps(schema)

@@ -30,6 +30,30 @@ def check_shape(body: bytes | bytearray, limits: JsonLimits) -> None:
             return
 
 
+def count_values(text: bytes, most: int) -> int:
+    """As `check_shape` counts them. It stops soon after `most`."""
+    values = 1
+    for structure in _outside_strings(text):
+        if (values := values + structure.count(b",") + _count_openings(structure)) > most:
+            break
+    return values
+
+
+def count_characters(value: object, most: int) -> int:
+    """Of a parsed value: no more than any text that shows all of it would have. It stops soon after `most`."""
+    count, pending = 0, [value]
+    while pending and count <= most:
+        match item := pending.pop():
+            case str():
+                count += len(item)
+            case list() | dict():
+                count += len(item)
+                pending += [*item, *item.values()] if isinstance(item, dict) else item
+            case int():
+                count += item.bit_length() // 4
+    return count
+
+
 def _count_openings(text: bytes | bytearray) -> int:
     return text.count(b"[") + text.count(b"{")
 

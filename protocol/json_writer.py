@@ -5,7 +5,8 @@ from json import JSONEncoder
 from typing import Any
 
 _CHARACTERS_IN_A_PART = 2**18
-_ITEMS_IN_A_PART = 2**12
+_CHARACTERS_IN_A_RUN = 2**12
+_ITEMS_IN_A_PART = 2**9
 
 
 class WrittenArray:
@@ -17,9 +18,12 @@ class WrittenArray:
         self._start = start
         self._runs: list[str] = []
 
-    def extend(self, items: list[Any]) -> None:
-        if items:
-            self._runs.append(self._encoder.encode(items)[1:-1])
+    def append(self, item: Any) -> None:
+        text = self._encoder.encode(item)
+        if self._runs and len(self._runs[-1]) < _CHARACTERS_IN_A_RUN:
+            self._runs[-1] += self._encoder.item_separator + text
+        else:
+            self._runs.append(text)
 
     def runs(self) -> Iterator[str]:
         if self._start:

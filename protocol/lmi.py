@@ -1,7 +1,7 @@
 """LMI's generation parameters. The worker reads them, and the frontend lists them in its OpenAPI document."""
 
 from collections.abc import Container
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
@@ -33,13 +33,13 @@ def adapter_name(given: object) -> str | None:
 
 
 class Parameters(generation.CommonFields):
-    max_new_tokens: PositiveInt = 30
+    max_new_tokens: Annotated[PositiveInt, generation.minus_one_is_unlimited] = 30
     min_new_tokens: NonNegativeInt = 0
     truncate: PositiveInt | None = None
     do_sample: bool | None = None
     temperature: generation.Temperature | None = None
     seed: generation.Seed = 0
-    stop_sequences: generation.StopStrings = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
+    stop_sequences: generation.OptionalStops = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
     ignore_eos_token: bool = Field(False, validation_alias=AliasChoices("ignore_eos_token", "ignore_eos"))
     return_full_text: bool = False
     details: bool = False

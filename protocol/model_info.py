@@ -5,9 +5,10 @@ from typing import Self
 from pydantic import Field
 
 from protocol.errors import InvalidRequest
-from protocol.generation import ModelLimits
+from protocol.generation import MAX_CHARACTERS_PER_TOKEN, ModelLimits
 from protocol.grammar import Grammar
 from protocol.images import ImageLimits, ImageSource
+from protocol.json_shape import count_characters
 from protocol.text.chat import ChatTemplate, Conversation
 
 
@@ -45,15 +46,6 @@ class ModelInfo(ModelLimits):
         if (images := conversation.images) and not self.image_placeholder:
             raise InvalidRequest(images[0].field, "this model takes no images")
         self.image_limits.check(images)
-        self.check_length("messages", _count_characters(conversation.model_dump(include={"messages", "tools"})))
-
-
-def _count_characters(value: object) -> int:
-    match value:
-        case str():
-            return len(value)
-        case list():
-            return sum(map(_count_characters, value))
-        case dict():
-            return sum(map(_count_characters, value.values()))
-    return 0
+        limit = self.max_model_len * MAX_CHARACTERS_PER_TOKEN
+        if count_characters(conversation.shown(), limit) > limit:
+            raise self.too_long("messages", f"has more than {limit} characters")

@@ -3,19 +3,20 @@
 import codecs
 from typing import Any, Self
 
-import pydantic_core
 from pydantic import BaseModel, ValidationError, model_validator
 
 from protocol.errors import InvalidRequest
+from protocol.json_reader import TooLarge, read_json
 from protocol.json_shape import check_shape
 from protocol.settings import JsonLimits
 
 
 def parse_json(body: bytes | bytearray, limits: JsonLimits) -> Any:
-    """The parser refuses NaN and lone surrogates."""
     check_shape(body, limits)
     try:
-        return pydantic_core.from_json(body[3:] if body.startswith(codecs.BOM_UTF8) else body, allow_inf_nan=False)
+        return read_json(body[3:] if body.startswith(codecs.BOM_UTF8) else body)
+    except TooLarge as error:
+        raise InvalidRequest(None, f"The body has {error}, which is the limit") from None
     except ValueError as error:
         raise InvalidRequest(None, f"The body is not valid JSON: {error}") from None
 

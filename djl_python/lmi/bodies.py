@@ -12,7 +12,6 @@ from protocol.model_info import ModelInfo
 from protocol.schema import Schema
 from protocol.text.chat import Conversation
 
-_REST_OF_THE_CONTEXT = 2**31
 # Fields of a chat body that LMI's parameters know by the same name.
 _SHARED_WITH_CHAT = (
     *("top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "n", "logit_bias", "ignore_eos"),
@@ -28,8 +27,8 @@ class _Prompt(Schema):
 
 
 class _Chat(Schema):
-    max_new_tokens: PositiveInt = Field(
-        _REST_OF_THE_CONTEXT, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
+    max_new_tokens: Annotated[PositiveInt, generation.minus_one_is_unlimited] = Field(
+        generation.UNLIMITED, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
     )
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     logprobs: bool = False

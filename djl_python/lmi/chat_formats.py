@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from djl_python.lmi.formats import as_event, dump
+from djl_python.lmi.formats import as_event, dump, dump_long
 from djl_python.request_io import Sequence, TextGenerationOutput, Token
 
 
 def format_chat_json(request_output: TextGenerationOutput) -> str:
-    return dump(chat_completion(request_output)) if request_output.finished else ""
+    return dump_long(_lazy_completion(request_output)) if request_output.finished else ""
 
 
 def format_chat_lines(request_output: TextGenerationOutput) -> str:
@@ -25,7 +25,13 @@ def is_streamed_out(output: TextGenerationOutput) -> bool:
 
 
 def chat_completion(output: TextGenerationOutput) -> dict[str, Any]:
-    choices = [_whole_choice(output, index, sequence) for index, sequence in sorted(output.sequences.items())]
+    completion = _lazy_completion(output)
+    return completion | {"choices": list(completion["choices"])}
+
+
+def _lazy_completion(output: TextGenerationOutput) -> dict[str, Any]:
+    """Each choice is made when it is read."""
+    choices = (_whole_choice(output, index, sequence) for index, sequence in sorted(output.sequences.items()))
     prompt, generated = output.count_prompt_tokens(), sum(len(each.tokens) for each in output.sequences.values())
     usage = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
     return _envelope(output, "chat.completion") | {"choices": choices, "usage": usage}

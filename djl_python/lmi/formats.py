@@ -4,13 +4,23 @@ import json
 from typing import Any
 
 from djl_python.request_io import TextGenerationOutput
+from protocol.json_writer import write_in_parts
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 # Some clients split lines at these, so they are escaped although other non-ASCII text is kept.
 _LINE_BREAKS = {ord(character): json.dumps(character).strip('"') for character in "\x85\u2028\u2029"}
 
 
 def dump(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False)
+    return _escape_line_breaks(_ENCODER.encode(value))
+
+
+def dump_long(value: Any) -> str:
+    """Other threads get the GIL meanwhile. `write_in_parts` says what the value may hold."""
+    return "".join(map(_escape_line_breaks, write_in_parts(value, _ENCODER)))
+
+
+def _escape_line_breaks(text: str) -> str:
     return text if text.isascii() else text.translate(_LINE_BREAKS)
 
 
@@ -22,7 +32,7 @@ def format_json(request_output: TextGenerationOutput) -> str:
     if not request_output.finished:
         return ""
     summary = _summary(request_output, lists_tokens=True)
-    return dump([summary] if request_output.input.tgi_compat else summary)
+    return dump_long(iter([summary]) if request_output.input.tgi_compat else summary)
 
 
 def format_lines(request_output: TextGenerationOutput) -> str:
@@ -30,7 +40,7 @@ def format_lines(request_output: TextGenerationOutput) -> str:
     if token is None:
         return ""
     line = {"token": token.as_tgi_dict() if request_output.input.tgi_compat else token.as_dict()}
-    return dump(line | (_summary(request_output, lists_tokens=False) if is_last else {})) + "\n"
+    return (dump_long(line | _summary(request_output, lists_tokens=False)) if is_last else dump(line)) + "\n"
 
 
 def format_sse(request_output: TextGenerationOutput) -> str:
@@ -72,7 +82,7 @@ def _summary(output: TextGenerationOutput, lists_tokens: bool) -> dict[str, Any]
     if parameters.get("decoder_input_details"):
         details["prefill"] = output.get_prompt_tokens_as_dict()
     if output.other_sequences_indices:
-        details["best_of_sequences"] = [_describe(output, index, True) for index in output.other_sequences_indices]
+        details["best_of_sequences"] = (_describe(output, index, True) for index in output.other_sequences_indices)
     return summary | {"details": details}
 
 

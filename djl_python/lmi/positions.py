@@ -3,12 +3,16 @@
 import contextlib
 import logging
 import os
+import time
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from djl_python.engine.runners.base import DeviceLost
+from djl_python.errors import explain
+from djl_python.lmi.parsers import ThreadsStuck
 from djl_python.lmi.preparation import Parsed, Preparer, Started, Waiting
 from djl_python.rolling_batch.rolling_batch import Item, failed_item, unfinished
 from djl_python.text.generator import Generator
@@ -19,6 +23,7 @@ logger = logging.getLogger(__name__)
 # How long a step waits for new requests to be parsed. A slower parse joins a later step.
 _PARSE_WAIT_WHILE_BUSY = 0.002
 _PARSE_WAIT_WHILE_IDLE = 0.02
+_SECONDS_TO_START = 0.05  # for all of a step's newcomers; the rest start in the next
 
 
 @dataclass
@@ -27,6 +32,7 @@ class _Position:
     preparation: Waiting[Started | Item]
     started: Started | None = None
     ending: Item | None = None  # the last item, if it does not come from the engine
+    long_ending: Future[Item] | None = None  # the last item, while a thread formats it
 
 
 class Positions:
@@ -54,7 +60,8 @@ class Positions:
             self._end(self._positions[index], {"data": "", "last": True})
         try:
             self._generator.collect()
-        except DeviceLost:
+            self._preparer.fail_overdue()
+        except (DeviceLost, ThreadsStuck):
             logger.exception("This worker ends, so that another can take its place")
             os._exit(1)
         self._start_prepared(newcomers)
@@ -79,12 +86,16 @@ class Positions:
 
     def _start_prepared(self, newcomers: list[Parsed]) -> None:
         unstarted = [position for position in self._positions if not (position.started or position.ending)]
-        self._preparer.fail_overdue()
         is_idle = self._generator.engine.is_idle
         patience = _PARSE_WAIT_WHILE_IDLE if is_idle else _PARSE_WAIT_WHILE_BUSY
         if is_idle or newcomers:
-            wait(newcomers or [position.awaited for position in unstarted], patience)
+            wait(
+                newcomers or [position.awaited for position in self._positions if not position.awaited.done()], patience
+            )
+        deadline = time.monotonic() + _SECONDS_TO_START
         for position in unstarted:
+            if time.monotonic() > deadline:
+                break
             try:
                 while position.awaited.done():
                     position.awaited = next(position.preparation)
@@ -107,8 +118,22 @@ class Positions:
         replier, generation = position.started
         if generation.error:
             return failed_item(generation.error)
-        events = generation.take_events()
-        item = replier.render(events) if events else {"data": ""}
-        if "error" in item:
-            return self._end(position, item)
-        return item | {"last": not generation.unfinished, "tokens": sum(not event.in_prompt for event in events)}
+        if not (position.long_ending or generation.unfinished) and replier.is_slow_to_end:
+            position.awaited = position.long_ending = self._preparer.parsers.submit(
+                partial(_take_item, position.started)
+            )
+        if ending := position.long_ending:
+            if not ending.done():
+                return {"data": "", "last": False}
+            return failed_item(explain(error)) if (error := ending.exception()) else ending.result()
+        item = _take_item(position.started)
+        return self._end(position, item) if "error" in item else item
+
+
+def _take_item(started: Started) -> Item:
+    replier, generation = started
+    events = generation.take_events()
+    item = replier.render(events) if events else {"data": ""}
+    if "error" in item:
+        return item
+    return item | {"last": not generation.unfinished, "tokens": sum(not event.in_prompt for event in events)}

@@ -44,9 +44,8 @@ class Preparer:
     ) -> None:
         self._generator, self._adapters, self._viewer = generator, adapters, viewer
         # Each kind of work has its own threads, so that a slow image holds up no text.
-        self.parsers, self._loaders, self._viewers = (
-            Parsers(options.predict_timeout, "option.predict_timeout") for _ in range(3)
-        )
+        self.parsers = Parsers(options.predict_timeout, "option.predict_timeout", overtakes_slow_work=True)
+        self._loaders, self._viewers = (Parsers(options.predict_timeout, "option.predict_timeout") for _ in range(2))
         self._compilers = Parsers(options.grammar_timeout, "option.grammar_timeout")
 
     def fail_overdue(self) -> None:

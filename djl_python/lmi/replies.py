@@ -9,6 +9,8 @@ from djl_python.request_io import Token
 from djl_python.rolling_batch.rolling_batch import Item, take_formatted
 from protocol.generation import GenerationRequest, TokenEvent, encode_events
 
+_TOKENS_FORMATTED_AT_ONCE = 2**12
+
 
 class Memo:
     """What a resume needs beside the body and the events. A request's first worker writes it, and sends it once."""
@@ -25,6 +27,10 @@ class Memo:
 class Replier(Protocol):
     request: GenerationRequest
 
+    @property
+    def is_slow_to_end(self) -> bool:
+        """The last `render` may take long, and is safe on another thread."""
+
     def keep_journal(self, memo: Memo) -> None:
         """Give items what a resume needs."""
 
@@ -33,6 +39,8 @@ class Replier(Protocol):
 
 
 class TypedReplier:
+    is_slow_to_end = False
+
     def __init__(self, request: GenerationRequest) -> None:
         self.request = request
         self._has_images = bool(request.images)
@@ -53,6 +61,14 @@ class FormattedReplier:
         self._output = formatted.request_output
         self._unfinished = request.sequences
         self._memo: Memo | None = None
+
+    @property
+    def is_slow_to_end(self) -> bool:
+        """Only our own formats have a content type. A user's formatter need not be safe on another thread."""
+        listed = self._formatted.count_tokens() * (1 + self.request.top_logprobs) + len(
+            self._output.prompt_tokens_details
+        )
+        return bool(self._formatted.get_content_type()) and listed > _TOKENS_FORMATTED_AT_ONCE
 
     def keep_journal(self, memo: Memo) -> None:
         # Reading the body again may give another request, as when a chat template prints the date.

@@ -1,11 +1,12 @@
 """The typed request that a prompt and LMI's parameters stand for."""
 
 import functools
+import heapq
 import logging
 
 from djl_python.request import Request
 from protocol.errors import InvalidRequest, shorten
-from protocol.generation import GenerationRequest
+from protocol.generation import UNLIMITED, GenerationRequest
 from protocol.grammar import Constraints
 from protocol.lmi import Parameters, adapter_name
 from protocol.model_info import ModelInfo
@@ -15,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 _KNOWN = {*Parameters.model_fields, "stop", "ignore_eos", "adapter_id"}
+_WRITTEN_BACK = Parameters.model_fields.keys() - Constraints.model_fields.keys()
 
 
 def to_generation_request(request: Request, tokenizer: Tokenizer, limits: ModelInfo) -> GenerationRequest:
@@ -22,9 +24,9 @@ def to_generation_request(request: Request, tokenizer: Tokenizer, limits: ModelI
     text_input, tool_use = request.request_input, request.request_input.tool_use
     parameters = Parameters.parse(text_input.parameters | request.parameters)
     text_input.parameters |= parameters.model_dump(
-        include=text_input.parameters.keys() - Constraints.model_fields.keys(), exclude_unset=True
+        include=_WRITTEN_BACK & text_input.parameters.keys(), exclude_unset=True
     )
-    if unknown := sorted(map(str, text_input.parameters.keys() - _KNOWN)):
+    if unknown := heapq.nsmallest(20, (str(name)[:100] for name in text_input.parameters if name not in _KNOWN)):
         _warn_once(shorten(repr(unknown)))
     if parameters.num_beams > 1:
         raise InvalidRequest("num_beams", "beam search is not supported; sample with best_of instead")
@@ -34,17 +36,25 @@ def to_generation_request(request: Request, tokenizer: Tokenizer, limits: ModelI
 
     prompt_field = "messages" if text_input.is_chat else "inputs"
     if not isinstance(request.input_text, str):
-        raise InvalidRequest(prompt_field, "Input should be a valid string")
+        raise InvalidRequest(prompt_field, "must be a string")
     text, images = request.input_text, text_input.images
     if not text_input.is_chat:
         text, images = limits.split_images(prompt_field, text)
     limits.check_text(prompt_field, text)
-    prompt_ids = tokenizer.encode(text, parameters.add_special_tokens)[-(parameters.truncate or 0) :]
+    ids = tokenizer.encode(text, parameters.add_special_tokens)
+    prompt_ids, sequences = ids[-(parameters.truncate or 0) :], max(parameters.n, parameters.best_of)
+    room = min(parameters.max_new_tokens, limits.room_after(prompt_field, prompt_ids))
+    # Formatters may read any token and its alternatives, so all are kept, whatever the reply shows.
+    if parameters.max_new_tokens != UNLIMITED:
+        field = "max_tokens" if text_input.is_chat else "max_new_tokens"
+        limits.check_listed(field, sequences, room, parameters.top_n_tokens)
+    if parameters.return_full_text:
+        limits.check_listed("return_full_text", sequences, len(ids))
     return GenerationRequest(
         prompt_ids=prompt_ids,
-        max_new_tokens=min(parameters.max_new_tokens, limits.room_after(prompt_field, prompt_ids)),
+        max_new_tokens=min(room, limits.most_listed(sequences, parameters.top_n_tokens)),
         min_new_tokens=min(parameters.min_new_tokens, limits.max_model_len),
-        sequences=max(parameters.n, parameters.best_of),
+        sequences=sequences,
         sampling=parameters.sampling(),
         stop_ids=parameters.stop_token_ids,
         ignore_eos=parameters.ignore_eos_token,

@@ -1,5 +1,6 @@
 """Our engine as a rolling backend."""
 
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -29,6 +30,8 @@ from protocol.lmi import adapter_name
 from protocol.model_info import ModelInfo
 from protocol.settings import AdapterOptions, DeviceOptions
 
+_SMALL_REQUEST_BYTES = 2**15
+
 
 class EngineRollingBatch(RollingBatch):
     """`step` answers the frontend directly. `inference` serves handlers that parse requests themselves."""
@@ -46,6 +49,7 @@ class EngineRollingBatch(RollingBatch):
         self._preparer = Preparer(self.generator, self.adapters, viewer, self.configs)
         self.positions = Positions(self.generator, self._preparer)
         self._reported: dict[str, int] = {}
+        sys.setswitchinterval(0.001)  # a step waits this long, a dozen times, for each thread that parses a large body
 
     def step(self, inputs: Input, parse: Callable[[Input], Request | Item]) -> Output:
         if not inputs.is_batch():
@@ -56,9 +60,8 @@ class EngineRollingBatch(RollingBatch):
             self.generator.engine.team.active = int(cpus)
         known, typed = len(self.positions), batch.split_positions(inputs.properties.get(batch.TYPED))
         items = inputs.get_batches()[known:] if inputs.get_batch_size() > known else []
-        # A typed request needs no tokenising, so it skips the parsing threads and keeps its place in line.
         newcomers = [
-            _parse_now(_read_typed, item) if position in typed else self.parse_later(parse, item)
+            self._parse_typed(item) if position in typed else self.parse_later(parse, item)
             for position, item in enumerate(items, start=known)
         ]
         cancelled, paused = (
@@ -111,6 +114,17 @@ class EngineRollingBatch(RollingBatch):
 
     get_model_config = get_huggingface_model_config
 
+    def _parse_typed(self, item: Input) -> Parsed:
+        """It needs no tokenising, so unless it is large it skips the parsing threads and keeps its place in line."""
+        if len(item.get_as_bytes()) > _SMALL_REQUEST_BYTES:
+            return self._preparer.parsers.submit(partial(_read_typed, item))
+        parsed: Parsed = Future()
+        try:
+            parsed.set_result(_read_typed(item))
+        except ValueError as error:
+            parsed.set_exception(error)
+        return parsed
+
     def _prepare(self, request: Request | Item) -> Replier | Item:
         if not isinstance(request, Request):
             return request
@@ -142,12 +156,3 @@ class EngineRollingBatch(RollingBatch):
 def _read_typed(item: Input) -> Replier:
     request = GenerationRequest.decode(item.get_as_bytes())
     return TypedReplier(request.model_copy(update={"tenant": item.properties.get(batch.TENANT, "")}))
-
-
-def _parse_now(parse: Callable[[Input], Replier], item: Input) -> Parsed:
-    parsed: Parsed = Future()
-    try:
-        parsed.set_result(parse(item))
-    except ValueError as error:
-        parsed.set_exception(error)
-    return parsed

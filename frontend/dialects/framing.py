@@ -1,5 +1,7 @@
 """JSON and server-sent events, as every typed dialect writes them."""
 
+import asyncio
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -42,6 +44,19 @@ def written_array(start: WrittenArray | None = None) -> WrittenArray:
 
 def event(value: Any) -> bytes:
     return b"data: %s\n\n" % dump(value)
+
+
+def event_in_parts(value: Any) -> Iterator[bytes]:
+    return itertools.chain([b"data: "], dump_in_parts(value), [b"\n\n"])
+
+
+async def long_json_response(value: Any) -> Response:
+    """Other tasks get the event loop between its parts."""
+    body = bytearray()
+    for part in dump_in_parts(value):
+        body += part
+        await asyncio.sleep(0)
+    return Response(memoryview(body), headers=JSON_HEADERS)
 
 
 def json_response(value: Any, status: int = 200) -> Response:

@@ -1,8 +1,8 @@
 """What every typed dialect does first and last: find the model for a JSON body, and queue the requests made of it."""
 
 import contextlib
+import dataclasses
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from starlette.requests import Request
@@ -19,7 +19,6 @@ from frontend.operation import Endpoint
 from frontend.site import site_of
 from frontend.wakeup import Wakeup
 from protocol.batch import TENANT
-from protocol.encoding import EncodingRequest
 from protocol.errors import InvalidRequest, shorten
 from protocol.generation import GenerationRequest
 from protocol.lmi import ADAPTER_HEADER, adapter_in_body, adapter_name
@@ -41,13 +40,14 @@ _DESCRIPTIONS = {
 }
 
 
-@dataclass
+@dataclasses.dataclass
 class Call:
     request: Request
     model: ServedModel
     fields: dict[str, Any]
     adapter: str | None = None
     adapted: TextModel | None = None  # the model with that adapter's tokenizer and chat template
+    _changed: Wakeup = dataclasses.field(default_factory=Wakeup)
 
     @property
     def generator(self) -> TextModel:
@@ -81,14 +81,16 @@ class Call:
     async def parse(self, kind: type[Body]) -> Body:
         return await work_on_body(self.request, lambda: kind.parse(self.fields))
 
-    def submit(self, requests: Sequence[GenerationRequest | EncodingRequest], is_patient: bool = False) -> list[Job]:
-        changed, properties, jobs = Wakeup(), djl.own_properties(self.request), []
-        for typed in requests:
-            typed = typed.model_copy(update={"adapter": self.adapter}) if self.adapter else typed
-            jobs.append(job := Job(properties, [("data", typed.encode())], True, changed))
-            job.input_tokens, job.is_patient = typed.input_tokens, is_patient
-            if isinstance(typed, GenerationRequest):
-                job.prefixes = name_prefixes(typed.prompt_ids, properties.get(TENANT), typed.adapter)
+    def make_job(self, typed: GenerationRequest, is_patient: bool = False) -> Job:
+        """From any thread. Its time grows with the request."""
+        properties = djl.own_properties(self.request)
+        typed = typed.model_copy(update={"adapter": self.adapter}) if self.adapter else typed
+        job = Job(properties, [("data", typed.encode())], True, self._changed)
+        job.input_tokens, job.is_patient = typed.input_tokens, is_patient
+        job.prefixes = name_prefixes(typed.prompt_ids, properties.get(TENANT), typed.adapter)
+        return job
+
+    def submit(self, jobs: list[Job]) -> list[Job]:
         self.model.submit(*jobs, has_reserved=True)
         return jobs
 

@@ -1,79 +1,25 @@
 """Turn a conversation into a prompt, with the model's chat template."""
 
-import contextlib
 import datetime
 import json
 import re
 from functools import cached_property, lru_cache
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
 import jinja2.sandbox
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_serializer, field_validator, model_validator
+from pydantic import BaseModel, Field
 
 from protocol.errors import InvalidRequest, shorten
 from protocol.images import ImageSource
-from protocol.schema import Schema, parse_json
-from protocol.settings import JsonLimits
+from protocol.text.history import Message, Parts, parse_arguments
 from protocol.text.tool_calls import TOOL_FORMATS
 from protocol.text.tools import ToolOffer, detect_format, spell_out
 
 MAX_MESSAGES = 10_000
 
-_ARGUMENT_LIMITS = JsonLimits(max_json_values=2**16)
 _UNFINISHED = "ROLLSERVE_CONTINUES_HERE"
-
-
-Parts = list[dict[str, str]]  # as templates know them, and an image also has its `url`
-
-
-class Message(Schema):
-    model_config = ConfigDict(extra="allow")  # templates read `name`, `tool_calls` and more
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Parts = ""
-
-    @model_validator(mode="after")
-    def _parse_arguments(self) -> Self:
-        """On the wire a call's arguments are JSON text, but templates expect the object."""
-        extra = self.model_extra or {}
-        if (calls := extra.get("tool_calls")) == []:
-            del extra["tool_calls"]  # Llama's template takes the key alone for a call
-        for call in calls if isinstance(calls, list) else ():
-            with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
-                call["function"]["arguments"] = parse_json(call["function"]["arguments"].encode(), _ARGUMENT_LIMITS)
-        return self
-
-    @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, Any]])
-    @classmethod
-    def _read_parts(cls, content: Any, info: ValidationInfo) -> Any:
-        """Parts that are all text become one string."""
-        if isinstance(content, str):
-            return content
-        if not isinstance(content, list):
-            raise ValueError("must be a string or a list of parts")
-        parts = list(map(_read_part, content))
-        if all(part["type"] == "text" for part in parts):
-            return "\n".join(part["text"] for part in parts)
-        if info.data.get("role") != "user":
-            raise ValueError("only a message of the user can hold an image")
-        return parts
-
-    @field_serializer("content")
-    def _leave_urls_out(self, content: str | Parts) -> str | Parts:
-        return (
-            content if isinstance(content, str) else [{"type": "image"} if "url" in part else part for part in content]
-        )
-
-
-def _read_part(part: object) -> dict[str, str]:
-    match part:
-        case {"text": str(text)}:
-            return {"type": "text", "text": text}
-        case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
-            return {"type": "image", "url": url}
-    raise ValueError("each part must be of type text with a text, or of type image_url with an image_url.url")
 
 
 class Conversation(ToolOffer):
@@ -91,6 +37,7 @@ class Conversation(ToolOffer):
         conversation = cls.parse(fields | {"tools": None} if fields.get("tool_choice") == "none" else fields)
         if conversation.continue_final_message and fields.get("add_generation_prompt"):
             raise InvalidRequest("continue_final_message", "cannot be combined with add_generation_prompt")
+        parse_arguments(conversation.messages)
         return conversation
 
     @property
@@ -101,6 +48,11 @@ class Conversation(ToolOffer):
             for place, part in enumerate(message.content if isinstance(message.content, list) else ())
             if "url" in part
         ]
+
+    def shown(self) -> list[object]:
+        """What a template may put into the prompt, uncopied."""
+        said = [[each.content_without_urls(each.content), each.model_extra] for each in self.messages]
+        return [*said, *(vars(tool.function) for tool in self.tools), self.chat_template_kwargs]
 
     def as_dicts(self) -> list[dict[str, Any]]:
         """Templates know no `developer`, which is OpenAI's newer name for `system`."""

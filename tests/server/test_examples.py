@@ -51,7 +51,7 @@ def test_a_custom_rolling_backend(server):
         return ask(server, "rolling", {"inputs": " ".join(map(str, range(count)))} if count else {})
 
     bad, *replies = in_parallel(reverse, range(0, 400, 10))
-    assert (bad.status_code, bad.json()["error"]) == (424, "Input Parsing failed. inputs: Field required")
+    assert (bad.status_code, bad.json()["error"]) == (424, "Input Parsing failed. inputs: is required")
     for count, reply in zip(range(10, 400, 10), replies, strict=True):
         assert reply.json()["generated_text"].split() == list(map(str, reversed(range(count))))
     lines = json_lines(ask(server, "rolling", {"inputs": "a b", "stream": True}))

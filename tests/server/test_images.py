@@ -138,7 +138,7 @@ def test_a_bad_image_fails_alone(server, expected):
         "option.max_image_pixels": [data_url(saved(Image.new("1", (1001, 1000))))],
         "one side is over 200 times": [data_url(saved(Image.new("1", (9000, 1))))],
         "option.max_images": [CIRCLE_URL] * 4,
-        "leaves no room in the model's context": [CIRCLE_URL] * 3,
+        "leaves no room for an answer": [CIRCLE_URL] * 3,
         "must be a data, http or https URL": ["file:///picture.png"],
     }
     good, *bad = in_parallel(lambda urls: chat(server, *urls), [[SQUARE_URL], *cases.values()])

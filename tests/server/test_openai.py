@@ -132,7 +132,7 @@ BAD_FIELDS = [
     {"logit_bias": {"cat": 1}},
     {"logit_bias": {"5": 101}},
     {"stop_token_ids": [-1]},
-    {"stop": [""]},
+    {"stop": [1]},
     {"n": 0},
     {"best_of": 129},
     {"suffix": "end"},

@@ -114,7 +114,7 @@ def test_register_describe_and_unregister(server, register, tmp_path):
 def test_failed_registrations(server, register):
     for url in ("/no/such/folder", "file://[", "file:%00", "~no-such-user/x", "/" + "a" * 3000, "ftp://", "http://["):
         assert server.http.post("/models", params={"url": url}).json()["type"] == "ModelNotFoundException"
-    assert "url: Field required" in server.http.post("/models").json()["message"]
+    assert "url: is required" in server.http.post("/models").json()["message"]
     assert "model_name" in register(model_name="a/b").json()["message"]
     assert register(keys={"required_memory_mb": 10**9}).status_code == 507
     assert register("raise MemoryError").status_code == 507

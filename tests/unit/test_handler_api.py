@@ -229,7 +229,7 @@ def test_test_handler_runs_a_rolling_backend_in_process(tmp_path):
     texts = handler.inference_rolling_batch(
         [{"inputs": "a"}, {}, {"inputs": "b c d", "parameters": {"details": False}}]
     )
-    assert (texts[2], "inputs: Field required" in texts[1]) == ('[{"generated_text": "d c b"}]', True)
+    assert (texts[2], "inputs: is required" in texts[1]) == ('[{"generated_text": "d c b"}]', True)
 
 
 def test_test_handler_runs_the_built_in_module(smol_folder):

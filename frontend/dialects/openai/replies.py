@@ -1,28 +1,47 @@
 """Render token events as a completion or a chat completion. A whole reply is a stream's pieces, joined."""
 
+import itertools
 import time
 import uuid
 from abc import abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from frontend.dialects import framing
 from frontend.dialects.openai import wire
 from frontend.dialects.openai.schema import Generation, StreamOptions
-from frontend.exchange import JobResponse
+from frontend.exchange import JobResponse, Rendered
 from frontend.failures import Failure
 from frontend.job import Job
 from protocol import RELEASE
-from protocol.generation import TokenEvent, decode_events, mean_logprob
+from protocol.generation import TokenEvent, decode_events
+from protocol.json_writer import WrittenArray
 from protocol.text.tools import ToolUse
+
+
+class _Logprobs:
+    """The entries of a choice that are not yet sent, by their key in its `logprobs`."""
+
+    def __init__(self, keys: tuple[str, ...], start: "_Logprobs | None" = None) -> None:
+        """They follow those of `start`, so the choices of one prompt share what is written of it."""
+        self.columns: dict[str, WrittenArray] = {
+            key: framing.written_array(start.columns[key] if start else None) for key in keys
+        }
+        self.offset: int = start.offset if start else 0  # characters of the tokens so far
+
+    def take(self) -> dict[str, WrittenArray]:
+        taken, self.columns = self.columns, {key: framing.written_array() for key in self.columns}
+        return taken
 
 
 @dataclass
 class _Choice:
     index: int
-    echo: str  # the prompt's text, until it is sent
-    events: list[TokenEvent] = field(default_factory=list)  # not yet sent
-    offset: int = 0
+    unsent: list[str]  # text, at first that of the echo
+    logprobs: _Logprobs | None = None  # from its first token on
+    tokens: int = 0
+    logprob_sum: float = 0
     has_begun: bool = False
     finish_reason: str | None = None
 
@@ -31,12 +50,17 @@ class _GenerationResponse(JobResponse):
     id_prefix: ClassVar[str]
     kind: ClassVar[str]
     streamed_kind: ClassVar[str]
+    logprob_keys: ClassVar[tuple[str, ...]]
 
     def __init__(self, jobs: list[Job], body: Generation, model: str, echoes: list[str]) -> None:
         super().__init__(jobs)
         self.asked = body
         self._options = body.stream_options or StreamOptions()
-        self._choices = [_Choice(index, echoes[index // body.sequences]) for index in range(len(jobs) * body.sequences)]
+        self._choices = [
+            _Choice(index, [echoes[index // body.sequences]]) for index in range(len(jobs) * body.sequences)
+        ]
+        self._has_logprobs = body.alternatives is not None
+        self._prompt_logprobs = [_Logprobs(self.logprob_keys) for _ in jobs] if self._has_logprobs else []
         self._begun = 0
         self._completion_tokens = 0
         self._envelope = {
@@ -51,75 +75,79 @@ class _GenerationResponse(JobResponse):
     def render_text(self, choice: _Choice, text: str) -> dict[str, Any]: ...
 
     @abstractmethod
-    def render_logprobs(self, choice: _Choice) -> dict[str, Any]: ...
+    def describe_token(self, event: TokenEvent, offset: int) -> tuple[Any, ...]:
+        """Its entry for each of `logprob_keys`."""
 
     def head(self) -> tuple[int, dict[str, str]]:
         return 200, framing.STREAM_HEADERS if self.asked.stream else framing.JSON_HEADERS
 
-    def render_chunk(self, job_index: int, chunk: bytes) -> bytes:
-        choices = self._choices_of(job_index)
-        rendered = b""
+    def render_chunk(self, job_index: int, chunk: bytes) -> Iterator[bytes]:
         for event in decode_events(chunk):
             if event.in_prompt:
-                for choice in choices:
-                    choice.events.append(event)
+                self._list(self._prompt_logprobs[job_index], event)
+                yield b""
             else:
-                self._add(choices[event.sequence], event)
-                rendered += self._stream(choices[event.sequence]) if self.asked.stream else b""
-        return rendered
+                choice = self._choices[job_index * self.asked.sequences + event.sequence]
+                self._add(job_index, choice, event)
+                yield from self._stream(choice) if self.asked.stream else (b"",)
 
-    def render_end(self) -> bytes:
+    def render_end(self) -> Rendered:
         if not self.asked.stream:
-            best = [choice for job_index in range(len(self.jobs)) for choice in self._best_of(job_index)]
-            choices = [self._take(choice) | {"index": index} for index, choice in enumerate(best)]
-            return framing.dump(self._envelope | {"choices": choices, "usage": self._usage()})
+            best = (choice for job_index in range(len(self.jobs)) for choice in self._best_of(job_index))
+            choices = (self._take(choice) | {"index": index} for index, choice in enumerate(best))
+            return framing.dump_in_parts(self._envelope | {"choices": choices, "usage": self._usage()})
         usage = self._envelope | {"choices": [], "usage": self._usage()}
         return (framing.event(usage) if self._options.include_usage else b"") + wire.DONE
 
     def render_late_failure(self, failure: Failure) -> bytes:
         return framing.event(wire.error_body(failure)) + wire.DONE
 
-    def _choices_of(self, job_index: int) -> list[_Choice]:
-        return self._choices[job_index * self.asked.sequences : (job_index + 1) * self.asked.sequences]
-
     def _best_of(self, job_index: int) -> list[_Choice]:
-        choices = self._choices_of(job_index)
+        choices = self._choices[job_index * self.asked.sequences : (job_index + 1) * self.asked.sequences]
         if len(choices) > self.asked.n:
-            choices.sort(key=lambda choice: -mean_logprob(choice.events))
+            choices.sort(key=lambda choice: -choice.logprob_sum / max(1, choice.tokens))
         return choices[: self.asked.n]
 
-    def _add(self, choice: _Choice, event: TokenEvent) -> None:
+    def _add(self, job_index: int, choice: _Choice, event: TokenEvent) -> None:
+        if self._has_logprobs and not choice.logprobs:
+            choice.logprobs = _Logprobs(self.logprob_keys, self._prompt_logprobs[job_index])
         if self.asked.max_tokens == 0:
             choice.finish_reason = "length"
-        else:
-            choice.events.append(event)
-            choice.finish_reason = event.finish_reason and ("length" if event.finish_reason == "length" else "stop")
-            self._completion_tokens += 1
+            return
+        if choice.logprobs:
+            self._list(choice.logprobs, event)
+        choice.unsent.append(event.text)
+        choice.tokens += 1
+        choice.logprob_sum += event.logprob or 0.0
+        choice.finish_reason = event.finish_reason and ("length" if event.finish_reason == "length" else "stop")
+        self._completion_tokens += 1
 
-    def _stream(self, choice: _Choice) -> bytes:
+    def _list(self, logprobs: _Logprobs, event: TokenEvent) -> None:
+        for column, entry in zip(logprobs.columns.values(), self.describe_token(event, logprobs.offset), strict=True):
+            column.append(entry)
+        logprobs.offset += len(event.piece)
+
+    def _stream(self, choice: _Choice) -> Iterator[bytes]:
         """Choices must first appear in index order, or OpenAI's client cannot accumulate them."""
-        rendered = self.render_event(choice) if choice.has_begun else b""
-        while self._begun < len(self._choices) and self._has_token(waiting := self._choices[self._begun]):
-            rendered += self.render_event(waiting)
+        if choice.has_begun:
+            yield from self.render_event(choice)
+        while self._begun < len(self._choices) and (
+            (next_up := self._choices[self._begun]).tokens or next_up.finish_reason
+        ):
+            yield from self.render_event(next_up)
             self._begun += 1
-        return rendered
 
-    @staticmethod
-    def _has_token(choice: _Choice) -> bool:
-        return bool(choice.finish_reason or (choice.events and not choice.events[-1].in_prompt))
-
-    def render_event(self, choice: _Choice) -> bytes:
-        chunk = self._envelope | {"choices": [self._take(choice)]}
+    def render_event(self, choice: _Choice) -> Iterable[bytes]:
+        chunk: dict[str, Any] = self._envelope | {"choices": [self._take(choice)]}
         if self._options.include_usage:
             chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
-        return framing.event(chunk)
+        if not choice.logprobs:
+            return (framing.event(chunk),)
+        return framing.event_in_parts(chunk | {"choices": iter(chunk["choices"])})
 
     def _take(self, choice: _Choice) -> dict[str, Any]:
-        text = self.render_text(
-            choice, choice.echo + "".join(each.text for each in choice.events if not each.in_prompt)
-        )
-        logprobs = None if self.asked.alternatives is None else self.render_logprobs(choice)
-        choice.echo, choice.events, choice.has_begun = "", [], True
+        text, logprobs = self.render_text(choice, "".join(choice.unsent)), choice.logprobs and choice.logprobs.take()
+        choice.unsent, choice.has_begun = [], True
         return {"index": choice.index, **text, "logprobs": logprobs, "finish_reason": choice.finish_reason}
 
     def _usage(self) -> dict[str, int]:
@@ -133,37 +161,31 @@ class _GenerationResponse(JobResponse):
 
 class CompletionResponse(_GenerationResponse):
     id_prefix, kind, streamed_kind = "cmpl", "text_completion", "text_completion"
+    logprob_keys = "tokens", "token_logprobs", "top_logprobs", "text_offset"
 
     def render_text(self, choice: _Choice, text: str) -> dict[str, Any]:
         return {"text": text}
 
-    def render_logprobs(self, choice: _Choice) -> dict[str, Any]:
-        offsets = []
-        for event in choice.events:
-            offsets.append(choice.offset)
-            choice.offset += len(event.piece)
-        return {
-            "tokens": [event.piece for event in choice.events],
-            "token_logprobs": [event.logprob for event in choice.events],
-            "top_logprobs": [_top_by_text(event) for event in choice.events],
-            "text_offset": offsets,
-        }
+    def describe_token(self, event: TokenEvent, offset: int) -> tuple[Any, ...]:
+        return event.piece, event.logprob, _top_by_text(event), offset
 
 
 class ChatResponse(_GenerationResponse):
     id_prefix, kind, streamed_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    logprob_keys = ("content",)
 
     def __init__(self, jobs: list[Job], body: Generation, model: str, tool_use: ToolUse | None) -> None:
         super().__init__(jobs, body, model, [""])
         self._tool_use = tool_use
         self._readers = [tool_use.reader(uuid.uuid4().hex) for _ in range(body.sequences)] if tool_use else []
 
-    def render_event(self, choice: _Choice) -> bytes:
-        if choice.has_begun or self.asked.alternatives is None:
+    def render_event(self, choice: _Choice) -> Iterable[bytes]:
+        if choice.has_begun or not choice.logprobs:
             return super().render_event(choice)
         # OpenAI's client counts the logprobs of a choice's first chunk twice, so that chunk carries only the role.
         choice.has_begun = True
-        return super().render_event(_Choice(choice.index, "")) + super().render_event(choice)
+        opening = _Choice(choice.index, [], _Logprobs(self.logprob_keys))
+        return itertools.chain(super().render_event(opening), super().render_event(choice))
 
     def render_text(self, choice: _Choice, text: str) -> dict[str, Any]:
         role = {} if choice.has_begun else {"role": "assistant"}
@@ -177,13 +199,9 @@ class ChatResponse(_GenerationResponse):
             said = {}
         return {"delta" if self.asked.stream else "message": role | said}
 
-    def render_logprobs(self, choice: _Choice) -> dict[str, Any]:
-        entries = [
-            _entry(event.piece, event.logprob)
-            | {"top_logprobs": [_entry(piece, value) for _, piece, value in event.top]}
-            for event in choice.events
-        ]
-        return {"content": entries}
+    def describe_token(self, event: TokenEvent, offset: int) -> tuple[Any, ...]:
+        alternatives = [_entry(piece, logprob) for _, piece, logprob in event.top]
+        return (_entry(event.piece, event.logprob) | {"top_logprobs": alternatives},)
 
 
 def _top_by_text(event: TokenEvent) -> dict[str, float] | None:

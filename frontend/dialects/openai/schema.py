@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, field_val
 
 from protocol import generation
 from protocol.errors import InvalidRequest
-from protocol.generation import GenerationRequest, ModelLimits
+from protocol.generation import UNLIMITED, GenerationRequest, ModelLimits, minus_one_is_unlimited
 from protocol.grammar import Grammar
 from protocol.model_info import ModelInfo
 from protocol.schema import Schema, as_batch
@@ -29,12 +29,12 @@ class Generation(generation.CommonFields):
     alternatives_field: ClassVar[str]
 
     model: str | None = None
-    max_tokens: int | None = None  # None is the rest of the context
+    max_tokens: int = UNLIMITED
     min_tokens: NonNegativeInt = 0
     best_of: generation.SequenceCount | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     seed: generation.Seed | None = None
-    stop: generation.StopStrings = Field(default_factory=list)
+    stop: generation.OptionalStops = Field(default_factory=list)
     ignore_eos: bool = False
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] = 0
     echo: bool = False
@@ -70,11 +70,7 @@ class Generation(generation.CommonFields):
     def _rules(self) -> list[tuple[object, str, str]]:
         return [
             (self.stream_options and not self.stream, "stream_options", "needs stream to be true"),
-            (
-                self.max_tokens is not None and self.min_tokens > self.max_tokens,
-                "min_tokens",
-                "must be at most max_tokens",
-            ),
+            (UNLIMITED != self.max_tokens < self.min_tokens, "min_tokens", "must be at most max_tokens"),
             (self.sequences < self.n, "best_of", "must be at least n"),
             (self.sequences > self.n and self.stream, "best_of", "must equal n in a stream"),
         ]
@@ -83,16 +79,19 @@ class Generation(generation.CommonFields):
         self, prompt_field: str, prompt_ids: list[int], grammar: Grammar | None, model: ModelInfo
     ) -> GenerationRequest:
         model.check_grammar(grammar)
-        least = max(1, self.max_tokens or 0)  # an echo alone still takes a step, whose token is not shown
+        # An echo alone still takes a step, whose token is not shown.
+        least = 1 if self.max_tokens in (0, UNLIMITED) else self.max_tokens
         kept = max(1, model.max_model_len - least) if self.truncate_prompt_tokens < 0 else self.truncate_prompt_tokens
         prompt_ids = prompt_ids[-kept:]
         room = model.room_after(prompt_field, prompt_ids)
         model.check_room("max_tokens", prompt_ids, least)
+        if self.alternatives is not None:
+            model.check_listed("max_tokens", self.sequences, least, self.alternatives)
+            room = min(room, model.most_listed(self.sequences, self.alternatives))
+        usual = None if "max_tokens" in self.model_fields_set else model.default_max_tokens
         return GenerationRequest(
             prompt_ids=prompt_ids,
-            max_new_tokens=min(room, max(model.default_max_tokens or room, self.min_tokens))
-            if self.max_tokens is None
-            else least,
+            max_new_tokens=min(room, max(usual or room, self.min_tokens)) if self.max_tokens == UNLIMITED else least,
             min_new_tokens=min(self.min_tokens, room),
             sequences=self.sequences,
             sampling=self.to_sampling(self.temperature, secrets.randbits(63) if self.seed is None else self.seed),
@@ -111,7 +110,7 @@ class Completion(Generation):
     alternatives_field = "logprobs"
 
     prompt: list[Any]  # of strings, or of id lists
-    max_tokens: NonNegativeInt = 16
+    max_tokens: Annotated[NonNegativeInt, minus_one_is_unlimited] = 16
     logprobs: generation.TopLogprobs | None = None
     add_special_tokens: bool = True
 
@@ -126,6 +125,10 @@ class Completion(Generation):
             raise ValueError(f"has {len(prompts)} prompts; the limit is {MAX_PROMPTS}")
         return prompts
 
+    def check_limits(self, limits: ModelLimits) -> None:
+        self.check_named_tokens(len(self.prompt))
+        super().check_limits(limits)
+
     def _rules(self) -> list[tuple[object, str, str]]:
         return [
             (self.max_tokens == 0 and not self.echo, "max_tokens", "must be at least 1 without echo"),
@@ -138,7 +141,9 @@ class Chat(Generation):
 
     alternatives_field = "top_logprobs"
 
-    max_tokens: PositiveInt | None = Field(None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
+    max_tokens: Annotated[PositiveInt, minus_one_is_unlimited] = Field(
+        UNLIMITED, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
+    )
     logprobs: bool = False
     top_logprobs: generation.TopLogprobs = 0
     add_special_tokens: bool = False  # the template writes its own

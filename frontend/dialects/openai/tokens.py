@@ -2,11 +2,12 @@
 
 from functools import partial
 
+from pydantic import SkipValidation
 from starlette.requests import Request
 from starlette.responses import Response
 
 from frontend.bodies import work_on_body
-from frontend.dialects.framing import json_response
+from frontend.dialects.framing import json_response, long_json_response
 from frontend.dialects.openai.routes import encode_conversation
 from frontend.dialects.openai.shapes import TokenizerInfo
 from frontend.dialects.openai.wire import OPENAI
@@ -14,7 +15,8 @@ from frontend.dialects.typed_call import ANY_KIND, Call, find_model_without_body
 from frontend.operation import Operation
 from protocol.generation import TokenIds
 from protocol.schema import Schema
-from protocol.text.chat import Conversation, Message
+from protocol.text.chat import Conversation
+from protocol.text.history import Message
 from protocol.text.tokenizer import Tokenizer
 
 
@@ -23,7 +25,7 @@ class TokenizePrompt(Schema):
 
     model: str | None = None
     prompt: str = ""
-    messages: list[Message] | None = None
+    messages: SkipValidation[list[Message] | None] = None  # they are read apart, as a `Conversation`
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
@@ -42,7 +44,7 @@ async def tokenize(call: Call) -> Response:
         conversation = await work_on_body(call.request, lambda: Conversation.read(call.fields))
         ids = await encode_conversation(call.generator, conversation, bool(body.add_special_tokens))
     names = await typed.tokenizers.run(len(ids), partial(_spell, ids)) if body.return_token_strs else None
-    return json_response(
+    return await long_json_response(
         {"count": len(ids), "max_model_len": typed.info.max_model_len, "tokens": ids, "token_strs": names}
     )
 
@@ -54,7 +56,7 @@ def _spell(ids: list[int], tokenizer: Tokenizer) -> list[str]:
 async def detokenize(call: Call) -> Response:
     typed, body = call.adapted or call.model.text or call.encoder(), await call.parse(Detokenize)
     await work_on_body(call.request, lambda: typed.info.check_ids("tokens", body.tokens))
-    return json_response({"prompt": await typed.tokenizers.decode_async(body.tokens)})
+    return await long_json_response({"prompt": await typed.tokenizers.decode_async(body.tokens)})
 
 
 async def describe_tokenizer(request: Request) -> Response:

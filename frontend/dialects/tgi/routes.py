@@ -22,11 +22,13 @@ async def generate(call: Call, stream: bool | None = None) -> Response:
     info, tokenizers = call.generator.info, call.generator.tokenizers
     body = await call.parse(Generate)
     body.stream = body.stream if stream is None else stream
+    if body.parameters.return_full_text is None:
+        body.parameters.return_full_text = stream is None
     body.check(info, [*call.model.aliases, *(adapter.name for adapter in call.model.adapters)])
     text, images = await work_on_body(call.request, lambda: body.read_inputs(info))
     ids = await tokenizers.encode_async(text)
     typed = await work_on_body(call.request, lambda: body.to_generation_request(ids, images, info))
-    (job,) = call.submit([typed], is_patient=True)
+    (job,) = call.submit([await work_on_body(call.request, lambda: call.make_job(typed, is_patient=True))])
     return GenerateResponse(job, body, typed, tokenizers.special_ids, call.request.state.arrived_at, stream is None)
 
 

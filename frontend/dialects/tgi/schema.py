@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 
 from protocol import generation
 from protocol.errors import InvalidRequest, shorten
-from protocol.generation import GenerationRequest, Sampling
+from protocol.generation import MAX_CHARACTERS_PER_TOKEN, GenerationRequest, Sampling
 from protocol.grammar import Constraints
 from protocol.images import ImageSource
 from protocol.model_info import ModelInfo
@@ -77,7 +77,7 @@ class Generate(Schema):
         """The text to encode, and its images. What `truncate` is sure to drop is not tokenised."""
         text, images = model.split_images("inputs", self.inputs)
         if self.parameters.truncate:
-            text = text[-model.max_model_len * generation.MAX_CHARACTERS_PER_TOKEN :]
+            text = text[-model.max_model_len * MAX_CHARACTERS_PER_TOKEN :]
         model.check_text("inputs", text)
         return text, images
 
@@ -89,6 +89,15 @@ class Generate(Schema):
         room = model.room_after("inputs", prompt_ids)
         model.check_room("max_new_tokens", prompt_ids, min(asked.max_new_tokens or 1, _TOKENS_THAT_MUST_FIT))
         model.check_grammar(grammar)
+        if asked.details or asked.decoder_input_details:
+            prefill = len(prompt_ids) * asked.decoder_input_details
+            model.check_listed("decoder_input_details", asked.best_of, prefill)
+            model.check_listed(
+                "max_new_tokens", asked.best_of, min(asked.max_new_tokens or 1, room), asked.top_n_tokens
+            )
+            room = min(room, model.most_listed(asked.best_of, asked.top_n_tokens))
+            if asked.return_full_text:  # with what `truncate` has dropped
+                model.check_listed("return_full_text", asked.best_of, len(self.inputs) // MAX_CHARACTERS_PER_TOKEN)
         sampling = Sampling(
             repetition_penalty=asked.repetition_penalty,
             share_penalty=asked.frequency_penalty,
