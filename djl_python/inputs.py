@@ -7,7 +7,6 @@ from typing import Any
 
 from djl_python.pair_list import PairList
 from protocol.batch import BATCH_SIZE, split_item_key
-from protocol.charsets import as_utf8
 
 
 class CaselessDict(dict[str, Any]):
@@ -66,13 +65,10 @@ class Input:
         return self.content.value_at(0) if value is None else value
 
     def get_as_string(self, key: str | None = None) -> str:
-        return str(self._get_as_utf8(key), "utf-8-sig")
+        return str(self.get_as_bytes(key), "utf-8-sig")
 
     def get_as_json(self, key: str | None = None) -> Any:
-        return json.loads(self._get_as_utf8(key))
-
-    def _get_as_utf8(self, key: str | None) -> bytes:
-        return as_utf8(self.get_as_bytes(key), self.properties.get("content-type"))
+        return json.loads(self.get_as_bytes(key))
 
     def get_as_csv(self, key: str | None = None) -> list[dict[str, str]]:
         return list(csv.DictReader(io.StringIO(self.get_as_string(key), newline="")))

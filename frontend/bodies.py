@@ -10,14 +10,14 @@ from starlette.requests import Request
 from frontend.content_encoding import GzipDecoder, is_gzip
 from frontend.failures import ClientLeft, TooLarge, TooSlow
 from frontend.site import Site, site_of
-from protocol.charsets import as_utf8
 from protocol.schema import parse_json_object
 
 Result = TypeVar("Result")
 
 _INLINE_BYTES = 2**14
-# One thread: they would share the GIL anyway, and large bodies then wait only for each other.
-_LARGE_BODIES = ThreadPoolExecutor(1, "body")
+_HUGE_BYTES = 2**20
+# One thread for each size: more would share the GIL anyway, and a body then waits only for those of its like.
+_LARGE_BODIES, _HUGE_BODIES = ThreadPoolExecutor(1, "body"), ThreadPoolExecutor(1, "huge body")
 
 
 async def read_body(request: Request, limit: int | None = None) -> bytes:
@@ -80,11 +80,10 @@ def _too_large(relation: str, limit: int) -> TooLarge:
 
 async def work_on_body(request: Request, work: Callable[[], Result]) -> Result:
     """Do work whose time grows with the size of the request's body."""
-    if request.scope["state"]["body_bytes"] <= _INLINE_BYTES:
+    if (size := request.scope["state"]["body_bytes"]) <= _INLINE_BYTES:
         return work()
-    return await asyncio.wrap_future(_LARGE_BODIES.submit(work))
+    return await asyncio.wrap_future((_HUGE_BODIES if size > _HUGE_BYTES else _LARGE_BODIES).submit(work))
 
 
 async def parse_body(request: Request, body: bytes) -> dict[str, Any]:
-    content_type, limits = request.headers.get("content-type"), site_of(request).settings
-    return await work_on_body(request, lambda: parse_json_object(as_utf8(body, content_type), limits))
+    return await work_on_body(request, lambda: parse_json_object(body, site_of(request).settings))

@@ -20,6 +20,7 @@ from protocol.compatibility import FOREIGN_OPTIONS, Finding
 from protocol.errors import LoadError
 from protocol.gpus import visible_gpus
 from protocol.images import ImageLimits
+from protocol.pipeline_limits import PipelineLimits
 from protocol.properties import (
     OPTION,
     Entries,
@@ -36,7 +37,7 @@ MODEL_ID = "option.model_id"
 
 _PYTHON_ENGINES = "Python", "MPI", "DeepSpeed", "FasterTransformer"
 _ROLLING_BATCH_NAMES = "auto", "disable", "vllm", "trtllm", "lmi-dist", "scheduler", "deepspeed", "tnx"
-_OPTION_KINDS = Options, AdapterOptions, DeviceOptions, EncoderOptions, ImageLimits
+_OPTION_KINDS = Options, AdapterOptions, DeviceOptions, EncoderOptions, ImageLimits, PipelineLimits
 
 WorkerCount = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
 

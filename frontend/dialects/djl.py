@@ -13,7 +13,7 @@ from frontend.config.server import ServerSettings
 from frontend.dialects.djl_encoders import serve_in_parts
 from frontend.exchange import JobResponse
 from frontend.failures import BadRequest, BatchFailed, Failure, ItemFailed, Overloaded, Unavailable, Unprocessable
-from frontend.forms import is_form, read_form
+from frontend.forms import MAX_FIELDS, is_form, read_form
 from frontend.job import Job
 from frontend.model import ServedModel
 from frontend.operation import Dialect, Operation
@@ -38,6 +38,7 @@ _RESERVED_PROPERTIES = {
     "output_formatter",
 }
 _MODEL_FIELDS = "model_name", "model_version"
+_CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
 _SCREENED_BYTES = 2**20
 
 
@@ -129,7 +130,9 @@ async def invoke(request: Request, model: ServedModel, content: Content) -> Resp
         with model.reserving():
             await _screen(request, body, model.text.info)
     properties = dict(request.headers.items())
-    for attribute in properties.get("x-amzn-sagemaker-custom-attributes", "").split(";"):
+    if len(attributes := properties.get(_CUSTOM_ATTRIBUTES, "").split(";", MAX_FIELDS)) > MAX_FIELDS:
+        raise BadRequest(f"The header {_CUSTOM_ATTRIBUTES} has more than {MAX_FIELDS} attributes")
+    for attribute in attributes:
         name, equals, value = attribute.partition("=")
         if equals:
             properties[name.strip()] = value.strip()

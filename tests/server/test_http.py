@@ -246,15 +246,6 @@ def test_other_encodings_get_415_in_the_shape_of_each_route(server):
         assert set(reply.json()) == shape.get(route.dialect.name, {"code", "type", "message"})
 
 
-@pytest.mark.parametrize(
-    ("named", "used"), [("ISO-8859-1", "latin-1"), ('"utf-16be"', "utf-16-be"), ("latin1", "utf-8")]
-)
-def test_json_in_the_charset_that_its_type_names(server, named, used):
-    options = {"headers": {"Content-Type": f"text/plain; charset={named}"}}
-    reply = server.http.post("/models", content='{"url": "/no/café"}'.encode(used), **options)
-    assert "/no/café" in reply.json()["message"]
-
-
 def test_what_curl_calls_a_form(server):
     def content(body):
         headers = {"Content-Type": "application/x-www-form-urlencoded"}

@@ -365,12 +365,6 @@ def test_bodies_that_would_unpack_without_bound():
             decode(body_of(content, content_type), content_type)
 
 
-def test_text_in_the_charset_that_its_type_names():
-    content_type = "text/plain; charset=ISO-8859-1"
-    for content in ("café".encode("latin-1"), "café".encode()):
-        assert decode(body_of(content, content_type), content_type) == {"inputs": ["café"]}
-
-
 @pytest.mark.parametrize("task", ["image-classification", "text2text-generation"])
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 def test_weights_that_are_not_finite_fail_the_load(tmp_path, task, value):
