@@ -95,7 +95,7 @@ BAD = [
     ({"guided_regex": "a" * 300_000}, "guided_regex", "the limit is"),
     ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex", "only one"),
     ({"response_format": {"type": "json_schema"}}, "response_format", "needs json_schema.schema"),
-    ({"structured_outputs": {"grammar": "root ::= 'a'"}}, "structured_outputs.grammar", "None"),
+    ({"structured_outputs": {"grammar": "root ::= 'a'"}}, "structured_outputs.grammar", "is not supported"),
 ]
 
 
