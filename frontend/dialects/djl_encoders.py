@@ -29,6 +29,7 @@ from frontend.wakeup import Wakeup
 from protocol.encoding import MAX_INPUTS, is_bare_array, read_texts
 from protocol.errors import InvalidRequest
 from protocol.lmi import PARSE_FAILURE
+from protocol.pipeline_limits import PipelineLimits
 from protocol.schema import parse_json, parse_json_object
 
 _INPUTS_IN_A_PART = 4  # a pipeline reads them one by one
@@ -40,13 +41,16 @@ async def serve_in_parts(
     request: Request, model: ServedModel, encoder: EncoderModel, properties: dict[str, str], body: bytes
 ) -> Response | None:
     """None for a body that the handler must get whole."""
-    if model.ready_pool().intake.options.bedrock_compat:
+    gives_features = encoder.info.kind == "embedding" and not encoder.info.batches_raw_calls
+    # The handler bounds the tokens of a whole request for features, which it could not do for parts.
+    if gives_features or not model.config or model.config.options.bedrock_compat:
         return None
     with model.reserving():
         try:
             if encoder.info.batches_raw_calls:
                 return await _embed(request, model, encoder, body)
-            parts = await work_on_body(request, lambda: _split(request, body))
+            limits = PipelineLimits.parse(model.config.handler_properties())
+            parts = await work_on_body(request, lambda: _split(request, body, limits))
         except InvalidRequest as error:
             fields = {"code": 424, "message": "invoke handler failure", "error": f"{PARSE_FAILURE}{error}"}
             return Response(json.dumps(fields, ensure_ascii=False, indent=2, separators=(",", ":")), 424, JSON_HEADERS)
@@ -104,10 +108,10 @@ def _read_fields(request: Request, body: bytes) -> dict[str, Any] | None:
     return fields if is_usual and fields.get("inputs") is not None else None
 
 
-def _split(request: Request, body: bytes) -> list[bytes] | None:
-    """A pipeline's list of texts or pairs, as bodies with a few each."""
+def _split(request: Request, body: bytes, limits: PipelineLimits) -> list[bytes] | None:
+    """A classifier's list of texts or pairs, as bodies with a few each."""
     fields = None if request.headers.get("accept") in _OTHER_REPLY_TYPES else _read_fields(request, body)
-    if not fields or not isinstance(inputs := fields["inputs"], list):
+    if not fields or not isinstance(inputs := fields["inputs"], list) or len(inputs) > limits.max_pipeline_inputs:
         return None
     others = {name: fields.get(name) for name in ("parameters", "stream")}
     # Padding changes the last bits, so no part ends inside one of the pipeline's batches.

@@ -87,6 +87,7 @@ def test_a_large_invocation_takes_turns_and_ends_with_its_client(server, name, w
         ("embedder", 424, {"content": b"{"}),
         ("reranker", 200, {"json": {"inputs": PAIRS}}),
         ("reranker", 200, {"json": {"inputs": TEXTS[:11], "parameters": {"batch_size": 3, "top_k": 1}}}),
+        ("reranker", 424, {"json": {"inputs": ["a"] * 2049}}),
         ("reranker", 424, {"json": {"inputs": [*TEXTS[:9], LONG * 2]}}),
     ],
 )
