@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from djl_python.engine.kernels.compiler import KERNELS_VERSION
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 Bytes = NDArray[np.uint8]
 
 _PAGE = 4096
-_DIGEST_BYTES = 32  # they end a file
+_DIGEST_BYTES = 16  # they end a file
 _DISK_LEFT_FREE = 2**30
 
 
@@ -77,9 +78,11 @@ def _name(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def _digest(data: Bytes) -> bytes:
-    """Of each page's sum, which is found as fast as memory is read."""
-    return hashlib.sha256(data.view(np.uint64).reshape(-1, _PAGE // 8).sum(1).tobytes()).digest()
+def _digest(path: Path, data: Bytes) -> bytes:
+    """XXH3 is as fast as memory is read. The names are hashed too, so that no file can pass for another."""
+    digest = xxhash.xxh3_128(f"{path.parent.name}/{path.name}".encode())
+    digest.update(data.data)
+    return digest.digest()
 
 
 def _map(descriptor: int, size: int, access: int) -> Bytes:
@@ -90,18 +93,19 @@ def _read(path: Path, size: int) -> Bytes | None:
     with contextlib.suppress(OSError), path.open("rb") as file:
         if path.stat().st_size == size + _DIGEST_BYTES:
             data = _map(file.fileno(), size, mmap.ACCESS_READ)
-            return data if _digest(data) == os.pread(file.fileno(), _DIGEST_BYTES, size) else None
+            return data if _digest(path, data) == os.pread(file.fileno(), _DIGEST_BYTES, size) else None
     return None
 
 
 def _write(path: Path, size: int, fill: Callable[[Bytes], None]) -> Bytes:
     if shutil.disk_usage(path.parent).free < size + _DISK_LEFT_FREE:
         raise OSError(f"the disk of {path.parent} is nearly full")
-    with (partial := path.with_suffix(".partial")).open("w+b") as file:
+    with (partial := path.with_suffix(".partial")).open("w+b") as file, contextlib.ExitStack() as cleanup:
+        cleanup.callback(partial.unlink, missing_ok=True)
         file.truncate(size)
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(file.fileno(), 0, size)  # or a disk that fills up meanwhile is a crash
         fill(data := _map(file.fileno(), size, mmap.ACCESS_WRITE))
-        os.pwrite(file.fileno(), _digest(data), size)
+        os.pwrite(file.fileno(), _digest(path, data), size)
         partial.replace(path)
         return _map(file.fileno(), size, mmap.ACCESS_READ)
