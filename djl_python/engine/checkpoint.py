@@ -1,6 +1,7 @@
 """A Hugging Face model folder, read without torch."""
 
 import json
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from djl_python.engine.kernels.memory import Floats
-from protocol.errors import LoadError
+from protocol.errors import LoadError, shorten
 
 # numpy has no bfloat16, so 16-bit floats are handled as their bits.
 STORAGE_TYPES = {"BF16": np.uint16, "F16": np.uint16, "F32": np.float32}
+_INFINITY_BITS = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80_0000}  # without its sign, any NaN is greater
 
 Container = TypeVar("Container")
+
+
+class NotFinite(LoadError):
+    def __init__(self, tensor: str) -> None:
+        super().__init__(f"The weights are damaged: {shorten(tensor, 200)} holds NaN or infinite values")
 
 
 @dataclass(frozen=True)
@@ -26,12 +33,20 @@ class Tensor:
     offset: int
     dtype: str
     shape: tuple[int, ...]
+    name: str
 
     def stored(self) -> NDArray[Any]:
         return np.asarray(np.memmap(self.path, STORAGE_TYPES[self.dtype], "r", self.offset, self.shape))
 
     def floats(self) -> Floats:
-        return self.widen(self.stored())
+        return self.widen(self.checked(self.stored()))
+
+    def checked(self, stored: NDArray[Any]) -> NDArray[Any]:
+        """Any part of `stored()`. Raises NotFinite."""
+        bits = stored.view(f"u{stored.itemsize}")
+        if (bits & (np.iinfo(bits.dtype).max >> 1)).max(initial=0) >= _INFINITY_BITS[self.dtype]:
+            raise NotFinite(self.name)
+        return stored
 
     def widen(self, stored: NDArray[Any]) -> Floats:
         """Any part of `stored()` as float32."""
@@ -58,10 +73,12 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         """Empty if the weights are not in safetensors files."""
-        if (self.folder / "model.safetensors").is_file():
-            files = {"model.safetensors"}
+        usual = "model.safetensors" if (self.folder / "model.safetensors").is_file() else "model.safetensors.index.json"
+        entry = self.config.get("transformers_weights") or usual
+        if entry.endswith(".index.json"):
+            files = set(self.read_json(entry).get("weight_map", {}).values())
         else:
-            files = set(self.read_json("model.safetensors.index.json").get("weight_map", {}).values())
+            files = {entry} if entry.endswith(".safetensors") else set()
         return {name: tensor for file in sorted(files) for name, tensor in list_tensors(self.folder / file).items()}
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -91,10 +108,14 @@ def list_tensors(path: Path) -> dict[str, Tensor]:
                 raise ValueError("its header is cut short, or it is not a safetensors file")
             header = json.loads(file.read(start - 8))
         header.pop("__metadata__", None)
-        if any(start + entry["data_offsets"][1] > size for entry in header.values()):
-            raise ValueError("it is cut short")
+        for name, entry in header.items():
+            (first, end), storage = entry["data_offsets"], STORAGE_TYPES.get(entry["dtype"])
+            if start + end > size:
+                raise ValueError("it is cut short")
+            if storage and (first < 0 or end - first != math.prod(entry["shape"]) * np.dtype(storage).itemsize):
+                raise ValueError(f"the bytes of {shorten(name, 200)} do not fit its shape and type")
         return {
-            name: Tensor(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+            name: Tensor(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]), name)
             for name, entry in header.items()
         }
     except (OSError, ValueError) as error:

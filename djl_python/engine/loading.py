@@ -56,14 +56,28 @@ def load_engine(
     engine = Engine(runner, scheduler, team, limits, frozenset(checkpoint.eos_ids(runner.vocab_size)), options)
 
     report("Warming up (the first start compiles kernels)")
-    engine.add(GenerationRequest(prompt_ids=[0], max_new_tokens=1))
-    engine.step()
+    try:
+        _warm_up(engine)
+    except BaseException:
+        engine.close()
+        raise
     logger.info(
         "Runner: %s%s; context of %d tokens; KV cache of %d tokens (up to %d MiB)",
         *(runner.name, "" if gpus else f"; {team.active} threads with {UNIT.name}", context, blocks * BLOCK_TOKENS),
         blocks * BLOCK_TOKENS * runner.kv_bytes_per_token >> 20,
     )
     return engine
+
+
+def _warm_up(engine: Engine) -> None:
+    """The runner has checked its weights, but finite ones can still overflow."""
+    token = engine.limits.vocab_size // 2  # the first is often padding, whose embedding of zeros would hide that
+    engine.add(GenerationRequest(prompt_ids=[token], max_new_tokens=1))
+    if any(result.pick is None for result in engine.step()):
+        raise LoadError(
+            "The model cannot produce a token: its logits are NaN or infinite. Check its weights and config.json, "
+            "and on a GPU option.dtype"
+        )
 
 
 def _count_blocks(runner: Runner, options: Options, context: int) -> int:

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from pydantic import ConfigDict, Field, FiniteFloat
 
-from djl_python.engine.checkpoint import STORAGE_TYPES, list_tensors, read_json
+from djl_python.engine.checkpoint import STORAGE_TYPES, NotFinite, list_tensors, read_json
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.lora import Factors, Lora, Shape
 from protocol.errors import InvalidRequest, LoadError, shorten
@@ -69,6 +70,8 @@ class PeftAdapter:
         factors, digest = {}, hashlib.sha256()
         for module, pair in sorted(self._modules.items()):
             factors[module] = Factors.pack(pair["A"].read(), pair["B"].read() * self._scale(module, pair["A"].shape[0]))
+            if not all(np.isfinite(each).all() for each in factors[module]):
+                raise NotFinite(module)
             for part in (module.encode(), *(each.tobytes() for each in factors[module])):
                 digest.update(part)
         return Lora(factors, digest.digest())

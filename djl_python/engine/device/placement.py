@@ -9,7 +9,8 @@ import torch
 from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.device.linears import DeviceLinears
 from djl_python.engine.device.sharding import is_experts, shard
-from djl_python.engine.runners.torch_model import TorchModel, load_module
+from djl_python.engine.runners.torch_checkpoint import load_module
+from djl_python.engine.runners.torch_model import TorchModel
 from protocol.errors import LoadError
 from protocol.settings import DeviceOptions, Options
 

@@ -17,6 +17,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": _QWEN | {"head_dim": 128},
 }
 _SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+_QKV = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
+_MLP = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Architecture:
     context_length: int
     epsilon: float
     ties_embeddings: bool
+    biased: tuple[str, ...]  # the modules of a layer that have a bias
+    norms_heads: bool  # of queries and keys
     windows: list[int]  # positions that each layer sees
     rotary_frequencies: Floats
     rotary_scale: float
@@ -46,6 +50,8 @@ def read_architecture(stored: dict[str, Any]) -> Architecture:
     # Older files keep these beside the scaling rule, newer ones inside it.
     rope = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key)}
     rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if trained := config.get("original_max_position_embeddings"):  # this one wins from outside
+        rope["original_max_position_embeddings"] = trained
     scaling = rope.get("rope_type", rope.get("type", "default"))
 
     for is_obstacle, obstacle in (
@@ -55,6 +61,9 @@ def read_architecture(stored: dict[str, Any]) -> Architecture:
         (config.get("hidden_act", "silu") != "silu", f"the activation {config.get('hidden_act')!r}"),
         (scaling not in SCALINGS, f"the RoPE scaling {scaling!r}"),
         (rope.get("partial_rotary_factor", 1) != 1, "partial RoPE"),
+        (any(isinstance(value, dict) for value in rope.values()), "RoPE that differs by the type of layer"),
+        (config.get("per_layer_config"), "a per_layer_config"),
+        (not config.get("is_causal", True), "attention that is not causal"),
     ):
         if is_obstacle:
             raise Unsupported(f"the kernels do not cover {obstacle}")
@@ -73,10 +82,18 @@ def read_architecture(stored: dict[str, Any]) -> Architecture:
         context_length=context,
         epsilon=float(config.get("rms_norm_eps", 1e-6)),
         ties_embeddings=config.get("tie_word_embeddings", False),
+        biased=_biased(config),
+        norms_heads=kind == "qwen3",
         windows=[_window(config, layer) or NO_WINDOW for layer in range(layers)],
         rotary_frequencies=frequencies,
         rotary_scale=scale,
     )
+
+
+def _biased(config: dict[str, Any]) -> tuple[str, ...]:
+    attention = (*_QKV, "self_attn.o_proj") if config.get("attention_bias") else ()
+    mlp = _MLP if config.get("mlp_bias") else ()
+    return {"llama": attention + mlp, "mistral": (), "qwen2": _QKV, "qwen3": attention}[config["model_type"]]
 
 
 def _window(config: dict[str, Any], layer: int) -> int | None:
@@ -85,5 +102,5 @@ def _window(config: dict[str, Any], layer: int) -> int | None:
     if config.get("layer_types"):
         slides = config["layer_types"][layer] == "sliding_attention"
     else:
-        slides = layer >= config.get("max_window_layers", 0)
+        slides = config["model_type"] == "mistral" or layer >= config["max_window_layers"]
     return config["sliding_window"] if slides else None

@@ -1,6 +1,7 @@
 """Lay a checkpoint's tensors out as the kernels read them: in the precision they were saved in, or as int8."""
 
 import hashlib
+import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -20,17 +21,23 @@ from djl_python.engine.runners.base import Unsupported
 from djl_python.engine.runners.llama_family import Architecture
 from djl_python.engine.runners.weight_cache import Bytes, WeightCache
 
+logger = logging.getLogger(__name__)
+
 # For each module that a packed matrix joins, the columns that its outputs go to.
 Layout = dict[str, Integers]
 
 _VERSION = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
 _ROWS_AT_ONCE = 256  # so that no tensor is ever widened whole
+_EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
 
 
 def pack_model(
     tensors: dict[str, Tensor], shape: Architecture, quantizes: bool, report: Callable[[str], None]
 ) -> Model:
-    packer = Packer(tensors, [f"model.layers.{layer}." for layer in range(shape.layers)], report, quantizes)
+    """As in transformers, the config says which tensors count. Raises NotFinite if one of those is damaged."""
+    biases = tuple(f".{module}.bias" for module in shape.biased)
+    allowed = {name: each for name, each in tensors.items() if not name.endswith(".bias") or name.endswith(biases)}
+    packer = Packer(allowed, [f"model.layers.{layer}." for layer in range(shape.layers)], report, quantizes)
     hidden, queries, keys = shape.hidden_size, shape.query_heads * shape.head_size, shape.kv_heads * shape.head_size
     gates = np.arange(shape.mlp_size) // LANES * PANEL + np.arange(shape.mlp_size) % LANES
     qkv = {
@@ -38,26 +45,47 @@ def pack_model(
         "self_attn.k_proj": np.arange(keys) + queries,
         "self_attn.v_proj": np.arange(keys) + queries + keys,
     }
-    vocabulary = np.arange(shape.vocab_size)
-    embedding = packer.matrices({"model.embed_tokens": vocabulary}, hidden, [""])
-    return Model(
+    embedding, unembedding = _pack_embeddings(packer, shape)
+
+    def head_norms(module: str) -> Floats:
+        return packer.norms(module, shape.head_size) if shape.norms_heads else allocate(shape.layers, 0)
+
+    model = Model(
         query_heads=shape.query_heads,
         epsilon=shape.epsilon,
         rotary_frequencies=shape.rotary_frequencies,
         rotary_scale=shape.rotary_scale,
         embedding=embedding,
         final_norm=packer.tensor("model.norm.weight", hidden).floats(),
-        unembedding=embedding if shape.ties_embeddings else packer.matrices({"lm_head": vocabulary}, hidden, [""]),
+        unembedding=unembedding,
         windows=np.array(shape.windows, np.int64),
         attention_norm=packer.norms("input_layernorm", hidden),
         qkv=packer.matrices(qkv, hidden),
-        query_norm=packer.norms("self_attn.q_norm", shape.head_size, optional=True),
-        key_norm=packer.norms("self_attn.k_norm", shape.head_size, optional=True),
+        query_norm=head_norms("self_attn.q_norm"),
+        key_norm=head_norms("self_attn.k_norm"),
         attention_out=packer.matrices({"self_attn.o_proj": np.arange(hidden)}, queries),
         mlp_norm=packer.norms("post_attention_layernorm", hidden),
         gate_up=packer.matrices({"mlp.gate_proj": gates, "mlp.up_proj": gates + LANES}, hidden),
         down=packer.matrices({"mlp.down_proj": np.arange(hidden)}, shape.mlp_size),
     )
+    # Older checkpoints hold their rotary frequencies, which follow from the config.
+    if ignored := sorted(name for name in tensors.keys() - packer.used if not name.endswith(".inv_freq")):
+        logger.warning("config.json has no place for %d of the tensors, such as %s", len(ignored), ignored[0])
+    return model
+
+
+def _pack_embeddings(packer: "Packer", shape: Architecture) -> tuple[Matrices, Matrices]:
+    """For input and output. Tied ones may be saved under either name, and two that differ are not tied after all."""
+
+    def packed(module: str) -> Matrices:
+        return packer.matrices({module: np.arange(shape.vocab_size)}, shape.hidden_size, [""])
+
+    if shape.ties_embeddings:
+        saved = [module for module in (_EMBEDDING, _HEAD) if packer.has(f"{module}.weight")] or [_EMBEDDING]
+        if len(saved) == 1 or packer.are_equal(saved, shape.vocab_size, shape.hidden_size):
+            return (both := packed(saved[0])), both
+        logger.warning("config.json has tie_word_embeddings, but lm_head.weight differs, so it is used as it is")
+    return packed(_EMBEDDING), packed(_HEAD)
 
 
 def exact_form(tensors: dict[str, Tensor]) -> str:
@@ -105,6 +133,7 @@ class Packer:
         if not tensors:
             raise Unsupported("the weights are not in safetensors files")
         self.layers = layers
+        self.used: set[str] = set()  # the names that `tensor` was asked for
         self._tensors = tensors
         self._report = report
         self._packed = 0
@@ -113,12 +142,26 @@ class Packer:
         self._form = "int8" if quantizes else exact_form(tensors)
         self._cache = WeightCache((tensor.path for tensor in tensors.values()), self._form, _VERSION)
 
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
     def tensor(self, name: str, *shape: int) -> Tensor:
         # Kernels check no bounds, so nothing of the wrong shape may reach them.
         tensor = self._tensors.get(name)
         if tensor is None or tensor.shape != shape or tensor.dtype not in STORAGE_TYPES:
             raise Unsupported(f"the checkpoint has no floating-point {name} of shape {list(shape)}")
+        self.used.add(name)
         return tensor
+
+    def are_equal(self, modules: list[str], *shape: int) -> bool:
+        """Of two modules' weights. The answer is cached, so that a warm start reads neither."""
+        pair = [self.tensor(f"{module}.weight", *shape) for module in modules]
+
+        def fill(data: Bytes) -> None:
+            parts = (map(each.widen, np.array_split(each.stored(), -(-shape[0] // _ROWS_AT_ONCE))) for each in pair)
+            data[0] = all(map(np.array_equal, *parts))
+
+        return bool(self._cache.get(("are equal", modules), 1, fill)[0])
 
     def matrices(self, layout: Layout, depth: int, prefixes: list[str] | None = None) -> Matrices:
         """One for each layer, or for each of `prefixes`. The depth is padded with zero weights."""
@@ -137,23 +180,26 @@ class Packer:
         data = self._cache.get((prefixes, list(layout)), geometry.size, fill)
         return geometry.matrices(data, self._biases(layout, prefixes, geometry.width))
 
-    def norms(self, module: str, size: int, optional: bool = False) -> Floats:
-        if optional and f"{self.layers[0]}{module}.weight" not in self._tensors:
-            return allocate(len(self.layers), 0)
+    def norms(self, module: str, size: int) -> Floats:
         return np.stack([self.tensor(f"{prefix}{module}.weight", size).floats() for prefix in self.layers])
 
     def _biases(self, layout: Layout, prefixes: list[str], width: int) -> Floats:
-        biased = [module for module in layout if f"{prefixes[0]}{module}.bias" in self._tensors]
-        packed = allocate(len(prefixes), width if biased else 0)
-        for row, prefix in zip(packed, prefixes, strict=True):
-            for module in biased:
-                row[layout[module]] = self.tensor(f"{prefix}{module}.bias", len(layout[module])).floats()
+        """One that was not saved is zero, as transformers initialises it."""
+        saved = [
+            (row, columns, name)
+            for row, prefix in enumerate(prefixes)
+            for module, columns in layout.items()
+            if self.has(name := f"{prefix}{module}.bias")
+        ]
+        packed = allocate(len(prefixes), width if saved else 0)
+        for row, columns, name in saved:
+            packed[row, columns] = self.tensor(name, len(columns)).floats()
         return packed
 
     def _pack(self, tensor: Tensor, columns: Integers, panels: NDArray[Any], scales: Floats) -> None:
         stored = tensor.stored()
         for start in range(0, len(columns), _ROWS_AT_ONCE):
-            rows, places = stored[start : start + _ROWS_AT_ONCE], columns[start : start + _ROWS_AT_ONCE]
+            rows, places = tensor.checked(stored[start : start + _ROWS_AT_ONCE]), columns[start : start + _ROWS_AT_ONCE]
             if self._form == "int8":
                 rows, scales[places] = _quantize(tensor.widen(rows))
             elif self._form != tensor.dtype:

@@ -5,18 +5,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
-import transformers
 from transformers.activations import NewGELUActivation
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.lora import Lora, Shape
 from djl_python.engine.runners.base import DeviceLost
 from djl_python.engine.runners.step_layout import picture_rows
 from djl_python.engine.runners.vision_language import DECODER_MODULES
 from djl_python.engine.sequence import Chunk
-from protocol.errors import LoadError
 from protocol.settings import Options
 
 _CONTEXT_KEYS = "max_position_embeddings", "max_seq_len", "seq_length"
@@ -85,8 +82,11 @@ class TorchModel:
         Dynamic scaling would begin only past `context_length`.
         """
         rope = getattr(self.config, "rope_parameters", None) or {}
-        original: int = rope.get("original_max_position_embeddings", 1)
-        return original if "longrope" in str(rope) and self.used_context > original else 0
+        for rule in (rope, *(each for each in rope.values() if isinstance(each, dict))):  # or one for a type of layer
+            switches = rule.get("rope_type") == "longrope" or "long_mscale" in rule
+            if switches and self.used_context > (original := int(rule.get("original_max_position_embeddings", 1))):
+                return original
+        return 0
 
     def check_device(self) -> None:
         """After a fault such as a bad address, CUDA fails every call."""
@@ -128,20 +128,3 @@ class TorchModel:
 
 def cache_of(output: Any) -> Any:
     return next((output[name] for name in _CACHE_ARGUMENTS if name in output), None)
-
-
-def load_module(checkpoint: Checkpoint, options: Options, dtype: torch.dtype) -> Any:
-    from transformers.models.auto import modeling_auto as auto
-
-    transformers.logging.disable_progress_bar()
-    kind = checkpoint.config.get("model_type")
-    is_causal = kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in checkpoint.config.get(
-        "auto_map", {}
-    )
-    sees = kind in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not is_causal
-    loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    try:
-        model = loader.from_pretrained(checkpoint.folder, dtype=dtype, trust_remote_code=options.trust_remote_code)
-    except (OSError, ValueError) as error:
-        raise LoadError(f"Cannot load {checkpoint.folder}: {str(error).splitlines()[0]}") from None
-    return model.requires_grad_(False)

@@ -1,7 +1,11 @@
 """Find out at load whether a runner's way of batching leaves a model's logits as they are."""
 
+import math
+from typing import Any
+
 import numpy as np
 import torch
+from transformers.cache_utils import DynamicCache
 
 from djl_python.engine.runners.attention_interface import Attention, attending
 from djl_python.engine.runners.base import Runner, Unsupported
@@ -25,9 +29,12 @@ class Trial:
             model.run(input_ids=model.tensor([text])).logits[0].float().cpu().numpy() for text in self._texts
         ]
         self._tolerance, self._strays = _TOLERANCES[model.dtype]
+        self._counts_cached_tokens = _counts_cached_tokens(model)
 
     def check(self, runner: Runner) -> None:
         """Raises Unsupported unless two prompts in one step, and then their decodes, give the same logits."""
+        if self._counts_cached_tokens:
+            raise Unsupported("it takes a token's position from the length of its cache")
         sequences = [
             Sequence(GenerationRequest(prompt_ids=text[:-_DECODES], max_new_tokens=_DECODES)) for text in self._texts
         ]
@@ -72,6 +79,28 @@ def survey_attention(model: TorchModel) -> list[Attention]:
     if not found:
         raise Unsupported("it does not use transformers' attention interface")
     return found
+
+
+class _CacheOfUnknownLength(DynamicCache):
+    def get_seq_length(self, *_: Any, **__: Any) -> Any:
+        return math.nan
+
+
+def _counts_cached_tokens(model: TorchModel) -> bool:
+    """Whether the cache's length reaches the logits, though positions and a finished mask are given.
+
+    In a batch that length is no sequence's own. Short prompts need not show it: Llama 4 scales its queries by it, but
+    only past `floor_scale` positions. A NaN shows it at any length.
+    """
+    if not (model.caches_only_attention and model.cache_argument and "position_ids" in model.accepted):
+        return False
+    token, mask = model.tensor([[1]]), torch.zeros(1, 1, 1, 1, dtype=model.dtype, device=model.device)
+    cache = {model.cache_argument: _CacheOfUnknownLength(config=model.config), "use_cache": True}
+    try:
+        logits = model.run(input_ids=token, position_ids=token, attention_mask=mask, **cache).logits
+    except Exception:  # it needs the length as a size or an index, and the short prompts show what comes of that
+        return False
+    return bool(logits.isnan().any())
 
 
 def _as_unsupported(error: Exception) -> Unsupported:

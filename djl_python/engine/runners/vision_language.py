@@ -36,8 +36,11 @@ def find_decoder(checkpoint: Checkpoint) -> Decoder:
         if match := _DECODER_TENSOR.fullmatch(name):
             own = match["rest"] or match["head"]
             tensors[own if own.startswith("lm_head.") else f"model.{own}"] = tensor
+    inner = decoder_config(checkpoint.config)
+    # Older releases of transformers tied by default, and saved only what differed from their defaults.
+    may_tie = checkpoint.config.get("tie_word_embeddings", True) or inner.get("tie_word_embeddings", False)
     outer = {
-        "tie_word_embeddings": "lm_head.weight" not in tensors,
+        "tie_word_embeddings": may_tie and "lm_head.weight" not in tensors,
         "quantization_config": checkpoint.config.get("quantization_config"),
     }
-    return Decoder(decoder_config(checkpoint.config) | outer, tensors, module)
+    return Decoder(inner | outer, tensors, module)
