@@ -1,5 +1,6 @@
 """From the model's options to a generator that is ready to serve."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -14,41 +15,54 @@ from protocol.model_info import ModelInfo
 from protocol.settings import DeviceOptions, Options
 from protocol.text.chat import ChatTemplate
 from protocol.text.tokenizer import Tokenizer
+from protocol.text.tokenizer_folder import read_tokenizer
 
 _DEFAULTED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
 def load_generator(folder: Path, options: Options, for_device: DeviceOptions) -> tuple[Generator, ModelInfo]:
     checkpoint = Checkpoint(folder)
+    template = read_chat_template(folder, options)
     described = options.request_limits() | {
         "sampling_defaults": _sampling_defaults(checkpoint),
         "default_max_tokens": checkpoint.generation_config.get("max_new_tokens"),
         "takes_grammars": True,
-        "chat_template": read_chat_template(folder, options),
+        "chat_template": template,
     }
-    tokenizer = load_tokenizer(checkpoint.folder, options.trust_remote_code)
-    engine = load_engine(checkpoint, options, for_device, report_progress)
+    with ThreadPoolExecutor(1, "tokenizer") as pool:  # at a first start it waits seconds for another process
+        reading = pool.submit(read_tokenizer, folder, options.trust_remote_code)
+
+        def report(stage: str) -> None:
+            if reading.done():
+                reading.result()  # a bad tokenizer need not wait for the rest of the load
+            report_progress(stage)
+
+        engine = load_engine(checkpoint, options, for_device, report)
+    try:
+        tokenizer = Tokenizer(reading.result().definition)
+    except BaseException:
+        engine.close()
+        raise
+    template.special_tokens |= reading.result().special_tokens
+    engine.eos_ids |= turn_endings(tokenizer, template, engine.limits.vocab_size)
     return Generator(engine, tokenizer), ModelInfo.model_validate(engine.limits.model_dump() | described)
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
-    try:
-        if (folder / "tokenizer.json").is_file():
-            return Tokenizer((folder / "tokenizer.json").read_bytes())
-        # Only transformers can convert the older formats, and it is slow to import.
-        from transformers import AutoTokenizer
+    """It gives the ids that transformers' AutoTokenizer does."""
+    return Tokenizer(read_tokenizer(folder, trust_remote_code).definition)
 
-        converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        if converted.vocab_size <= len(converted.all_special_ids):
-            raise ValueError("there is no tokenizer.json and no other vocabulary file")
-        return Tokenizer.wrap(converted.backend_tokenizer)
-    except Exception as error:  # `tokenizers` raises nothing more specific
-        raise LoadError(f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
+
+def turn_endings(tokenizer: Tokenizer, template: ChatTemplate, vocab_size: int) -> frozenset[int]:
+    """The tokenizer's EOS. Many fine-tunes end their turns with one that the model's configs do not list."""
+    token = tokenizer.id_of(template.special_tokens.get("eos_token", ""))
+    return frozenset([token] if token is not None and token < vocab_size else [])
 
 
 def read_chat_template(folder: Path, options: Options) -> ChatTemplate:
-    files = "special_tokens_map.json", "tokenizer_config.json", "chat_template.json"  # the last is a processor's
-    stored = {key: value for name in files for key, value in read_json(dict, folder / name).items()}
+    config, older = (read_json(dict, folder / name) for name in ("tokenizer_config.json", "special_tokens_map.json"))
+    stored = older | config if "added_tokens_decoder" in config else config | older  # as transformers ranks them
+    stored |= read_json(dict, folder / "chat_template.json")  # a processor's
     tokens = {name: token.get("content") if isinstance(token, dict) else token for name, token in stored.items()}
     source, file = stored.get("chat_template"), folder / "chat_template.jinja"
     if isinstance(source, list):

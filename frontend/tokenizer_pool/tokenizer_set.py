@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from protocol.errors import InvalidRequest
+from protocol.errors import InvalidRequest, LoadError
 from protocol.text.tokenizer import Tokenizer
+from protocol.text.tokenizer_folder import has_vocabulary, read_tokenizer
 
 Result = TypeVar("Result")
 Work = Callable[[Tokenizer], Result]  # it must pickle, so no closures
@@ -39,8 +40,8 @@ class TokenizerSet:
             return error
 
     def _read(self, adapter: Adapter) -> Tokenizer:
-        file = adapter.folder / "tokenizer.json"
+        """As the worker does, which on this machine has left the result in the cache."""
         try:
-            return Tokenizer(file.read_bytes()) if file.is_file() else self.base
-        except (OSError, ValueError) as error:
+            return Tokenizer(read_tokenizer(adapter.folder).definition) if has_vocabulary(adapter.folder) else self.base
+        except (OSError, LoadError) as error:
             raise InvalidRequest("adapter", f"cannot read the tokenizer of {adapter.name}: {error}") from None

@@ -9,6 +9,9 @@ import tokenizers
 
 Side = Literal["left", "right"]
 
+# The library does not save this setting, so a definition carries it among the keys of its model, which may be any.
+_SPLITS_SPECIAL_TOKENS = b'"split_special_tokens":true'
+
 
 class Span(NamedTuple):
     """A token, and where it stands in the text's UTF-8 bytes."""
@@ -26,10 +29,7 @@ class Tokenizer:
     def __init__(self, definition: bytes) -> None:
         """`definition` is the content of a `tokenizer.json`."""
         self.definition = definition
-        self._backend = tokenizers.Tokenizer.from_buffer(definition)
-        # Some files were saved with these on, and would cut or pad prompts silently.
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self._backend = _parse(definition)
         self._cutting: dict[tuple[int, Side], tokenizers.Tokenizer] = {}
         self.vocab_size: int = self._backend.get_vocab_size()
         added = self._backend.get_added_tokens_decoder()
@@ -72,6 +72,10 @@ class Tokenizer:
         """As the vocabulary spells it."""
         return self._backend.id_to_token(token) or ""
 
+    def id_of(self, name: str) -> int | None:
+        token: int | None = self._backend.token_to_id(name)
+        return token
+
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
@@ -84,8 +88,16 @@ class Tokenizer:
     def _cutting_at(self, limit: int, side: Side) -> tokenizers.Tokenizer:
         """Truncation is a setting of a backend, so each kind has its own."""
         if (limit, side) not in self._cutting:
-            backend = tokenizers.Tokenizer.from_buffer(self.definition)
-            backend.no_padding()
+            backend = _parse(self.definition)
             backend.enable_truncation(limit, direction=side)
             self._cutting[limit, side] = backend
         return self._cutting[limit, side]
+
+
+def _parse(definition: bytes) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_buffer(definition)
+    # Some files were saved with these on, and would cut or pad prompts silently.
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = _SPLITS_SPECIAL_TOKENS in definition
+    return backend
