@@ -22,7 +22,7 @@ Container = TypeVar("Container")
 
 class NotFinite(LoadError):
     def __init__(self, tensor: str) -> None:
-        super().__init__(f"The weights are damaged: {shorten(tensor, 200)} holds NaN or infinite values")
+        super().__init__(f"The weights are not finite: {shorten(tensor, 200)} holds NaN or infinite values")
 
 
 @dataclass(frozen=True)

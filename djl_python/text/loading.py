@@ -15,7 +15,7 @@ from protocol.model_info import ModelInfo
 from protocol.settings import DeviceOptions, Options
 from protocol.text.chat import ChatTemplate
 from protocol.text.tokenizer import Tokenizer
-from protocol.text.tokenizer_folder import read_tokenizer
+from protocol.text.tokenizer_folder import has_vocabulary, names_own_class, read_tokenizer
 
 _DEFAULTED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
@@ -51,6 +51,22 @@ def load_generator(folder: Path, options: Options, for_device: DeviceOptions) ->
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
     """It gives the ids that transformers' AutoTokenizer does."""
     return Tokenizer(read_tokenizer(folder, trust_remote_code).definition)
+
+
+def brings_tokenizer(adapter: Path, base: Tokenizer) -> bool:
+    """Whether an adapter's folder has another tokenizer than the model's. Most have a copy of that, or none."""
+    if not has_vocabulary(adapter):
+        return False
+    if not names_own_class(adapter):
+        return read_tokenizer(adapter).definition != base.definition
+    # An adapter's code is never run. With the model's vocabulary, it was saved from the model's class.
+    try:
+        is_copy = Tokenizer((adapter / "tokenizer.json").read_bytes()).vocabulary() == base.vocabulary()
+    except (OSError, ValueError):
+        is_copy = False
+    if not is_copy:
+        raise LoadError("its tokenizer has a class of its own (auto_map), and an adapter's code is never run")
+    return False
 
 
 def turn_endings(tokenizer: Tokenizer, template: ChatTemplate, vocab_size: int) -> frozenset[int]:

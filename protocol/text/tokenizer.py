@@ -72,6 +72,10 @@ class Tokenizer:
         """As the vocabulary spells it."""
         return self._backend.id_to_token(token) or ""
 
+    def vocabulary(self) -> dict[str, int]:
+        ids: dict[str, int] = self._backend.get_vocab()
+        return ids
+
     def id_of(self, name: str) -> int | None:
         token: int | None = self._backend.token_to_id(name)
         return token

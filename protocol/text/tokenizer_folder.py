@@ -13,6 +13,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,14 +44,17 @@ def has_vocabulary(folder: Path) -> bool:
     return bool(_find(folder, _VOCABULARIES))
 
 
+def names_own_class(folder: Path) -> bool:
+    with _naming(folder):
+        return bool(_own_class(_read_files(folder)))
+
+
 def read_tokenizer(folder: Path, trust_remote_code: bool = False) -> Resolved:
-    try:
+    with _naming(folder):
         files = _read_files(folder)
         own_class = _own_class(files)
         # A class from the folder may read any file, so its result is not cached.
         answer = _convert(folder, True) if own_class and trust_remote_code else _convert_cached(files)
-    except (OSError, ValueError) as error:
-        raise LoadError(f"Cannot load the tokenizer in {folder}: {error}") from None
     head, _, definition = answer.partition(b"\n")
     notes = json.loads(head)
     if own_class and not trust_remote_code:
@@ -58,6 +62,14 @@ def read_tokenizer(folder: Path, trust_remote_code: bool = False) -> Resolved:
     if notes["warning"]:
         logger.warning("The tokenizer in %s: %s", folder, notes["warning"])
     return Resolved(definition, notes["special_tokens"])
+
+
+@contextlib.contextmanager
+def _naming(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise LoadError(f"Cannot load the tokenizer in {folder}: {error}") from None
 
 
 def _find(folder: Path, patterns: tuple[str, ...]) -> list[Path]:

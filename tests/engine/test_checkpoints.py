@@ -112,8 +112,8 @@ def test_the_config_may_name_the_file_of_weights(tmp_path):
         ("llama", {"model_type": "qwen3", "head_dim": 10}, (), "lacks model.layers.0.self_attn.k_norm.weight"),
         ("mixtral", {}, ("model.norm.weight",), "lacks model.norm.weight"),
         ("llama", {"vocab_size": 300}, (), r"lm_head.weight has the shape \[301, 60\], but .* \[300, 60\]"),
-        ("llama", {"is_causal": False}, (), "is_causal"),
-        ("gemma2", {"use_bidirectional_attention": True}, (), "use_bidirectional_attention"),
+        ("llama", {"is_causal": False}, (), "not causal"),
+        ("bert", {}, (), "not causal"),
     ],
 )
 def test_what_transformers_would_make_up_is_refused(tmp_path, model_type, said, dropped, cause):

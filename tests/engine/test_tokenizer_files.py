@@ -10,7 +10,7 @@ import sentencepiece
 import tokenizers
 import transformers
 
-from djl_python.text.loading import load_tokenizer, read_chat_template
+from djl_python.text.loading import brings_tokenizer, load_tokenizer, read_chat_template
 from frontend.tokenizer_pool.tokenizer_set import Adapter, TokenizerSet
 from protocol.errors import LoadError
 from protocol.settings import Options
@@ -118,8 +118,9 @@ MORE_FOLDERS = {
 @pytest.mark.parametrize("name", [*FOLDERS, *(pytest.param(name, marks=thorough) for name in MORE_FOLDERS)])
 def test_a_model_and_an_adapter_get_the_ids_of_auto_tokenizer(tmp_path, name):
     write(tmp_path, **(FOLDERS | MORE_FOLDERS)[name])
-    assert_same_ids(load_tokenizer(tmp_path, False), tmp_path)
+    assert_same_ids(ours := load_tokenizer(tmp_path, False), tmp_path)
     in_frontend = TokenizerSet(byte_level().to_str().encode(), 1)
+    assert (brings_tokenizer(tmp_path, in_frontend.base), brings_tokenizer(tmp_path, ours)) == (True, False)
     assert_same_ids(in_frontend.of(Adapter("own", tmp_path)), tmp_path)
 
 
@@ -128,6 +129,11 @@ def test_a_class_from_the_folder_counts_if_it_is_trusted(tmp_path):
     ours = load_tokenizer(tmp_path, True)
     assert ours.encode("The Cat") == ours.encode("the cat")
     assert_same_ids(ours, tmp_path, trust_remote_code=True)
+
+    assert not brings_tokenizer(tmp_path, ours)  # as an adapter's copy
+    as_word_pieces(tmp_path)
+    with pytest.raises(LoadError, match="an adapter's code is never run"):
+        brings_tokenizer(tmp_path, ours)
 
 
 @thorough

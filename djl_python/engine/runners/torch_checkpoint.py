@@ -30,7 +30,6 @@ def load_module(checkpoint: Checkpoint, options: Options, dtype: torch.dtype) ->
             ignore_mismatched_sizes=True,  # so that the report names them
         )
         _check_complete(model, report)
-        _check_causal(model.config.get_text_config())
     except (OSError, ValueError) as error:
         raise LoadError(f"Cannot load {checkpoint.folder}: {str(error).splitlines()[0]}") from None
     return model.requires_grad_(False)
@@ -55,14 +54,6 @@ def _check_complete(model: Any, report: dict[str, Any]) -> None:
     ):
         others = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
         raise ValueError(f"it lacks {missing[0]}{others}, which config.json calls for")
-
-
-def _check_causal(config: Any) -> None:
-    """Otherwise a token's keys would depend on where a step cut the prompt."""
-    if not getattr(config, "is_causal", True):
-        raise ValueError("its attention is not causal (is_causal), so it cannot generate")
-    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
-        raise ValueError("its attention is not causal (use_bidirectional_attention), so it cannot generate")
 
 
 def _text_parameters(model: Any) -> dict[str, torch.Tensor]:

@@ -11,24 +11,29 @@ from djl_python.engine.runners.attention_interface import Attention, attending
 from djl_python.engine.runners.base import Runner, Unsupported
 from djl_python.engine.runners.torch_model import TorchModel
 from djl_python.engine.sequence import Chunk, Sequence
-from protocol.errors import shorten
+from protocol.errors import LoadError, shorten
 from protocol.generation import GenerationRequest
 
 _PROMPT_LENGTHS = 9, 5  # each sequence fits one block
 _DECODES = 2
+_SHARED = 3  # tokens that begin both prompts
 # A share of the logits' range, and how many rows may pass it. A fault spoils several, and 16-bit rounding a rare one.
 _TOLERANCES = {torch.float32: (1e-3, 0), torch.float16: (0.04, 1), torch.bfloat16: (0.08, 1)}
 
 
 class Trial:
     def __init__(self, model: TorchModel) -> None:
-        """The model must still attend in its own way."""
+        """The model must still attend in its own way. Raises LoadError if no runner could serve it."""
         random = np.random.default_rng(0)
         self._texts = [random.integers(model.vocab_size, size=size + _DECODES).tolist() for size in _PROMPT_LENGTHS]
+        self._texts[1][:_SHARED] = self._texts[0][:_SHARED]
         self._expected = [
             model.run(input_ids=model.tensor([text])).logits[0].float().cpu().numpy() for text in self._texts
         ]
         self._tolerance, self._strays = _TOLERANCES[model.dtype]
+        first, second = (logits[:_SHARED] for logits in self._expected)
+        if (np.abs(first - second).max(1) > self._tolerance * np.ptp(first, 1)).all():
+            raise LoadError("The model is not causal: its logits depend on later tokens, so it cannot generate")
         self._counts_cached_tokens = _counts_cached_tokens(model)
 
     def check(self, runner: Runner) -> None:
@@ -95,7 +100,7 @@ def _counts_cached_tokens(model: TorchModel) -> bool:
     if not (model.caches_only_attention and model.cache_argument and "position_ids" in model.accepted):
         return False
     token, mask = model.tensor([[1]]), torch.zeros(1, 1, 1, 1, dtype=model.dtype, device=model.device)
-    cache = {model.cache_argument: _CacheOfUnknownLength(config=model.config), "use_cache": True}
+    cache: dict[str, Any] = {model.cache_argument: _CacheOfUnknownLength(config=model.config), "use_cache": True}
     try:
         logits = model.run(input_ids=token, position_ids=token, attention_mask=mask, **cache).logits
     except Exception:  # it needs the length as a size or an index, and the short prompts show what comes of that
