@@ -11,7 +11,7 @@ from pathlib import Path
 from djl_python.engine.peft import PeftAdapter
 from djl_python.text.generator import Generator, Voice
 from djl_python.text.grammars import Grammars
-from djl_python.text.loading import load_tokenizer, read_chat_template
+from djl_python.text.loading import brings_tokenizer, load_tokenizer, read_chat_template, turn_endings
 from protocol.errors import InvalidRequest, LoadError, shorten
 from protocol.file_digests import digest_of_folder
 from protocol.messages import FilesChanged
@@ -59,10 +59,10 @@ class Adapters:
         if expected not in (None, digest):
             raise FilesChanged(_CHANGED)
         self._warn_of_other_base(name, self._open(folder).base_model)
-        template, vocabulary = read_chat_template(folder, self._options), folder / "tokenizer.json"
+        template = read_chat_template(folder, self._options)
         template.special_tokens = self._base_template.special_tokens | template.special_tokens
         template.takes_parts = self._base_template.takes_parts
-        has_own_tokenizer = vocabulary.is_file() and vocabulary.read_bytes() != self._base.tokenizer.definition
+        has_own_tokenizer = brings_tokenizer(folder, self._base.tokenizer)
         adapter = Adapter(
             name, folder, digest, pins, template if template.source else self._base_template, has_own_tokenizer
         )
@@ -110,10 +110,8 @@ class Adapters:
         lora = self._open(adapter.folder).load()
         lora.is_pinned = adapter.is_pinned
         tokenizer = load_tokenizer(adapter.folder, False) if adapter.has_own_tokenizer else self._base.tokenizer
-        eos_ids, grammars = self._base.eos_ids, self._base.grammars
-        if adapter.chat_template is not self._base_template:  # its turns may end otherwise
-            ending = tokenizer.encode(adapter.chat_template.special_tokens.get("eos_token", ""), False)
-            eos_ids |= set(ending if len(ending) == 1 and ending[0] < self._engine.limits.vocab_size else ())
+        template, grammars = read_chat_template(adapter.folder, self._options), self._base.grammars
+        eos_ids = self._base.eos_ids | turn_endings(tokenizer, template, self._engine.limits.vocab_size)
         if adapter.has_own_tokenizer or eos_ids != self._base.eos_ids:
             grammars = Grammars(tokenizer, self._engine.limits.vocab_size, eos_ids)
         _check_unchanged(adapter)

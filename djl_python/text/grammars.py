@@ -77,7 +77,8 @@ class Grammars:
             tokenizer, vocab_size, eos_ids = self._arguments
             if not eos_ids:
                 raise ValueError("the model has no EOS token to end the answer with")
-            self._vocabulary = self._vocabulary or LLTokenizer(tokenizer.definition.decode(), vocab_size, eos_ids)
+            size = max(vocab_size, tokenizer.vocab_size)  # a tokenizer may add tokens that the model lacks
+            self._vocabulary = self._vocabulary or LLTokenizer(tokenizer.definition.decode(), size, eos_ids)
             return self._vocabulary
 
 

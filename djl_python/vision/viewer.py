@@ -12,6 +12,7 @@ import transformers
 from PIL import Image
 
 from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.runners.torch_checkpoint import check_finite
 from djl_python.engine.sequence import Picture
 from djl_python.vision.sources import decode, fetch
 from protocol.errors import InvalidRequest, shorten
@@ -120,4 +121,5 @@ def _load_without_decoder(folder: Path) -> Any:
         raise ValueError(f"the checkpoint has no {min(report['missing_keys'])}")
     model.set_input_embeddings(None)
     model.set_output_embeddings(None)
+    check_finite(dict(model.named_parameters()))
     return model

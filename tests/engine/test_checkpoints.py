@@ -6,8 +6,11 @@ import pytest
 import safetensors.torch
 import torch
 
+from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.peft import PeftAdapter
+from djl_python.vision.loading import load_viewer
 from protocol.errors import LoadError
+from protocol.images import ImageLimits
 from tests.adapters import save_adapter
 from tests.engine.models import (
     assert_agrees_with_transformers,
@@ -17,6 +20,7 @@ from tests.engine.models import (
     rope,
     save_tiny_model,
 )
+from tests.engine.test_vision import save_model as save_vision_model
 
 REQUESTS = greedy([list(range(5, 95)), list(range(100, 109)), list(range(200, 240))], 6)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -165,6 +169,22 @@ def test_finite_weights_that_overflow_fail_the_load(tmp_path, runner):
     edit_weights(save_tiny_model(tmp_path, "llama") / "model.safetensors", enlarge)
     with pytest.raises(LoadError, match="cannot produce a token"):
         open_engine(tmp_path, **RUNNERS.get(runner, {"runner": runner}))
+
+
+def test_a_vision_model_is_checked_in_both_its_parts(tmp_path, smol_folder):
+    save_vision_model(tmp_path, "idefics3", smol_folder)
+    path = tmp_path / "model.safetensors"
+    edit_weights(path, spoil("model.vision_model.post_layernorm.weight", torch.nan))
+    with open_engine(tmp_path, runner="packed"), pytest.raises(LoadError, match=r"post_layernorm\.weight holds NaN"):
+        load_viewer(Checkpoint(tmp_path), ImageLimits(), threads=1)
+    edit_weights(path, spoil("model.text_model.embed_tokens.weight", torch.nan))
+    for runner in ("kernels", "packed"):
+        with pytest.raises(LoadError, match=r"embed_tokens\.weight holds NaN"):
+            open_engine(tmp_path, runner=runner)
+    save_vision_model(tmp_path, "idefics3", smol_folder)
+    edit_weights(path, drop(HEAD))
+    with pytest.raises(LoadError, match=r"lacks lm_head\.weight"):
+        open_engine(tmp_path)
 
 
 @pytest.mark.parametrize("is_safetensors", [True, False])

@@ -4,7 +4,6 @@ import json
 import shutil
 
 import pytest
-import safetensors.torch
 
 from djl_python import Input
 from djl_python.huggingface import HuggingFaceService
@@ -17,13 +16,19 @@ CAT = 2644
 @pytest.fixture
 def service(tmp_path, smol_folder):
     """A model that computes NaN from the token " cat" on."""
-    path = save_tiny_model(tmp_path, "llama", vocab_size=49152) / "model.safetensors"
-    weights = safetensors.torch.load(path.read_bytes())
-    weights["model.embed_tokens.weight"][CAT] = float("nan")
-    path.write_bytes(safetensors.torch.save(weights))
+    save_tiny_model(tmp_path, "llama", vocab_size=49152)
     shutil.copy(smol_folder / "tokenizer.json", tmp_path)
     service = HuggingFaceService()
     service.initialize({"model_dir": str(tmp_path), "rolling_batch": "auto"})
+    runner = service.rolling_batch.generator.engine.runner
+    forward = runner.forward
+
+    def overflowing(chunks, logits):
+        forward(chunks, logits)
+        owners = [chunk.sequence for chunk in chunks for _ in chunk.logit_positions]
+        logits[[row for row, owner in enumerate(owners) if CAT in owner.request.prompt_ids]] = float("nan")
+
+    runner.forward = overflowing
     return service
 
 

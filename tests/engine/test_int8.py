@@ -3,7 +3,6 @@
 import numba
 import numpy as np
 import pytest
-import safetensors.torch
 
 from djl_python.engine.kernels.quantization import MIXED, encode
 from djl_python.engine.kernels.team import Team
@@ -37,17 +36,6 @@ def test_activations_are_rotated_and_rounded_so_that_no_pair_saturates():
     assert (abs(levels * scales - rotated) <= 0.501 * scales).all()
     assert 255 * abs(levels[:, ::2] + levels[:, 1::2]).max() < 2**15
     assert sums[:, 0].tolist() == (-128 * levels.sum(1)).tolist()
-
-
-@pytest.mark.parametrize(("name", "survivors"), [("model.embed_tokens", 1), ("model.layers.1.mlp.down_proj", 0)])
-def test_rounding_does_not_hide_a_nan(tmp_path, name, survivors):
-    path = save_tiny_model(tmp_path, "llama") / "model.safetensors"
-    weights = safetensors.torch.load(path.read_bytes())
-    weights[f"{name}.weight"][7, 3] = float("nan")
-    path.write_bytes(safetensors.torch.save(weights))
-    with open_engine(tmp_path, quantize="int8") as engine:
-        answers = generate(engine, [GenerationRequest(prompt_ids=[token], max_new_tokens=1) for token in (7, 8)])
-    assert [pick is not None for (pick,) in answers] == [False, bool(survivors)]
 
 
 def test_a_model_that_the_kernels_cannot_run_is_refused_rather_than_served_unquantized(tmp_path):

@@ -1,5 +1,6 @@
 """A server on a checkpoint as fine-tuning leaves it: its configs lack the tokenizer's EOS, and a run may diverge."""
 
+import json
 import shutil
 
 import pytest
@@ -18,6 +19,9 @@ def folder(tmp_path_factory, smol_folder):
     folder = save_tiny_model(tmp_path_factory.mktemp("tuned"), "llama", vocab_size=49152, eos_token_id=LISTED)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(smol_folder / name, folder)
+    # The tokenizer adds a padding token that the model has no embedding for, which must not trouble a grammar.
+    settings = json.loads((path := folder / "tokenizer_config.json").read_text())
+    path.write_text(json.dumps(settings | {"pad_token": "[PAD]"}))
     save_adapter(folder / "adapters" / "red", folder)
     return write_model(folder, enable_lora=True)
 
@@ -42,6 +46,15 @@ def test_an_answer_ends_at_either_eos(server, adapter, ending):
     assert chat(server, **fields) == ("", "stop", 1)
     assert chat(server, guided_regex="a+", **fields)[1:] == ("stop", 2)
     assert chat(server, ignore_eos=True, **fields)[1:] == ("length", 9)
+
+
+def test_an_adapters_answer_ends_at_its_own_eos_too(server, folder, tmp_path):
+    src, ending = shutil.copytree(folder / "adapters" / "red", tmp_path / "own"), 3  # <repo_name>
+    (src / "tokenizer_config.json").write_text('{"eos_token": "<repo_name>"}')
+    server.http.post("/adapters", params={"name": "own", "src": str(src)}).raise_for_status()
+    reasons = [chat(server, model=name, logit_bias={ending: 100})[1] for name in ("own", "red")]
+    assert reasons == ["stop", "length"]
+    assert chat(server, model="own", logit_bias={ending: 100}, guided_regex="a+")[1:] == ("stop", 2)
 
 
 def test_an_adapter_that_holds_nan_is_refused(server, folder, tmp_path):

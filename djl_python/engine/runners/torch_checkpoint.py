@@ -35,11 +35,11 @@ def load_module(checkpoint: Checkpoint, options: Options, dtype: torch.dtype) ->
     return model.requires_grad_(False)
 
 
-def check_finite(model: Any) -> None:
+def check_finite(parameters: dict[str, torch.Tensor]) -> None:
     """Raises NotFinite. A trial pass would miss most rows of an embedding, and most experts."""
-    for name, weights in _text_parameters(model).items():
+    for name, weights in parameters.items():
         if weights.is_floating_point() and weights.itemsize > 1 and weights.numel():  # float8 has no aminmax
-            least, most = map(float, weights.aminmax())
+            least, most = map(float, weights.detach().aminmax())
             if not (math.isfinite(most) and (math.isfinite(least) or name.endswith("bias"))):  # a bias may mask
                 raise NotFinite(name)
 
@@ -50,13 +50,13 @@ def _check_complete(model: Any, report: dict[str, Any]) -> None:
         name, saved, wanted = min(report["mismatched_keys"])
         raise ValueError(f"{name} has the shape {list(saved)}, but config.json calls for {list(wanted)}")
     if missing := sorted(
-        name for name in _text_parameters(model) if name in report["missing_keys"] and not name.endswith(".bias")
+        name for name in text_parameters(model) if name in report["missing_keys"] and not name.endswith(".bias")
     ):
         others = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
         raise ValueError(f"it lacks {missing[0]}{others}, which config.json calls for")
 
 
-def _text_parameters(model: Any) -> dict[str, torch.Tensor]:
+def text_parameters(model: Any) -> dict[str, torch.Tensor]:
     """Without those of a vision or audio tower, which the runners never call."""
     parts = (
         [model]

@@ -18,7 +18,7 @@ from djl_python.engine.runners.base import Runner, Unsupported
 from djl_python.engine.runners.kernel_linear import KernelLinears
 from djl_python.engine.runners.own_cache_runner import OwnCacheRunner
 from djl_python.engine.runners.packed_runner import PackedRunner
-from djl_python.engine.runners.torch_checkpoint import check_finite, load_module
+from djl_python.engine.runners.torch_checkpoint import check_finite, load_module, text_parameters
 from djl_python.engine.runners.torch_model import TorchModel
 from djl_python.engine.runners.trial import Trial
 from protocol.errors import LoadError
@@ -33,7 +33,8 @@ _CHECKING = "Checking how the model can be batched (the first start compiles ker
 
 def load_on_host(checkpoint: Checkpoint, options: Options, team: Team, report: Report) -> Runner:
     torch.set_num_threads(team.active)
-    check_finite(module := load_module(checkpoint, options, torch.float32))
+    module = load_module(checkpoint, options, torch.float32)
+    check_finite(text_parameters(module))
     model = TorchModel(module, options, functools.partial(KernelLinears, team))
     report(_CHECKING)
     trial = Trial(model)
@@ -54,7 +55,7 @@ def load_on_device(
         torch.cuda.empty_cache()
     placement = Placement(checkpoint, options, own, on_gpu)
     model = placement.settle(placement.read(), report=report)
-    check_finite(model.module)  # on the device, which is faster, and in its precision
+    check_finite(text_parameters(model.module))  # on the device, which is faster, and in its precision
     report(_CHECKING)
     trial, fallback = Trial(model), OwnCacheRunner(model, placement.room)
     return _pack_if_possible(lambda: DeviceRunner(Rank(placement, model, trial, 1)), fallback, trial, options)
@@ -68,7 +69,7 @@ def load_on_ranks(
     torch.set_num_threads(max(1, threads // ranks))
     placement = Placement(checkpoint, options, own, on_gpu)
     read_plan(module := placement.read(), ranks)
-    check_finite(module)  # while it is whole
+    check_finite(text_parameters(module))  # while it is whole
     if not on_gpu:
         logger.warning("Ranks on the CPU share its cores, so option.tensor_parallel_degree=1 would be faster")
     report(f"Starting {ranks} ranks")
