@@ -10,7 +10,7 @@ from djl_python.progress import report_progress
 from protocol.errors import LoadError
 from protocol.settings import Options
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "[0-9]_Dense/*"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "[0-9]_Dense/*", "artifact.metadata"]
 _WEIGHTS_BY_PREFERENCE = "model*.safetensors", "pytorch_model*.bin"
 
 

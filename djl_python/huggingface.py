@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_python.engine.checkpoint import Checkpoint
+from djl_python.engine.encoders.refusals import BadWeights
 from djl_python.engine.mapped_weights import detach_from_files
 from djl_python.hub import locate_model
 from djl_python.input_parser import parse_input_with_formatter, parse_request
@@ -116,6 +117,8 @@ class HuggingFaceService:
             try:
                 own = EncoderOptions.parse(properties, "option.")
                 self.encoder = Encoder(self._folder, self.hf_configs, own, task != FEATURES, self.model)
+            except BadWeights:
+                raise
             except Exception as error:  # a model that takes more than text can raise anything
                 logger.warning("This model is served on DJL's routes only: %s", error)
 

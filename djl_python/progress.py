@@ -1,8 +1,9 @@
-"""Lets a handler say that a long call is advancing."""
+"""Lets a handler say that a long call is advancing, and learn that nobody waits for it."""
 
 from collections.abc import Callable
 
 _listener: Callable[[str], None] | None = None
+_is_abandoned: Callable[[], bool] | None = None
 
 
 def report_progress(text: str = "") -> None:
@@ -11,6 +12,11 @@ def report_progress(text: str = "") -> None:
         _listener(text)
 
 
-def set_progress_listener(listener: Callable[[str], None]) -> None:
-    global _listener
-    _listener = listener
+def is_abandoned() -> bool:
+    """Whether the client of the current plain call has left."""
+    return bool(_is_abandoned and _is_abandoned())
+
+
+def set_progress_listener(listener: Callable[[str], None], abandoned: Callable[[], bool] | None = None) -> None:
+    global _listener, _is_abandoned
+    _listener, _is_abandoned = listener, abandoned

@@ -60,7 +60,7 @@ class EncoderInfo(ModelLimits):
             type_ids, is_cut = [0] * len(ids), len(ids) < len(source)
         else:
             texts, is_cut = self._read_texts(tokenizer, source, field, cut, prompt)
-            ids, type_ids = tokenizer.encode_for_encoder(texts, limit, None)
+            ids, type_ids = tokenizer.encode_for_encoder(texts)
             if cut and len(ids) > limit:
                 (ids, type_ids), is_cut = _truncate(tokenizer, texts, ids, type_ids, limit, cut), True
         if not 0 < len(ids) <= limit:

@@ -9,7 +9,7 @@ from djl_python.input_parser import describe_parse_error, parse_request
 from djl_python.inputs import Input
 from djl_python.lmi.answers import join_answers
 from djl_python.outputs import Output
-from djl_python.text.encoder import Encoder
+from djl_python.text.encoder import Abandoned, Encoder
 from protocol.encoding import TRUNCATED_HEADER, EncodingRequest, is_bare_array, read_texts
 from protocol.schema import parse_json
 
@@ -35,7 +35,11 @@ def answer_with_vectors(encoder: Encoder, inputs: Input, format_args: dict[str, 
             requests[position], truncated[position] = _read_request(encoder, given)
         except Exception as error:
             answers[position] = Output().error(describe_parse_error(error))
-    for position, matrix in zip(requests, encoder.encode(list(requests.values())), strict=True):
+    try:
+        matrices = encoder.encode(list(requests.values()))
+    except Abandoned:
+        return Output().error("The client disconnected", 499)
+    for position, matrix in zip(requests, matrices, strict=True):
         vectors = Output().add_property("Content-Type", "application/json").add(to_json(matrix.tolist()))
         if truncated[position]:
             vectors.add_property(TRUNCATED_HEADER, truncated[position])

@@ -14,7 +14,7 @@ from djl_python.engine.encoders.kernel_encoder import KernelEncoder
 from djl_python.engine.encoders.refusals import BadWeights, refuse_missing_weights, tensor_names
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.runners.base import Unsupported
-from djl_python.progress import report_progress
+from djl_python.progress import is_abandoned, report_progress
 from djl_python.text.loading import load_tokenizer
 from protocol.encoder_info import EncoderInfo
 from protocol.encoding import EncoderInput, EncodingRequest, split_by_tokens
@@ -25,6 +25,10 @@ from protocol.settings import EncoderOptions, Options
 logger = logging.getLogger(__name__)
 
 _LENGTH_WHERE_UNLIMITED = 512
+
+
+class Abandoned(Exception):
+    """The client has left, so the remaining passes were not run."""
 
 
 class Runner(Protocol):
@@ -101,6 +105,8 @@ class Encoder:
             ]
             if len(some) < len(inputs):
                 report_progress()
+                if is_abandoned():
+                    raise Abandoned
 
 
 def _load_runner(checkpoint: Checkpoint, options: Options, classifies: bool, model: Any) -> Runner:

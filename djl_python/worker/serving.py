@@ -40,7 +40,7 @@ def serve(link: Link) -> None:
 
 @contextlib.contextmanager
 def _reporting_progress(link: Link, call_id: int) -> Iterator[None]:
-    set_progress_listener(lambda text: link.send(Progress(id=call_id, text=text)))
+    set_progress_listener(lambda text: link.send(Progress(id=call_id, text=text)), lambda: link.is_abandoned(call_id))
     try:
         yield
     finally:

@@ -29,8 +29,11 @@ class Tokenizer:
     def __init__(self, definition: bytes) -> None:
         """`definition` is the content of a `tokenizer.json`."""
         self.definition = definition
-        self._backend = _parse(definition)
-        self._cutting: dict[tuple[int, Side], tokenizers.Tokenizer] = {}
+        self._backend = tokenizers.Tokenizer.from_buffer(definition)
+        # Some files were saved with these on, and would cut or pad prompts silently.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = _SPLITS_SPECIAL_TOKENS in definition
         self.vocab_size: int = self._backend.get_vocab_size()
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
@@ -46,12 +49,9 @@ class Tokenizer:
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
-    def encode_for_encoder(self, texts: list[str], limit: int, cut: Side | None) -> tuple[list[int], list[int]]:
-        """The ids and type ids of a text or a pair. A pair loses tokens from its longer side."""
-        source = [texts[0] if len(texts) == 1 else tuple(texts)]
-        (encoding,) = self._backend.encode_batch_fast(source)
-        if cut and len(encoding) > limit:
-            (encoding,) = self._cutting_at(limit, cut).encode_batch_fast(source)
+    def encode_for_encoder(self, texts: list[str]) -> tuple[list[int], list[int]]:
+        """The ids and type ids of a text or a pair."""
+        (encoding,) = self._backend.encode_batch_fast([texts[0] if len(texts) == 1 else tuple(texts)])
         return encoding.ids, encoding.type_ids
 
     def spans(self, text: str, add_special_tokens: bool = True) -> list[Span]:
@@ -88,20 +88,3 @@ class Tokenizer:
         """Without the GIL."""
         text: str = self._backend.decode_batch([ids], skip_special_tokens=False)[0]
         return text
-
-    def _cutting_at(self, limit: int, side: Side) -> tokenizers.Tokenizer:
-        """Truncation is a setting of a backend, so each kind has its own."""
-        if (limit, side) not in self._cutting:
-            backend = _parse(self.definition)
-            backend.enable_truncation(limit, direction=side)
-            self._cutting[limit, side] = backend
-        return self._cutting[limit, side]
-
-
-def _parse(definition: bytes) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer.from_buffer(definition)
-    # Some files were saved with these on, and would cut or pad prompts silently.
-    backend.no_truncation()
-    backend.no_padding()
-    backend.encode_special_tokens = _SPLITS_SPECIAL_TOKENS in definition
-    return backend

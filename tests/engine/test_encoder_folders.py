@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from djl_python.engine.checkpoint import Checkpoint
+from djl_python.huggingface import HuggingFaceService
 from djl_python.lmi.tasks import choose_task
 from djl_python.preview import preview
 from djl_python.text.encoder import Encoder
@@ -78,10 +79,13 @@ def test_a_check_and_a_load_refuse_it_by_name(tmp_path, gpt2_folder, cause, chan
 
 
 def test_a_classifier_needs_all_of_its_head(tmp_path, gpt2_folder):
-    model = save(tmp_path, gpt2_folder, "bert", transformers.AutoModelForSequenceClassification)
+    save(tmp_path, gpt2_folder, "bert", transformers.AutoModelForSequenceClassification)
     change_weights(tmp_path, lambda weights: weights.pop("bert.pooler.dense.weight"))
+    service, properties = HuggingFaceService(), {"model_id": str(tmp_path), "model_dir": str(tmp_path)}
+    update(tmp_path, "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    service.initialize(properties)
     with pytest.raises(LoadError, match=r"no weights for bert\.pooler\.dense\.weight"):
-        Encoder(tmp_path, Options(), EncoderOptions(), True, model)
+        service.add_encoder_to_pipeline(properties)
     save(tmp_path, gpt2_folder, "bert")
     assert (
         "no weights for a classifier's head" in preview(tmp_path, {"task": "text-classification"})["findings"][0].text

@@ -116,7 +116,7 @@ def test_an_invocation_is_computed_again_after_a_crash(server, body):
         assert reply.result().content == expected
 
 
-def test_a_users_code_sees_each_request_once(server, tmp_path):
+def test_a_users_code_sees_each_request_once_and_its_encoder_stops_with_the_client(server, tmp_path):
     code = """
         import os
         from djl_python import huggingface
@@ -125,12 +125,17 @@ def test_a_users_code_sees_each_request_once(server, tmp_path):
         def handle(inputs):
             if not inputs.is_empty() and inputs.get_as_json()["inputs"] == "exit":
                 os._exit(1)
-            return huggingface.handle(inputs).add_property("x-seen", "yes")
+            output = huggingface.handle(inputs)
+            print("The wrapper got", output.code, flush=True)
+            return output.add_property("x-seen", "yes")
     """
     folder = write_model(tmp_path / "wrapped", code, model_id=MINILM)
     assert server.http.post("/models", params={"url": str(folder), "model_name": "wrapped"}).is_success
     try:
         assert post(server, "/predictions/wrapped", inputs="cat").headers["x-seen"] == "yes"
+        with server.raw_request("/predictions/wrapped", {"inputs": [LONG] * 256}):
+            wait_until(lambda: server.metric("RunningRequests"))
+        wait_until(lambda: "The wrapper got 499" in server.log)
         assert post(server, "/predictions/wrapped", inputs="exit").status_code == 503
         assert server.metrics()["ResumedRequests_total", "wrapped"] == 0
     finally:
