@@ -116,10 +116,11 @@ class Adapters:
 
     def _keep(self, adapter: Adapter, reply: Reply) -> None:
         folder, template = reply.properties.get(ADAPTER_TOKENIZER), dict(reply.content).get(ADAPTER_TEMPLATE)
+        digest, version = reply.properties.get(ADAPTER_DIGEST), next(_VERSIONS)
         self._registered[adapter.name] = replace(
             adapter,
-            digest=reply.properties.get(ADAPTER_DIGEST),
-            tokenizer=tokenizer_set.Adapter(adapter.name, Path(folder), version=next(_VERSIONS)) if folder else None,
+            digest=digest,
+            tokenizer=tokenizer_set.Adapter(adapter.name, Path(folder), None, version, digest) if folder else None,
             chat_template=ChatTemplate.model_validate_json(template) if template else None,
         )
 

@@ -23,6 +23,8 @@ def check(server: ServerConfig, sources: list[ModelSource]) -> bool:
     _print_settings(
         "Server", {key: server.entries[key] for key in server.entries if key in ServerSettings.model_fields}
     )
+    for level, text in server.near_misses():
+        print(f"{level}: {text}")
     return all([_check_model(server, source) for source in sources])  # noqa: C419 (each model is reported)
 
 

@@ -18,7 +18,6 @@ from frontend.chores import Chores
 from frontend.config.model import ModelSettings
 from frontend.failures import Failure, Unavailable
 from frontend.handshake import read_encoder_info
-from frontend.job import Job
 from frontend.loading.launch import Launch
 from frontend.metrics import ModelMetrics
 from frontend.replica import Replica
@@ -64,7 +63,6 @@ class WorkerPool:
         self._chores = Chores()
         self._grow_after = 0.0
         self._needed_at = 0.0  # when every worker was last busy
-        self._last_worker_ended_at = 0.0
         self._idle_time_changed = asyncio.Event()
 
     @property
@@ -178,10 +176,7 @@ class WorkerPool:
             self.adapters.serving(worker),
         ):
             self.changed_files = ""
-            try:
-                yield worker
-            finally:
-                self._last_worker_ended_at = time.monotonic()
+            yield worker
 
     def make_batcher(self, ready: Ready) -> Batcher:
         self.ready = self.ready or ready
@@ -227,12 +222,8 @@ class WorkerPool:
 
     def _fail_begun(self) -> None:
         for job in [*self.intake.suspects, *self.intake.queue]:
-            if self._may_have_begun(job):
+            if job.journal.events or job.changed.was_set:  # the second also if only another job of its request has
                 job.end(self._outdated())
-
-    def _may_have_begun(self, job: Job) -> bool:
-        """A typed job may be one of several for one response, of which the others have ended."""
-        return bool(job.journal.events) or (job.is_typed and job.created_at < self._last_worker_ended_at)
 
     def _outdated(self) -> Failure:
         return Unavailable(f"{self.changed_files}, and no worker has the old ones. Send the request again")

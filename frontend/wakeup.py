@@ -16,13 +16,14 @@ class Wakeup:
     def __init__(self) -> None:
         self._waiter: asyncio.Future[None] | None = None
         self._is_set = False
+        self.was_set = False  # ever
 
     def set(self) -> None:
         if self._waiter and not self._is_set:
             if not _due:
                 self._waiter.get_loop().call_soon(_wake_some)
             _due.append(self._waiter)
-        self._is_set = True
+        self._is_set = self.was_set = True
 
     async def wait(self) -> None:
         if not self._is_set:

@@ -13,6 +13,7 @@ from PIL import Image
 
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.runners.torch_checkpoint import check_finite
+from djl_python.engine.mapped_weights import detach_from_files
 from djl_python.engine.sequence import Picture
 from djl_python.vision.sources import decode, fetch
 from protocol.errors import InvalidRequest, shorten
@@ -122,4 +123,5 @@ def _load_without_decoder(folder: Path) -> Any:
     model.set_input_embeddings(None)
     model.set_output_embeddings(None)
     check_finite(dict(model.named_parameters()))
+    detach_from_files(model)
     return model

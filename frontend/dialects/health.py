@@ -87,6 +87,8 @@ def _server_trouble(site: Site) -> str | None:
 
 def _report(model: ServedModel, trouble: str | None) -> dict[str, str]:
     cause = model.failure or model.tokenizer_failure or (model.last_crash if model.health == "Unhealthy" else trouble)
+    if not cause and model.pool and model.pool.changed_files:
+        cause = f"{model.pool.changed_files}; reload it"
     return {"status": model.health} | ({"error": _headline(cause)} if cause else {})
 
 

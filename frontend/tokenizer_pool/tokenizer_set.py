@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from protocol.errors import InvalidRequest, LoadError
+from protocol.file_digests import digest_of_folder
 from protocol.text.tokenizer import Tokenizer
 from protocol.text.tokenizer_folder import has_vocabulary, read_tokenizer
 
@@ -18,19 +19,28 @@ class Adapter(NamedTuple):
     folder: Path
     max_input_len: int | None = None
     version: int = 0  # a folder is read again when this changes
+    digest: str | None = None  # of the files that the workers have
 
 
 class TokenizerSet:
     def __init__(self, definition: bytes, max_adapters: int) -> None:
         self.base = Tokenizer(definition)
         self._max_adapters = max_adapters
-        self._of_adapter = functools.lru_cache(max_adapters)(self._read)
+        self._of_adapter = functools.lru_cache(max_adapters)(self._read_as_registered)
 
     def __reduce__(self) -> tuple[type["TokenizerSet"], tuple[bytes, int]]:
         return TokenizerSet, (self.base.definition, self._max_adapters)
 
     def of(self, adapter: Adapter | None) -> Tokenizer:
         return self._of_adapter(adapter) if adapter else self.base
+
+    def _read_as_registered(self, adapter: Adapter) -> Tokenizer:
+        tokenizer = self._read(adapter)
+        if adapter.digest and digest_of_folder(adapter.folder) != adapter.digest:
+            raise InvalidRequest(
+                "adapter", f"the files of {adapter.name} have changed; update it to serve the new ones"
+            )
+        return tokenizer
 
     def outcome_of(self, work: Work[Result], adapter: Adapter | None) -> Result | Exception:
         """For a caller in another process, who raises the error there."""

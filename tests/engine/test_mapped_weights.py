@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from djl_python.engine.mapped_weights import detach_from_files
-from tests.engine.models import load_reference, save_tiny_model
+from tests.engine.models import generate, greedy, load_reference, open_engine, save_tiny_model
 
 
 def overwrite(path):
@@ -25,3 +25,15 @@ def test_a_detached_model_outlives_its_file(folder):
     assert torch.allclose(detached(ids).logits, before, atol=1e-5)
     assert not mapped(ids).logits.any()
     assert detached.lm_head.weight is detached.get_input_embeddings().weight
+
+
+@pytest.mark.parametrize("runner", ["kernels", "packed", "own_cache", "device"])
+def test_every_runner_outlives_the_file(folder, runner):
+    with open_engine(folder, runner=runner, enable_prefix_caching=False) as engine:
+
+        def answer():
+            return [(pick.token, pick.logprob) for pick in generate(engine, greedy([[1, 2, 3]], 4))[0]]
+
+        before = answer()
+        overwrite(folder / "model.safetensors")
+        assert answer() == before

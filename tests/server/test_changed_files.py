@@ -145,6 +145,29 @@ def test_other_weights_end_a_stream_and_serve_those_that_waited(server, weights,
     assert waited == [complete(server)] * 2 != [old] * 2
 
 
+def test_a_request_that_was_queued_before_the_loss_is_kept(server, weights):
+    old, (worker,) = complete(server), server.workers
+    with ThreadPoolExecutor(1) as pool:
+        worker.suspend()
+        reply = pool.submit(complete, server)
+        wait_until(lambda: server.metric("RunningRequests"))
+        rewrite(weights / WEIGHTS, other_weights(weights / WEIGHTS))
+        worker.kill()
+        assert reply.result() == complete(server) != old
+
+
+def test_an_adapters_tokenizer_is_not_read_from_other_files(server, weights, folder):
+    src, definition = shutil.copytree(folder / "adapters/red", folder / "own"), (weights / "tokenizer.json").read_text()
+    swapped = json.loads(definition)
+    vocabulary = swapped["model"]["vocab"]
+    vocabulary["cat"], vocabulary["dog"] = vocabulary["dog"], vocabulary["cat"]
+    (src / "tokenizer.json").write_text(json.dumps(swapped))
+    server.http.post("/adapters", params={"name": "own", "src": "own"}).raise_for_status()
+    (src / "tokenizer.json").write_text(definition)
+    assert "have changed" in server.http.post("/v1/completions", json=SHORT | {"model": "own"}).text
+    server.http.delete("/adapters/own").raise_for_status()
+
+
 def test_another_chat_template_reaches_the_frontend_too(server, weights):
     _, error = interrupted(server, lambda: (weights / "chat_template.jinja").write_text("{{ messages[0].content }}"))
     assert "(chat_template.jinja)" in error
@@ -178,6 +201,7 @@ def test_scaling_never_mixes_weights(server, weights):
             )
         )
     assert complete(server) == old
+    assert "reload it" in server.http.get("/ping").raise_for_status().text
     assert "reload it" in server.http.get("/models/m").json()[0]["models"][0]["error"]
 
     server.http.put("/models/m", params={"min_worker": 2}).raise_for_status()

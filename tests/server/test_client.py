@@ -98,7 +98,7 @@ def test_a_client_that_could_never_work_is_not_made(arguments, field):
 
 
 def test_an_unknown_model_is_named_also_when_the_prompt_is_counted_first(client):
-    with pytest.raises(errors.NotFound, match=r"^Model not found: absent$"):
+    with pytest.raises(errors.NotFound, match=r"^Model not found: absent\. This server has "):
         client("A cat", model="absent")
 
 

@@ -10,6 +10,7 @@ from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.encoders.head import Head
 from djl_python.engine.encoders.refusals import refuse_missing_weights
 from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.mapped_weights import detach_from_files
 from protocol.encoding import EncoderInput
 from protocol.errors import LoadError
 
@@ -41,6 +42,7 @@ class TorchEncoder:
         except (OSError, ValueError) as error:
             raise LoadError(f"Cannot load {checkpoint.folder}: {str(error).splitlines()[0]}") from None
         refuse_missing_weights(checkpoint, [name for name in report["missing_keys"] if "pooler" not in name])
+        detach_from_files(model)
         return cls(model, False)
 
     def run(self, inputs: list[EncoderInput]) -> list[Floats]:

@@ -10,6 +10,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.lora import Lora, Shape
+from djl_python.engine.mapped_weights import detach_from_files
 from djl_python.engine.runners.base import DeviceLost
 from djl_python.engine.runners.step_layout import picture_rows
 from djl_python.engine.runners.vision_language import DECODER_MODULES
@@ -64,6 +65,7 @@ class TorchModel:
             if type(part) is NewGELUActivation:  # the same formula, in one operation and not eight
                 self.module.set_submodule(name, torch.nn.GELU("tanh"))
         self.adaptable = self._linears.shapes
+        detach_from_files(self.module)
 
         self.progress = 0  # layers computed
         for stack in self.module.get_decoder().modules():
