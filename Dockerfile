@@ -5,6 +5,8 @@
 ARG DEVICE=cpu
 
 FROM python:3.11-slim AS cpu
+# The speech pipeline decodes audio with it.
+RUN apt-get update && apt-get install -y --no-install-recommends ffmpeg && rm -r /var/lib/apt/lists/*
 
 # torch's default build brings CUDA's libraries. Its GPU kernels need a C compiler at run time.
 FROM cpu AS cuda
