@@ -12,8 +12,8 @@ import transformers
 from PIL import Image
 
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.runners.torch_checkpoint import check_finite
 from djl_python.engine.mapped_weights import detach_from_files
+from djl_python.engine.runners.torch_checkpoint import check_finite
 from djl_python.engine.sequence import Picture
 from djl_python.vision.sources import decode, fetch
 from protocol.errors import InvalidRequest, shorten
