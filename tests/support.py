@@ -22,6 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from djl_python.hub import locate_model
 from protocol.errors import LoadError
 from protocol.settings import Options
+from tests.substitute_model import extract_language_model
 
 ROOT = Path(__file__).parent.parent
 HANDLERS = ROOT / "tests" / "handlers"
@@ -29,9 +30,10 @@ EXAMPLES = ROOT / "examples"
 DJL_SERVING = str(Path(sys.executable).with_name("djl-serving"))
 ROLLSERVE = str(Path(sys.executable).with_name("rollserve"))
 
-# Every model that the tests download. They chat with SMOL, below, which is one of the first two.
+# Every model that the tests download. They chat with SMOL, below.
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOL_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # only its tokenizer
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 FLAN_T5 = "google/flan-t5-small"
@@ -41,8 +43,8 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
-def model_folder(model_id):
-    return locate_model(ROOT, Options(model_id=model_id))
+def model_folder(model_id, with_weights=True):
+    return locate_model(ROOT, Options(model_id=model_id), with_weights)
 
 
 def first_available(*model_ids):
@@ -53,11 +55,19 @@ def first_available(*model_ids):
             print(f"The Hub did not supply the weights of {model_id}", file=sys.stderr)
         except LoadError as error:
             print(error, file=sys.stderr)
-    raise LoadError(f"The tests need one of {', '.join(model_ids)}")
+    return None
 
 
-# The choice goes into the environment, so that all processes of a run make the same one.
-SMOL = os.environ["TEST_CHAT_MODEL"] = os.environ.get("TEST_CHAT_MODEL") or first_available(SMOL_135M, SMOL_360M)
+def substitute_chat_model():
+    folder = Path.home() / ".cache" / "rollserve-tests" / "SmolVLM_256M_language_model"
+    if not folder.exists():
+        extract_language_model(model_folder(SMOL_VLM), model_folder(SMOL_1_7B, with_weights=False), folder)
+    return str(folder)
+
+
+# A Hub id or a folder. It goes into the environment, so that all processes of a run make the same choice.
+SMOL = os.environ.get("TEST_CHAT_MODEL") or first_available(SMOL_135M, SMOL_360M) or substitute_chat_model()
+os.environ["TEST_CHAT_MODEL"] = SMOL
 
 
 def copy_with_chat_model(folder, target):

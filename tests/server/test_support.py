@@ -2,7 +2,6 @@
 
 import pytest
 
-from protocol.errors import LoadError
 from tests.support import SMOL, first_available
 
 
@@ -18,5 +17,4 @@ def test_a_metric_that_does_not_exist_is_an_error(smol):
 def test_the_chat_model_is_the_first_that_can_be_had(tmp_path):
     missing, without_weights = str(tmp_path / "missing"), str(tmp_path)
     assert first_available(missing, without_weights, SMOL, missing) == SMOL
-    with pytest.raises(LoadError, match="The tests need one of"):
-        first_available(missing, without_weights)
+    assert first_available(missing, without_weights) is None
