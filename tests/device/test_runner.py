@@ -24,6 +24,7 @@ from tests.engine.models import (
     open_engine,
     random_prompts,
     save_tiny_model,
+    stop_pacing,
 )
 from tests.engine.test_architectures import MODELS, OWN_CACHE, PACKED, save, watch_passes
 from tests.support import SMOL_VLM, model_folder
@@ -95,6 +96,7 @@ def test_steps_through_the_fixed_buffers_of_graphs(tmp_path, interpreter, caplog
         assert "A CUDA graph failed" in caplog.text
         assert engine.runner.name.endswith("with Triton")
         engine.runner.rank.capture_with(record, 4, 512)
+        stop_pacing(engine)
         assert_equals_generate(load_reference(tmp_path), SHORT, generate(engine, SHORT))
     assert [len(logits) for logits in replays] == [4, 4, 4]
 

@@ -67,6 +67,11 @@ def open_engine(folder, **options):
     return contextlib.closing(load_engine(Checkpoint(folder), Options.parse(options), DeviceOptions.parse(options)))
 
 
+def stop_pacing(engine):
+    """For a test of the steps' sizes, which would otherwise follow the clock."""
+    engine._pacer.plan = lambda placed: (placed, None)
+
+
 def generate(engine, requests, loras=()):
     """For each request, the picks of its first sequence."""
     picks = {engine.add(request, lora=lora)[0]: [] for request, lora in itertools.zip_longest(requests, loras)}

@@ -19,6 +19,7 @@ from tests.engine.models import (
     random_prompts,
     rope,
     save_tiny_model,
+    stop_pacing,
 )
 
 PACKED, OWN_CACHE = "transformers, packed", "transformers, own cache"
@@ -72,6 +73,7 @@ def open_on_transformers(folder, **options):
 def watch_passes(engine):
     """The shape of the token ids in each pass to come."""
     shapes = []
+    stop_pacing(engine)
     engine.runner.model.module.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: shapes.append(tuple(ids[0].shape))
     )
@@ -124,7 +126,7 @@ def test_a_packed_model_reuses_a_prefix(tmp_path):
 @pytest.mark.parametrize(
     ("name", "passes"),
     [
-        ("bloom", [(1, 100), (1, 50), (1, 9), (2, 1), (2, 1)]),
+        ("bloom", [(1, 91), (1, 9), (1, 1), (1, 59), (2, 1), (1, 1)]),
         ("mamba", [(1, 150), (1, 1), (1, 9), (2, 1), (1, 1)]),  # its prompts are not split
     ],
 )
