@@ -16,6 +16,7 @@ from frontend.failures import Failure
 from frontend.operation import Operation
 from frontend.site import Site
 
+_SPARE_SLASH = re.compile(rb"(?<!/models)(?<!/predictions)/(?=/)")  # a model's id may be an absolute path
 _PREFLIGHT = JSONResponse({})
 _TO_THE_PAGE = RedirectResponse("../ui")  # its links are relative, so it cannot be served at `/ui/` too
 
@@ -109,7 +110,7 @@ class FrontDoor:
 
 def _drop_spare_slashes(scope: Scope) -> None:
     """They come from joining a base URL and a path, in clients that often follow no redirect. `%2F` stays."""
-    scope["raw_path"] = re.sub(rb"/+", b"/", scope["raw_path"]).removesuffix(b"/") or b"/"
+    scope["raw_path"] = _SPARE_SLASH.sub(b"", scope["raw_path"]).rstrip(b"/") or b"/"
     scope["path"] = unquote(scope["raw_path"].decode())
 
 
