@@ -70,15 +70,22 @@ async def _watch(process: Process, link: Link) -> None:
 
 
 async def _relay_log(process: Process, on_line: Callable[[str], None]) -> None:
-    """Copy the worker's output to ours as it comes, and pass on each whole line."""
+    """Copy the worker's output to ours in whole lines, so that no other line lands inside one."""
     unfinished = b""
-    while chunk := await process.read():
+    while True:
+        chunk = await process.read()
+        output = unfinished + chunk
+        end = max(output.rfind(b"\n"), output.rfind(b"\r")) + 1  # a progress bar ends its lines with \r
+        if not chunk or len(output) - end > MAX_LINE:
+            end = len(output)
+        whole, unfinished = output[:end], output[end:]
         with contextlib.suppress(OSError):  # a closed log must not block the worker
-            sys.stderr.buffer.write(chunk)
+            sys.stderr.buffer.write(whole)
             sys.stderr.buffer.flush()
-        *lines, unfinished = (unfinished[-MAX_LINE:] + chunk).split(b"\n")
-        for line in lines:
+        for line in whole.splitlines():
             on_line(line.decode(errors="replace"))
+        if not chunk:
+            return
 
 
 async def _load(
