@@ -93,7 +93,7 @@ def test_two_models():
         (["serve", "--help"], 0, "--api-key"),
         (["check", "--help"], 0, "--set"),
         (["bench", "--help"], 0, "--concurrency"),
-        (["serve", "--port", "http"], 2, "'http' is not"),
+        (["serve", "--port", "http"], 2, "Invalid value for '--port'"),
         (["serve", "--prot", "1"], 2, "No such option"),
     ],
     ids=str,
