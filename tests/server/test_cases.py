@@ -161,5 +161,6 @@ def test_the_cpu_budget_is_logged_and_fresh_workers_sample_afresh(folder):
 def test_a_chat_just_under_the_body_limit_is_refused_without_reaching_a_worker(server, path, status):
     steps = server.metric("RollingBatchSize_count")
     reply = server.http.post(path, json={"messages": [{"role": "user", "content": "x" * (2**26 - 99)}]})
-    assert (reply.status_code, "messages: has more than 262144 characters" in reply.text) == (status, True)
+    limit = 32 * server.http.get("/info").json()["max_total_tokens"]
+    assert (reply.status_code, f"messages: has more than {limit} characters" in reply.text) == (status, True)
     assert server.metric("RollingBatchSize_count") == steps
