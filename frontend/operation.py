@@ -55,8 +55,11 @@ class Operation(Route):
         prefix, path = self._before_name, scope["path"]
         if not (prefix and path.startswith(prefix) and "/" in (rest := path.removeprefix(prefix))):
             return super().matches(scope)
+        registry = scope["app"].state.site.registry
         escaped = scope.get("raw_path", b"").decode("latin-1").removeprefix(prefix)
-        name = _leading_name(rest, unquote(escaped.partition("/")[0]), scope["app"].state.site.registry)
+        if escaped.startswith("/") and not _known_names(rest, registry) and _known_names(rest[1:], registry):
+            rest, escaped = rest[1:], escaped[1:]  # a doubled slash, not the start of an absolute path
+        name = _leading_name(rest, unquote(escaped.partition("/")[0]), registry)
         match, found = super().matches({**scope, "path": f"{prefix}name{rest.removeprefix(name)}"})
         if found:
             found["path_params"]["name"] = name
@@ -70,5 +73,8 @@ def _leading_name(path: str, first_segment: str, registry: Registry) -> str:
     head = path.split("/", 2)[:2]
     if any([model.name, model.source.version] == head for model in registry):
         return head[0]
-    names = [name for model in registry for name in model.aliases if f"{path}/".startswith(f"{name}/")]
-    return max(names, key=len, default=head[0] or path)
+    return max(_known_names(path, registry), key=len, default=head[0] or path)
+
+
+def _known_names(path: str, registry: Registry) -> list[str]:
+    return [name for model in registry for name in model.aliases if f"{path}/".startswith(f"{name}/")]
