@@ -81,7 +81,7 @@ class RequestLimits(Settings):
     max_stop_sequences: NonNegativeInt = 64
     max_stop_length: PositiveInt = 1024
     max_logprobs: int = Field(20, ge=-1)  # -1 is no limit, as in vLLM
-    max_listed_tokens: PositiveInt = 2**19
+    max_listed_tokens: PositiveInt = 2**18
 
     def request_limits(self) -> dict[str, object]:
         return self.model_dump(include=set(RequestLimits.model_fields))

@@ -65,7 +65,7 @@ NAMED_TOKENS = {
     "ignore_eos": ["True"],
 }
 COUNTS = ["4", "32", "128"]
-LENGTHS = ["1", "30", "190", "-1"]
+LENGTHS = ["1", "30", "95", "-1"]
 OPENAI = SAMPLING | NAMED_TOKENS | {"n": COUNTS, "max_tokens": LENGTHS, "stream": ["True"], "min_tokens": ["1"]}
 CHAT = OPENAI | {
     "messages": [
@@ -146,7 +146,7 @@ def known(route, **fields):
 # With the seconds for which each is left to run. Some need long to reach their costly part.
 KNOWN = [
     (known("/v1/completions", prompt="cats(1000)", echo="True", logprobs="20", n="128"), 20),
-    (known("/v1/completions", prompt="cats(1000)", echo="True", logprobs="20", n="24"), 20),
+    (known("/v1/completions", prompt="cats(1000)", echo="True", logprobs="20", n="12"), 20),
     (known("/v1/completions", prompt="'Hi'", logit_bias="{f'key{at}': 1 for at in range(500_000)}"), 10),
     (known("/v1/completions", prompt="['Hi'] * 8", stop_token_ids="list(range(49_000))", n="128", min_tokens="9"), 10),
     (known("/v1/completions", prompt="['Hi'] * 256", n="128"), 10),
@@ -164,7 +164,7 @@ KNOWN = [
             n="128",
             logprobs="True",
             top_logprobs="20",
-            max_tokens="190",
+            max_tokens="95",
             ignore_eos="True",
         ),
         240,
@@ -172,7 +172,7 @@ KNOWN = [
     (
         known(
             "/generate",
-            inputs="cats(4000)",
+            inputs="cats(2000)",
             best_of="128",
             do_sample="True",
             decoder_input_details="True",

@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
     def __str__(self):
         times = f"gap {self.gap:.2f} s, ping {self.ping:.2f} s, newcomer {self.newcomer:.2f} s"
-        return f"{self.status:>7}, {times}, +{self.megabytes} MB"
+        return f"{self.status:>7}, {times}, {self.megabytes:+} MB"
 
 
 def send(server, path, body, seconds):
