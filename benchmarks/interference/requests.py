@@ -157,6 +157,7 @@ KNOWN = [
     (known("/v1/chat/completions", messages="earlier_calls(240, 30_000)"), 10),
     (known("/v1/chat/completions", messages="said('x' * 63 * MEGABYTE)"), 10),
     (known("/invocations", messages="earlier_calls(240, 30_000)"), 10),
+    (known("/invocations", inputs="'🦉' * 2000", unknown="[10**4000] * 15_000", max_new_tokens="1"), 10),
     (
         known(
             "/invocations",

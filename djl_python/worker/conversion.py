@@ -12,10 +12,12 @@ from protocol.messages import Content, Reply
 logger = logging.getLogger(__name__)
 
 
-def to_input(properties: dict[str, str], content: Content) -> Input:
+def to_input(properties: dict[str, str], content: Content, as_bytearrays: bool = True) -> Input:
+    """DJL's handlers expect bytearrays. They are copies, which hold up every stream if a body is large."""
     inputs = Input()
     inputs.properties.update(properties)
-    inputs.content = PairList([key for key, _ in content], [bytearray(value) for _, value in content])
+    values = [bytearray(value) if as_bytearrays else value for _, value in content]
+    inputs.content = PairList([key for key, _ in content], values)
     return inputs
 
 

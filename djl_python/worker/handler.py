@@ -45,6 +45,10 @@ class Handler:
         return getattr(self.module, inputs.function_name)(inputs)
 
     @property
+    def has_users_code(self) -> bool:
+        return self.module.__name__ != BUILT_IN_HANDLER or bool(self.formatters)
+
+    @property
     def is_async(self) -> bool:
         function = getattr(self.module, self.function_name)
         return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)

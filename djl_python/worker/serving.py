@@ -82,7 +82,7 @@ def _load(load: Load, runner: asyncio.Runner) -> tuple[Handler | None, Ready | R
 def _answer(link: Link, handler: Handler, call: Call) -> None:
     output = None
     try:
-        output = handler(to_input(call.properties, call.content))
+        output = handler(to_input(call.properties, call.content, as_bytearrays=handler.has_users_code))
         reply = to_reply(call.id, output)
         if output is not None and output.stream_content is not None:
             link.send(reply.model_copy(update={"last": False, "content": []}))
