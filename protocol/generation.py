@@ -3,7 +3,7 @@
 from typing import Annotated, Literal, NamedTuple
 
 import msgpack
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetPydanticSchema, TypeAdapter
 
 from protocol.errors import InvalidRequest, shorten
 from protocol.grammar import Constraints, Grammar
@@ -32,7 +32,8 @@ StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1)]], Field(fail_fast=True), BeforeValidator(as_list, str | list[str])
 ]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
-Biases = Annotated[dict[int, Bias], Field(fail_fast=True)]
+# Older pydantic takes `fail_fast` for a dict only in the core schema.
+Biases = Annotated[dict[int, Bias], GetPydanticSchema(lambda source, make: make(source) | {"fail_fast": True})]
 
 
 def _without_empty(stops: object) -> object:
