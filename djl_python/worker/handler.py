@@ -34,6 +34,7 @@ class Handler:
     formatters: Mapping[str, Callable[..., Any]]
     hang_timeout: float | None
     device_id: str  # a worker sees only its own GPUs, so this is the first
+    has_users_code: bool  # even a `model.py` with no handler or formatter may patch the built-in handler
 
     def __call__(self, inputs: Input) -> Any:
         # An option that names an output format beats the decorated function, and only the warm-up call has options.
@@ -43,10 +44,6 @@ class Handler:
         inputs.function_name = inputs.properties.setdefault("handler", self.function_name).strip()
         inputs.properties |= hooks | {"model_dir": str(self.model_dir), "device_id": self.device_id}
         return getattr(self.module, inputs.function_name)(inputs)
-
-    @property
-    def has_users_code(self) -> bool:
-        return self.module.__name__ != BUILT_IN_HANDLER or bool(self.formatters)
 
     @property
     def is_async(self) -> bool:
@@ -89,9 +86,9 @@ def load_handler(model_dir: Path, options: Options) -> Handler:
     formatters = {hook: each for each in functions for hook in _HOOKS if getattr(each, f"is_{hook}", False)}
     hooks = "".join(f", {hook} {function.__name__}" for hook, function in formatters.items())
     logger.info("Handler: %s:%s%s", entry_point, options.handler, hooks)
-    return Handler(
-        module, options.handler, model_dir, formatters, options.hang_timeout, "0" if visible_gpus(os.environ) else "-1"
-    )
+    device_id = "0" if visible_gpus(os.environ) else "-1"
+    has_users_code = model_py is not None or entry_point != BUILT_IN_HANDLER
+    return Handler(module, options.handler, model_dir, formatters, options.hang_timeout, device_id, has_users_code)
 
 
 def _import_module(name: str) -> ModuleType:

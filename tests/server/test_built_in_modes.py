@@ -156,6 +156,23 @@ def test_a_replaced_backend_class(server, register):
     assert [reply.json() if reply.is_success else reply.status_code for reply in replies] == [PARIS, 424] * 3
 
 
+def test_a_patch_of_the_built_in_handler_gets_bytearrays(server, register):
+    code = """
+        from djl_python.huggingface import HuggingFaceService
+
+        inference = HuggingFaceService.inference
+
+        def edit_in_place(self, inputs):
+            for body in inputs.get_content().get_values():
+                body[:] = body.replace(b"Spain", b"France")
+            return inference(self, inputs)
+
+        HuggingFaceService.inference = edit_in_place
+    """
+    assert register(code, rolling_batch="vllm").is_success
+    assert server.invoke(FRANCE | {"inputs": "The capital of Spain is"}).json() == PARIS
+
+
 def test_async_mode_formatters_and_a_handle_that_passes_requests_on(server, register):
     code = """
         from djl_python.async_utils import create_non_stream_output
