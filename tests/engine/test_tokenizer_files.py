@@ -120,7 +120,8 @@ def test_a_model_and_an_adapter_get_the_ids_of_auto_tokenizer(tmp_path, name):
     write(tmp_path, **(FOLDERS | MORE_FOLDERS)[name])
     assert_same_ids(ours := load_tokenizer(tmp_path, False), tmp_path)
     in_frontend = TokenizerSet(byte_level().to_str().encode(), 1)
-    assert (brings_tokenizer(tmp_path, in_frontend.base), brings_tokenizer(tmp_path, ours)) == (True, False)
+    differs = name != "a BOS beside tokenizer.json"  # transformers lets that file alone say whether there is one
+    assert (brings_tokenizer(tmp_path, in_frontend.base), brings_tokenizer(tmp_path, ours)) == (differs, False)
     assert_same_ids(in_frontend.of(Adapter("own", tmp_path)), tmp_path)
 
 
