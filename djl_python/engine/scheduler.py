@@ -40,10 +40,12 @@ class Scheduler:
     def fork(self, leader: Sequence, follower: Sequence, shares_blocks: bool = True) -> bool:
         """Start `follower` on the prompt that `leader` has computed: the same full blocks, and one of its own.
 
-        The caller fills that one. False if there is no room, and the follower waits its turn like any other.
+        The caller fills that one. False if there is no room, and the follower waits its turn like any other. So does
+        one that the batch has no place for, if it will find the prompt in the cache: the copies would stall a step.
         """
+        can_wait = shares_blocks and self.pool.cache_blocks and leader.rank + follower.index >= self._max_sequences
         shared = leader.blocks[: leader.computed // self.pool.block_tokens if shares_blocks else 0]
-        if (blocks := self.pool.acquire(shared, self._blocks_needed(follower) - len(shared))) is None:
+        if can_wait or (blocks := self.pool.acquire(shared, self._blocks_needed(follower) - len(shared))) is None:
             self.add(follower)
             return False
         follower.blocks, follower.computed = blocks, leader.computed

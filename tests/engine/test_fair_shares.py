@@ -97,6 +97,15 @@ def test_many_answers_leave_a_stream_its_place_and_fork_one_prompt_at_a_time(tmp
             assert engine.scheduler.pool.in_use <= 64 + 8 + len(stream.blocks)
 
 
+@pytest.mark.parametrize(("cache_blocks", "forked"), [(40, 3), (0, 19)])
+def test_answers_that_must_wait_for_a_place_copy_no_block_if_the_prompt_is_cached(cache_blocks, forked):
+    scheduler = Scheduler(BlockPool(40, 4, cache_blocks), 16, max_sequences=4)
+    scheduler.add(leader := Sequence(GenerationRequest(prompt_ids=[1] * 11, max_new_tokens=2, sequences=20)))
+    scheduler.complete(*scheduler.schedule())
+    assert sum(scheduler.fork(leader, leader.sibling(index)) for index in range(1, 20)) == forked
+    assert (scheduler.pool.in_use, len(scheduler.waiting)) == (3 + forked, 19 - forked)
+
+
 def test_an_answer_on_a_cache_of_its_own_is_charged_for_the_whole_prompt():
     scheduler = Scheduler(BlockPool(8, 4, 0), 16, 8)
     scheduler.add(leader := Sequence(GenerationRequest(prompt_ids=[1] * 11, max_new_tokens=1, sequences=3)))
