@@ -12,12 +12,13 @@ from protocol.settings import JsonLimits
 
 _HEADER = "X-Amzn-SageMaker-Session-Id"
 _CLOSED_HEADER = "X-Amzn-SageMaker-Closed-Session-Id"
+_TYPE_KEY, _BYTES_AT_ONCE = b'"requestType"', 2**19
 
 
 def answer_session_request(manager: SessionManager, item: Input, limits: JsonLimits) -> Item | None:
     """None if the item is an ordinary request, in a live session or in none."""
     body, session_id = item.get_as_bytes(), item.get_property(_HEADER)
-    match parse_json_object(body, limits).get("requestType") if b'"requestType"' in body else None:
+    match parse_json_object(body, limits).get("requestType") if _may_have_type(body) else None:
         case "NEW_SESSION":
             session = manager.create_session()
             expires = datetime.datetime.fromtimestamp(session.expiration_ts, datetime.UTC)
@@ -30,6 +31,12 @@ def answer_session_request(manager: SessionManager, item: Input, limits: JsonLim
                 raise InvalidRequest(_HEADER, "the session has expired")
             return None
     raise InvalidRequest("requestType", "must be NEW_SESSION or CLOSE")
+
+
+def _may_have_type(body: bytes) -> bool:
+    """In pieces, since one search of a large body would hold the GIL, and so every stream."""
+    starts = range(0, len(body), _BYTES_AT_ONCE)
+    return any(body.find(_TYPE_KEY, start, start + _BYTES_AT_ONCE + len(_TYPE_KEY)) >= 0 for start in starts)
 
 
 def _answer(session_id: str, event: str, headers: dict[str, str]) -> Item:

@@ -89,7 +89,8 @@ def test_sessions(smol):
     name, prompt = "X-Amzn-SageMaker-Session-Id", {"inputs": "a", "parameters": {"max_new_tokens": 1}}
     session, expiry = smol.invoke({"requestType": "NEW_SESSION"}).headers[name].split("; ")
     assert (expiry[:10], smol.invoke(prompt, headers={name: session}).status_code) == ("Expires=20", 200)
-    closed = smol.invoke({"requestType": "CLOSE"}, headers={name: session})
+    padding = "x" * (2**19 - 20)  # the key lies across two pieces of the search for it
+    closed = smol.invoke({"a": padding, "requestType": "CLOSE"}, headers={name: session})
     assert closed.json() == {"result": f"Session {session} closed"}
     assert closed.headers["X-Amzn-SageMaker-Closed-Session-Id"] == session
     assert smol.invoke(prompt, headers={name: session}).status_code == 424
