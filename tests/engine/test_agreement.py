@@ -70,9 +70,10 @@ def check(folder, requests):
         assert_agrees_with_transformers(folder, requests, generate(engine, requests))
 
 
-def test_smollm2(smol_folder):
+@pytest.mark.parametrize("prompts", [PROMPTS[2::4], pytest.param(PROMPTS, marks=pytest.mark.thorough)], ids=len)
+def test_smollm2(smol_folder, prompts):
     tokenizer = Tokenizer((smol_folder / "tokenizer.json").read_bytes())
-    check(smol_folder, greedy(map(tokenizer.encode, PROMPTS)))
+    check(smol_folder, greedy(map(tokenizer.encode, prompts)))
 
 
 @pytest.mark.parametrize("name", ON_KERNELS)
@@ -89,6 +90,7 @@ def test_rope_scaling_in_the_older_spelling(tmp_path):
     check(tmp_path, random_prompts(4))
 
 
+@pytest.mark.thorough  # compiles every kernel a second time
 def test_the_other_vector_width():
     from djl_python.engine.kernels.host import LANES
 
