@@ -10,7 +10,7 @@ import statistics
 import time
 from functools import partial
 
-from tests.server.schemas import AGE, FLAG, array, record
+from tests.schemas import AGE, FLAG, array, record
 from tests.support import SMOL, Server, in_parallel
 
 PAIRS = 9

@@ -22,8 +22,8 @@ import transformers
 import uvloop
 
 from benchmarks.comparison.client import STREAMED
-from protocol.generation import GenerationRequest, Sampling
-from tests.engine.models import generate, greedy, open_engine
+from protocol.wire.generation import GenerationRequest, Sampling
+from tests.djl_python.engine.models import generate, greedy, open_engine
 from tests.support import Server
 
 SECONDS = 600

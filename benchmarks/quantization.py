@@ -8,7 +8,7 @@ By default the text is from the Python language reference, which comes with Pyth
 import sys
 from pathlib import Path
 
-from tests.engine.divergence import compare_with_int8, reference_prose
+from tests.djl_python.engine.divergence import compare_with_int8, reference_prose
 from tests.support import SMOL, model_folder
 
 PASSAGES, LENGTH = 24, 512

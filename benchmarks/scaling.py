@@ -16,7 +16,7 @@ import uvloop
 from benchmarks.comparison.report import print_ratio
 from benchmarks.overhead import read_streams, request
 from benchmarks.stand_in.model import TOKENS
-from protocol.resources import raise_descriptor_limit
+from protocol.system.resources import raise_descriptor_limit
 from tests.ray_cluster import RAY_ENVIRONMENT, RayCluster
 from tests.support import Server
 

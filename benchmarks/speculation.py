@@ -38,8 +38,8 @@ def time_in_pairs(model, path, bodies):
                 start = time.perf_counter()
                 reply = server.http.post(path, json=body).raise_for_status()
                 runs[server].append((time.perf_counter() - start, reply))
-        guessed, right = (guessing.metric(f"{name}SpeculatedTokens_total") for name in ("", "Accepted"))
-    print(f"{model}: {right:.0f} of {guessed:.0f} guesses were right")
+        drafted, right = (guessing.metric(f"{name}SpeculatedTokens_total") for name in ("", "Accepted"))
+    print(f"{model}: {right:.0f} of {drafted:.0f} guesses were right")
     return [list(zip(*each, strict=True)) for each in runs.values()]
 
 
@@ -47,8 +47,8 @@ def correct_spelling():
     chance, task = random.Random(0), "Repeat this paragraph with its spelling corrected. Change nothing else.\n\n"
     chats = [[{"role": "user", "content": task + misspell(paragraph, chance)}] for paragraph in PARAGRAPHS]
     bodies = [{"messages": chat, "temperature": 0, "max_tokens": 300, "logprobs": True} for chat in chats]
-    (fast, guessed), (slow, plain) = time_in_pairs(LARGER, "/v1/chat/completions", bodies)
-    assert [reply.json()["choices"] for reply in guessed] == [reply.json()["choices"] for reply in plain]
+    (fast, drafted), (slow, plain) = time_in_pairs(LARGER, "/v1/chat/completions", bodies)
+    assert [reply.json()["choices"] for reply in drafted] == [reply.json()["choices"] for reply in plain]
     tokens = sum(reply.json()["usage"]["completion_tokens"] for reply in plain)
     each = sorted(before / after for before, after in zip(slow, fast, strict=True))
     print(

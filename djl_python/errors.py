@@ -4,6 +4,7 @@ import traceback
 from pathlib import Path
 
 from protocol.errors import LoadError
+from protocol.lmi import PARSE_FAILURE
 
 _OUT_OF_MEMORY_TYPES = "MemoryError", "OutOfMemoryError"
 _OUT_OF_MEMORY_TEXTS = "CUDA error: out of memory", "No available memory for the cache blocks"
@@ -46,3 +47,7 @@ def users_traceback(error: BaseException) -> str:
     plumbing = str(Path(__file__).with_name("worker")), "<frozen importlib"
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(plumbing)]
     return "".join(report.format()).rstrip()
+
+
+def describe_parse_error(error: BaseException) -> str:
+    return PARSE_FAILURE + explain(error)

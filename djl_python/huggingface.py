@@ -7,33 +7,48 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from djl_python.engine.checkpoint import Checkpoint
+from djl_python.builtin import adapter_calls
+from djl_python.builtin.embeddings import answer_typed, answer_with_vectors
+from djl_python.builtin.engine_rolling_batch import EngineRollingBatch
+from djl_python.builtin.sessions import answer_session_request
+from djl_python.builtin.tasks import (
+    CLASSIFICATION,
+    EMBEDDING,
+    FEATURES,
+    choose_task,
+    refuse_engine_options,
+    uses_engine,
+)
 from djl_python.engine.encoders.refusals import BadWeights
-from djl_python.engine.mapped_weights import detach_from_files
-from djl_python.hub import locate_model
+from djl_python.engine.weights.checkpoint import Checkpoint
+from djl_python.engine.weights.mapped import detach_from_files
 from djl_python.input_parser import parse_input_with_formatter, parse_request
 from djl_python.inputs import Input
-from djl_python.lmi import adapter_calls
-from djl_python.lmi.embeddings import answer_typed, answer_with_vectors
-from djl_python.lmi.sessions import answer_session_request
-from djl_python.lmi.tasks import CLASSIFICATION, EMBEDDING, FEATURES, choose_task, uses_engine
-from djl_python.model_files import announce_model
 from djl_python.outputs import Output
 from djl_python.progress import report_progress
 from djl_python.properties_manager.properties import Properties
 from djl_python.request import Request
 from djl_python.request_io import TextInput
-from djl_python.rolling_batch.engine_rolling_batch import EngineRollingBatch
-from djl_python.rolling_batch.rolling_batch import Item, RollingBatch
+from djl_python.rolling_batch.rolling_batch import RollingBatch
+from djl_python.serving.encoder import Encoder
+from djl_python.serving.hub import locate_model
+from djl_python.serving.model_files import announce_model
+from djl_python.serving.replies import Item
 from djl_python.session_manager import SessionManager
-from djl_python.text.encoder import Encoder
 from djl_python.utils import rolling_batch_inference
-from protocol.batch import TYPED
-from protocol.compatibility import INT8_WITHOUT_ENGINE, LORA_WITHOUT_ENGINE, review_options
+from protocol.compatibility import review_options
+from protocol.config.settings import EncoderOptions, Options
 from protocol.errors import LoadError
 from protocol.lmi import PARSE_FAILURE
-from protocol.messages import CAN_CANCEL, CAN_PAUSE, CAN_RESUME, MODEL_FOLDER, TAKES_ENCODINGS, TAKES_TYPED_REQUESTS
-from protocol.settings import EncoderOptions, Options
+from protocol.wire.batch import TYPED
+from protocol.wire.messages import (
+    CAN_CANCEL,
+    CAN_PAUSE,
+    CAN_RESUME,
+    MODEL_FOLDER,
+    TAKES_ENCODINGS,
+    TAKES_TYPED_REQUESTS,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -65,15 +80,12 @@ class HuggingFaceService:
             self.rolling_batch = backend(str(self._folder), properties)
         elif backend:
             self.rolling_batch = backend(configs.model_id_or_path, properties)
-        elif configs.is_int8:
-            raise LoadError(INT8_WITHOUT_ENGINE)
-        elif configs.enable_lora:
-            raise LoadError(LORA_WITHOUT_ENGINE)
-        elif (task := choose_task(configs, Checkpoint(self._folder))) == EMBEDDING:
-            self.encoder = Encoder(self._folder, configs, EncoderOptions.parse(properties, "option."), False)
         else:
-            self._load_pipeline(task)
-
+            refuse_engine_options(configs, configs.enable_lora)
+            if (task := choose_task(configs, Checkpoint(self._folder))) == EMBEDDING:
+                self.encoder = Encoder(self._folder, configs, EncoderOptions.parse(properties, "option."), False)
+            else:
+                self._load_pipeline(task)
         if type(self).parse_input is not HuggingFaceService.parse_input or "parse_input" in vars(self):
             configs.input_formatter = self._call_parse_input
         # transformers takes seconds to import, so its objects are built only if users' code may read them.
@@ -106,7 +118,7 @@ class HuggingFaceService:
         parsed = parse_input_with_formatter(inputs, **self.input_format_args)
         if self.rolling_batch:
             return rolling_batch_inference(parsed, inputs, Output(), self.rolling_batch)
-        from djl_python.lmi.pipelines import answer_with_pipeline
+        from djl_python.builtin.pipelines import answer_with_pipeline
 
         return answer_with_pipeline(self.hf_pipeline, self.hf_configs, parsed, inputs.is_batch())
 
@@ -189,7 +201,7 @@ class HuggingFaceService:
 
     def _load_pipeline(self, task: str) -> None:
         report_progress(f"Loading a transformers pipeline for {task}")
-        from djl_python.lmi.pipelines import load_pipeline
+        from djl_python.builtin.pipelines import load_pipeline
 
         self.hf_pipeline = load_pipeline(self._folder, task, self.hf_configs)
         detach_from_files(self.hf_pipeline.model)

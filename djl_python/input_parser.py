@@ -1,22 +1,22 @@
 """From a call's items to requests, through the model's input formatter if it has one."""
 
 import itertools
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from djl_python.encode_decode import decode
-from djl_python.errors import explain
+from djl_python.errors import describe_parse_error
 from djl_python.inputs import Input
 from djl_python.lmi import bodies
 from djl_python.lmi.formatter_styles import takes_payload
 from djl_python.properties_manager.properties import Properties
 from djl_python.request import Request
 from djl_python.request_io import RequestInput, TextInput
-from protocol.batch import RESET, TENANT
 from protocol.errors import InvalidRequest
-from protocol.lmi import ADAPTER_HEADER, PARSE_FAILURE, adapter_in_body, adapter_name
-from protocol.schema import parse_json_object
+from protocol.json.schema import parse_json_object
+from protocol.lmi import ADAPTER_HEADER, adapter_name, choose_adapter
+from protocol.wire.batch import RESET, TENANT
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -52,10 +52,6 @@ def parse_input_with_formatter(inputs: Input, **kwargs: Any) -> ParsedInput:
     return parsed
 
 
-def describe_parse_error(error: BaseException) -> str:
-    return PARSE_FAILURE + explain(error)
-
-
 def parse_request(item: Input, call_properties: dict[str, Any], kwargs: dict[str, Any]) -> Request:
     configs = kwargs.get("configs") or _DEFAULTS
     reader = configs.input_formatter or call_properties.get("input_formatter")
@@ -67,7 +63,8 @@ def parse_request(item: Input, call_properties: dict[str, Any], kwargs: dict[str
     else:
         fields = _decode_body(item, configs, kwargs)
         fields = reader(fields, tokenizer=kwargs.get("tokenizer")) if reader else fields
-        adapter = _choose_adapter(item, fields, kwargs.get("adapter_registry") or ())
+        header, registered = item.get_property(ADAPTER_HEADER), kwargs.get("adapter_registry") or ()
+        _, adapter = choose_adapter(header, item.content.get("adapter"), fields, registered)
         parsed = _read_fields(fields, adapter, configs, writer, kwargs)
         parsed.adapters = adapter
 
@@ -100,8 +97,3 @@ def _read_fields(
         info_for = getattr(kwargs["rolling_batch"], "info_for", None)  # only our engine has it
         return bodies.read_chat(fields, info_for and info_for(adapter_name(adapter)), kwargs.get("tokenizer"), writer)
     return bodies.read_bedrock(fields) if configs.bedrock_compat else bodies.read_prompt(fields)
-
-
-def _choose_adapter(item: Input, fields: dict[str, Any], registered: Container[str]) -> Any:
-    in_query = item.get_as_string("adapter") if item.contains_key("adapter") else None
-    return item.get_property(ADAPTER_HEADER) or in_query or adapter_in_body(fields, registered)

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from djl_python.pair_list import PairList
-from protocol.batch import BATCH_SIZE, split_item_key
+from protocol.wire.batch import BATCH_SIZE, split_item_key
 
 
 class CaselessDict(dict[str, Any]):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from djl_python.pair_list import PairList
-from protocol.batch import encode_map
+from protocol.wire.batch import encode_map
 
 
 def _to_plain(value: Any) -> Any:

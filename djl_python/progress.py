@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-_listener: Callable[[str], None] | None = None
+Report = Callable[[str], None]  # hears of each stage of a load
+
+_listener: Report | None = None
 _is_abandoned: Callable[[], bool] | None = None
 
 
@@ -17,6 +19,6 @@ def is_abandoned() -> bool:
     return bool(_is_abandoned and _is_abandoned())
 
 
-def set_progress_listener(listener: Callable[[str], None], abandoned: Callable[[], bool] | None = None) -> None:
+def set_progress_listener(listener: Report, abandoned: Callable[[], bool] | None = None) -> None:
     global _listener, _is_abandoned
     _listener, _is_abandoned = listener, abandoned

@@ -5,7 +5,7 @@ from typing import Any
 from djl_python.output_formatter import JSON, get_output_formatter
 from djl_python.request_io import RequestInput, TextGenerationOutput, Token
 
-_NOT_FOR_THE_BACKEND = "stream", "details", "output_formatter"
+_NOT_FOR_THE_BACKEND = "stream", "stream_options", "details", "output_formatter"
 
 
 class Request:

@@ -33,7 +33,7 @@ class Sequence:
     cumulative_log_prob: float = 0.0
     finish_reason: str | None = None
     stop_reason: str | None = None
-    tool_reader: Any = field(default=None, init=False, repr=False, compare=False)  # of a chat that streams calls
+    tool_reader: Any = field(default=None, init=False, repr=False, compare=False)  # of a chat that streams
     _is_complete: bool = field(default=False, init=False)
     tokens_read: int = field(default=0, init=False)
     _top_tokens_read: int = field(default=0, init=False)
@@ -83,6 +83,7 @@ class RequestInput:
     tgi_compat: bool = False
     is_chat: bool = field(default=False, kw_only=True)
     tenant: str = field(default="", kw_only=True)
+    chat: Any = field(default=None, kw_only=True, repr=False)  # if our engine is to answer it
     tool_use: Any = field(default=None, kw_only=True, repr=False)
     images: list[Any] = field(default_factory=list, kw_only=True, repr=False)  # of a chat
 

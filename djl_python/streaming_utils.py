@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
 
-from djl_python.text.detokenizer import Detokenizer
-from protocol.text.tokenizer import Tokenizer
+from djl_python.serving.text.detokenizer import Detokenizer
+from protocol.tokenizer.tokenizer import Tokenizer
 
 _ENGINES = "Accelerate", "DeepSpeed", "transformers-neuronx"
 

@@ -11,9 +11,9 @@ from djl_python.inputs import Input
 from djl_python.np_util import from_nd_list, to_nd_list, to_npz
 from djl_python.outputs import Output, to_bytes
 from djl_python.worker.handler import load_handler
-from protocol import batch
-from protocol.properties import options_from_environment, read_properties, without_prefix
-from protocol.settings import Options
+from protocol.config.properties import options_from_environment, read_properties, without_prefix
+from protocol.config.settings import Options
+from protocol.wire import batch
 
 
 def _create_request(body: bytes | bytearray, content_type: str, key: str | None) -> Input:

@@ -6,8 +6,9 @@ from typing import Any
 from djl_python.input_parser import ParsedInput
 from djl_python.inputs import Input
 from djl_python.outputs import Output
-from djl_python.rolling_batch.rolling_batch import RollingBatch, failed_item
-from protocol.batch import reply_header_key
+from djl_python.rolling_batch.rolling_batch import RollingBatch
+from djl_python.serving.replies import failed_item
+from protocol.wire.batch import reply_header_key
 
 
 def rolling_batch_inference(
@@ -22,10 +23,12 @@ def rolling_batch_inference(
 
 def add_items(outputs: Output, items: Iterable[dict[str, Any]]) -> Output:
     for position, item in enumerate(items):
-        headers = item.pop("headers", {})
-        if content_type := item.pop("content_type", None):
-            headers["Content-Type"] = content_type
-        for name, value in headers.items():
+        for name, value in take_headers(item).items():
             outputs.add_property(reply_header_key(position, name), value)
         outputs.add(Output.binary_encode(item), "data", position)
     return outputs
+
+
+def take_headers(item: dict[str, Any]) -> dict[str, Any]:
+    headers, content_type = item.pop("headers", {}), item.pop("content_type", None)
+    return {**headers, "Content-Type": content_type} if content_type else {**headers}

@@ -2,6 +2,8 @@
 
 from protocol.errors import InvalidRequest
 
+SHUTTING_DOWN = "The server is shutting down"
+
 
 class Failure(Exception):
     """A fault of the server's, or of a request that never reached a handler."""
@@ -16,21 +18,21 @@ class Failure(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
-        if isinstance(self, Unauthorized):
+        if isinstance(self, BadApiKey):
             return {"www-authenticate": "Bearer"}
         if isinstance(self, TooSlow):
             return {"connection": "close"}
         if isinstance(self, UnsupportedEncoding):
             return {"accept-encoding": "gzip"}
-        return {"retry-after": "1"} if isinstance(self, Unavailable) else {}
+        return {"retry-after": "1"} if isinstance(self, ServiceUnavailable) else {}
 
 
-class BadRequest(Failure):
+class ClientError(Failure):
     status = 400
     djl_type = "BadRequestException"
 
 
-class Unprocessable(BadRequest):
+class Unprocessable(ClientError):
     """The body is JSON, but breaks a rule."""
 
     def __init__(self, invalid: InvalidRequest) -> None:
@@ -38,42 +40,42 @@ class Unprocessable(BadRequest):
         self.field, self.code = invalid.field, invalid.code
 
 
-class WrongKind(BadRequest):
+class WrongKind(ClientError):
     """The model cannot do what the route is for."""
 
 
-class TooLarge(BadRequest):
+class TooLarge(ClientError):
     status = 413
 
 
-class UnsupportedEncoding(BadRequest):
+class UnsupportedEncoding(ClientError):
     status = 415
 
 
-class TooSlow(BadRequest):
+class TooSlow(ClientError):
     status = 408
 
 
-class ClientLeft(BadRequest):
+class ClientLeft(ClientError):
     status = 499
 
     def __init__(self) -> None:
         super().__init__("The client disconnected")
 
 
-class Unauthorized(BadRequest):
+class BadApiKey(ClientError):
     status = 401
 
 
-class Forbidden(BadRequest):
+class Forbidden(ClientError):
     status = 403
 
 
-class Conflict(BadRequest):
+class Conflict(ClientError):
     status = 409
 
 
-class AdapterRefused(BadRequest):
+class AdapterRefused(ClientError):
     """With the status that the handler gave, if it was asked."""
 
 
@@ -92,12 +94,12 @@ class ModelNotFound(Failure):
     djl_type = "ModelNotFoundException"
 
 
-class Unavailable(Failure):
+class ServiceUnavailable(Failure):
     status = 503
     djl_type = "WlmException"
 
 
-class Overloaded(Unavailable):
+class Overloaded(ServiceUnavailable):
     djl_type = "WlmCapacityException"
 
 
@@ -105,7 +107,7 @@ class WaitedTooLong(Overloaded):
     pass
 
 
-class WorkerLost(Unavailable):
+class WorkerLost(ServiceUnavailable):
     """The worker died, hung or spoke nonsense, and must be replaced."""
 
 

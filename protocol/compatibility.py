@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from protocol.text.tool_calls import TOOL_FORMATS
+from protocol.chat.tool_parser import TOOL_FORMATS
 
 logger = logging.getLogger(__name__)
 
@@ -72,8 +72,6 @@ _HINTS = {
     "swap_space",
 }
 
-INT8_WITHOUT_ENGINE = "option.quantize=int8 cannot be honoured: it is for text generation in a rolling batch"
-LORA_WITHOUT_ENGINE = "option.enable_lora cannot be honoured: it is for text generation in a rolling batch"
 
 FOREIGN_OPTIONS = {*_REFUSED, *_HINTS, "mpi_mode", "enable_auto_tool_choice"}
 

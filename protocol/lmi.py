@@ -1,25 +1,28 @@
-"""LMI's generation parameters. The worker reads them, and the frontend lists them in its OpenAPI document."""
+"""What both processes read of a request in LMI's schema: its adapter and its generation parameters."""
 
 from collections.abc import Container
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
-from protocol import generation
+from protocol.chat.options import GenerationOptions
 from protocol.errors import InvalidRequest
-from protocol.generation import ModelLimits, Sampling
+from protocol.wire import generation
 
 PARSE_FAILURE = "Input Parsing failed. "  # how the error for any bad body begins
 ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
 
 
-def adapter_in_body(fields: dict[str, Any], registered: Container[str]) -> Any:
-    """`adapters` as it came. `adapter_id` and `model` may name the model itself, so they must be registered."""
+def choose_adapter(
+    header: str | None, in_query: bytes | None, fields: dict[str, Any], registered: Container[str]
+) -> tuple[str, Any]:
+    """The strongest place that names one, and what it holds. `adapter_id` and `model` may name the model itself."""
+    if header or in_query:
+        return (ADAPTER_HEADER, header) if header else ("adapter", (in_query or b"").decode(errors="replace"))
     parameters = fields.get("parameters")
     others = parameters.get("adapter_id") if isinstance(parameters, dict) else None, fields.get("model")
-    return fields.get("adapters") or next(
-        (name for name in others if isinstance(name, str) and name in registered), None
-    )
+    known = (name for name in others if isinstance(name, str) and name in registered)
+    return "adapters", fields.get("adapters") or next(known, None)
 
 
 def adapter_name(given: object) -> str | None:
@@ -32,32 +35,41 @@ def adapter_name(given: object) -> str | None:
     raise InvalidRequest("adapters", "must be the name of one adapter")
 
 
-class Parameters(generation.CommonFields):
-    max_new_tokens: Annotated[PositiveInt, generation.minus_one_is_unlimited] = 30
-    min_new_tokens: NonNegativeInt = 0
+def _either(usual: str, other: str) -> Any:
+    return {"validation_alias": AliasChoices(usual, other), "serialization_alias": usual}
+
+
+class LmiParameters(GenerationOptions):
+    clamps = True
+    names: ClassVar = {"max_tokens": "max_new_tokens", "top_logprobs": "top_n_tokens", "stop": "stop_sequences"}
+
+    max_tokens: Annotated[PositiveInt, generation.minus_one_is_unlimited] = Field(30, alias="max_new_tokens")
+    min_tokens: NonNegativeInt = Field(0, alias="min_new_tokens")
     truncate: PositiveInt | None = None
     do_sample: bool | None = None
-    temperature: generation.Temperature | None = None
+    temperature: generation.Temperature = 0.0
     seed: generation.Seed = 0
-    stop_sequences: generation.OptionalStops = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
-    ignore_eos_token: bool = Field(False, validation_alias=AliasChoices("ignore_eos_token", "ignore_eos"))
+    stop: generation.OptionalStops = Field([], **_either("stop_sequences", "stop"))
+    ignore_eos: bool = Field(False, **_either("ignore_eos_token", "ignore_eos"))
     return_full_text: bool = False
     details: bool = False
     decoder_input_details: bool = False
-    top_n_tokens: generation.TopLogprobs = 0
-    best_of: generation.SequenceCount = 1
+    top_logprobs: generation.TopLogprobs = Field(0, alias="top_n_tokens")
     num_beams: PositiveInt = 1
     output_formatter: Any = None  # `Request` has checked it
-    add_special_tokens: bool = True
     logprobs: bool = False  # read by the chat formats
 
-    def check_limits(self, limits: ModelLimits, is_chat: bool = False) -> None:
-        super().check_limits(limits)
-        limits.check_sequences("best_of", self.best_of)
-        limits.check_logprobs("top_logprobs" if is_chat else "top_n_tokens", self.top_n_tokens)
-        limits.check_stops("stop" if is_chat else "stop_sequences", self.stop_sequences)
+    @property
+    def alternatives(self) -> int:
+        """Formatters may read any token and its alternatives, so all are kept, whatever the reply shows."""
+        return self.top_logprobs
 
-    def sampling(self) -> Sampling:
+    @property
+    def scores_prompt(self) -> bool:
+        return self.decoder_input_details
+
+    def resolved(self) -> Self:
         """`do_sample: false` forces greedy. Otherwise `do_sample: true` or a temperature turns sampling on."""
-        temperature = float(bool(self.do_sample)) if self.temperature is None else self.temperature
-        return self.to_sampling(0.0 if self.do_sample is False else temperature, self.seed)
+        temperature = self.temperature if "temperature" in self.model_fields_set else float(bool(self.do_sample))
+        changes = {"temperature": 0.0 if self.do_sample is False else temperature}
+        return self.model_copy(update=changes | ({"truncate_prompt_tokens": self.truncate} if self.truncate else {}))

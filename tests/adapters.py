@@ -3,7 +3,7 @@
 import peft
 import torch
 
-from tests.engine.models import load_reference
+from tests.djl_python.engine.models import load_reference
 
 
 def save_adapter(folder, base_folder, seed=0, std=0.1, is_safetensors=True, **config):

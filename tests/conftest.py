@@ -2,12 +2,15 @@ import contextlib
 import gc
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 from hypothesis import settings
 
-from tests.support import GPT2, ROOT, SMOL, copy_with_chat_model, model_folder
+from tests.support import GPT2, ROOT, SMOL, Server, copy_with_chat_model, model_folder, wait_until
+
+BYSTANDER = {"inputs": "Describe a harbour at night.", "parameters": {"max_new_tokens": 80, "details": True}}
 
 gc.set_threshold(100_000)  # collections over all that torch and transformers import take much of a run
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -42,9 +45,32 @@ def gpt2_folder():
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory, smol_folder):
     """Random weights under SmolLM2's tokenizer, for the real engine where what it says does not matter."""
-    from tests.engine.models import save_tiny_model
+    from tests.djl_python.engine.models import save_tiny_model
 
     folder = save_tiny_model(tmp_path_factory.mktemp("tiny"), "llama", vocab_size=49152, max_position_embeddings=8192)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(smol_folder / name, folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def smol(root_folder):
+    """The README's server: no arguments, in the repository's root."""
+    with Server(cwd=root_folder) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def bystander(smol):
+    """A block during which another request runs, and must get exactly what it gets alone."""
+    alone = smol.invoke(BYSTANDER).json()
+
+    @contextlib.contextmanager
+    def running():
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(smol.invoke, BYSTANDER)
+            wait_until(lambda: smol.metric("RunningRequests") or reply.done())
+            yield
+            assert reply.result().json() == alone
+
+    return running

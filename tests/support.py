@@ -19,9 +19,9 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from djl_python.hub import locate_model
+from djl_python.serving.hub import locate_model
+from protocol.config.settings import Options
 from protocol.errors import LoadError
-from protocol.settings import Options
 from tests.substitute_model import extract_language_model
 
 ROOT = Path(__file__).parent.parent

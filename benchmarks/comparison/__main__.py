@@ -14,7 +14,7 @@ from benchmarks.comparison.limit import Machine
 from benchmarks.comparison.models import RANDOM, find_checkpoint
 from benchmarks.comparison.peers import Peers
 from benchmarks.comparison.workloads import NO_GUESSES, WORKLOADS
-from protocol.resources import cache_root
+from protocol.system.resources import cache_root
 from tests.support import SMOL, Server
 
 

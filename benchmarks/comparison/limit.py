@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.kernels.host import LANES, UNIT
 from djl_python.engine.kernels.memory import allocate
-from djl_python.engine.kernels.team import Team, join, phase
+from djl_python.engine.kernels.thread_pool import ThreadPool, join, phase
 from djl_python.engine.kernels.vectors import broadcast, fma, lane_sum, load
-from djl_python.engine.runners.llama_family import read_architecture
-from protocol.resources import cpu_budget
+from djl_python.engine.models.llama import read_architecture
+from djl_python.engine.weights.checkpoint import Checkpoint
+from protocol.system.resources import cpu_budget
 
 _TASKS, _TURNS = 256, 2**18
 # Without VNNI, 64 products take three instructions. AVX2 cores add on a port of its own, and AVX-512 cores have none.
@@ -49,17 +49,17 @@ class Machine(NamedTuple):
     @classmethod
     def measure(cls):
         """The best of several tries."""
-        team, results = Team(cpu_budget()), np.zeros(_TASKS, np.float32)
+        thread_pool, results = ThreadPool(cpu_budget()), np.zeros(_TASKS, np.float32)
         (data := allocate(4, _TASKS, 2**17))[:] = 1
 
         def seconds(*call):
             start = time.perf_counter()
-            team.run(*call)
+            thread_pool.run(*call)
             return time.perf_counter() - start
 
         computing = min(seconds(_multiply_in_registers, results) for _ in range(6))
         reading = min(seconds(_read_four_streams, data, results) for _ in range(12))
-        team.close()
+        thread_pool.close()
         return cls(_TASKS * _TURNS * 10 * LANES / computing, data.nbytes / reading)
 
     def rate(self, checkpoint, bits, workload):

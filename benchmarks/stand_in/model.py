@@ -5,9 +5,9 @@ import time
 from tokenizers import Tokenizer, models
 
 from djl_python import Input, Output
-from protocol import batch
-from protocol.generation import TokenEvent, encode_events
-from protocol.model_info import ModelInfo
+from protocol.wire import batch
+from protocol.wire.generation import TokenEvent, encode_events
+from protocol.wire.model_info import ModelInfo
 
 ROLLSERVE_CAPABILITIES = ["typed_requests"]
 TOKENS = 250

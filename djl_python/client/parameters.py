@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from djl_python.client.errors import bad_argument
-from protocol import generation
 from protocol.errors import InvalidRequest
-from protocol.schema import Schema
+from protocol.json.schema import Schema
+from protocol.wire import generation
 
 # By the names of /v1/completions, where they differ.
 KEYWORDS = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}

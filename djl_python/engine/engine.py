@@ -1,4 +1,4 @@
-"""The step loop: schedule, run the model, sample, record."""
+"""One step: schedule, run the model, sample, record."""
 
 from collections import deque
 from collections.abc import Callable
@@ -6,35 +6,35 @@ from concurrent.futures import Future, wait
 from itertools import chain
 from typing import NamedTuple
 
-from djl_python.engine.kernels.team import Team
-from djl_python.engine.lora import Lora
+from djl_python.engine.executor import CpuExecutor, Executor, StepOutput
+from djl_python.engine.kernels.thread_pool import ThreadPool
 from djl_python.engine.pacing import Pacer
-from djl_python.engine.runners.base import Runner
-from djl_python.engine.sampler import Pick, Row
+from djl_python.engine.runner import Runner
+from djl_python.engine.sampler import SampledToken, SampleRow
 from djl_python.engine.scheduler import Scheduler
-from djl_python.engine.sequence import Chunk, Constraint, Picture, Sequence
+from djl_python.engine.sequence import Chunk, Constraint, ImageEmbeddings, TokenSequence
 from djl_python.engine.speculation import Speculator
-from djl_python.engine.stepper import HostStepper, Outcome, Stepper
-from protocol.generation import FinishReason, GenerationRequest, ModelLimits
-from protocol.settings import Options
+from djl_python.engine.weights.lora import Lora
+from protocol.config.settings import Options
+from protocol.wire.generation import FinishReason, GenerationRequest, ModelLimits
 
 _SECONDS_BETWEEN_PROGRESS = 0.2
 _BLOCKS_FREED_IN_A_STEP = 64
 
 
-class Result(NamedTuple):
-    """One token of a sequence. With no pick, the logits were NaN or all masked, and the sequence is gone."""
+class TokenOutput(NamedTuple):
+    """One token of a sequence. If none was sampled, the logits were NaN or all masked, and the sequence is gone."""
 
-    sequence: Sequence
-    pick: Pick | None
+    sequence: TokenSequence
+    sampled: SampledToken | None
     in_prompt: bool = False
     finish_reason: FinishReason | None = None
 
 
 class _Step(NamedTuple):
     chunks: list[Chunk]
-    rows: list[Row]
-    outcome: Future[Outcome]
+    rows: list[SampleRow]
+    output: Future[StepOutput]
 
 
 class Engine:
@@ -44,7 +44,7 @@ class Engine:
         self,
         runner: Runner,
         scheduler: Scheduler,
-        team: Team,
+        thread_pool: ThreadPool,
         limits: ModelLimits,
         eos_ids: frozenset[int],
         options: Options,
@@ -53,14 +53,14 @@ class Engine:
         self.scheduler = scheduler
         self.limits = limits
         self.eos_ids = eos_ids
-        self.team = team
-        self._stepper: Stepper = runner if isinstance(runner, Stepper) else HostStepper(runner, team)
-        self._stepper.prepare(options.max_rolling_batch_size, limits.max_model_len)
-        may_guess = runner.shares_blocks and not self._stepper.runs_ahead  # a guess needs the latest token
-        self.speculator = Speculator(scheduler, options.max_speculative_tokens if may_guess else 0)
+        self.thread_pool = thread_pool
+        self._executor: Executor = runner if isinstance(runner, Executor) else CpuExecutor(runner, thread_pool)
+        self._executor.prepare(options.max_rolling_batch_size, limits.max_model_len)
+        may_draft = runner.shares_blocks and not self._executor.runs_ahead  # a draft needs the latest token
+        self.speculator = Speculator(scheduler, options.max_speculative_tokens if may_draft else 0)
         self._pacer = Pacer(options.step_seconds)
         self._steps: deque[_Step] = deque()  # in flight: one, and during `collect` perhaps the next
-        self._removed: list[Sequence] = []
+        self._removed: list[TokenSequence] = []
 
     @property
     def is_idle(self) -> bool:
@@ -72,12 +72,14 @@ class Engine:
         constraint: Constraint | None = None,
         shares_prefill: bool = True,
         lora: Lora | None = None,
-        pictures: tuple[Picture, ...] = (),
+        images: tuple[ImageEmbeddings, ...] = (),
         eos_ids: frozenset[int] | None = None,
-    ) -> list[Sequence]:
+    ) -> list[TokenSequence]:
         """Without `shares_prefill` the sequences may be given different tokens before the next step."""
         self.limits.check(request)
-        first = Sequence(request, 0, eos_ids or self.eos_ids, constraint.copy() if constraint else None, lora, pictures)
+        first = TokenSequence(
+            request, 0, eos_ids or self.eos_ids, constraint.copy() if constraint else None, lora, images
+        )
         sequences = [first, *map(first.sibling, range(1, request.sequences))]
         if shares_prefill:
             sequences[0].followers = sequences[1:]
@@ -85,7 +87,7 @@ class Engine:
             self.scheduler.add(sequence)
         return sequences
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: TokenSequence) -> None:
         """End a sequence early. A step in flight is still using its blocks, so they are freed on `collect`."""
         sequence.is_removed = True
         if self._steps:
@@ -99,49 +101,49 @@ class Engine:
             chunks.sort(key=lambda chunk: id(chunk.sequence.lora))  # neighbours share a pass over an adapter
             self._submit(self.speculator.extend(chunks))
 
-    def collect(self, on_progress: Callable[[], None] = lambda: None) -> list[Result]:
+    def collect(self, on_progress: Callable[[], None] = lambda: None) -> list[TokenOutput]:
         """Wait for the step in flight, if there is one. A long step calls `on_progress` for as long as it advances."""
         if not self._steps:
             return []
         try:
-            if self._stepper.runs_ahead:
+            if self._executor.runs_ahead:
                 self._run_ahead(self._steps[0])
             results = self._finish(self._steps[0], on_progress)
             self._steps.popleft()
             return results
         except BaseException:
-            wait([step.outcome for step in self._steps])
+            wait([step.output for step in self._steps])
             self._steps.clear()
             self.runner.check_device()
             raise
         finally:
             self._release_removed()
 
-    def step(self) -> list[Result]:
+    def step(self) -> list[TokenOutput]:
         self.launch()
         return self.collect()
 
     def close(self) -> None:
-        self._stepper.close()
-        self.team.close()
+        self._executor.close()
+        self.thread_pool.close()
 
     def _submit(self, chunks: list[Chunk], feeds: list[int] | None = None) -> None:
         rows = []
         places = [(chunk, position + 1) for chunk in chunks for position in chunk.logit_positions]
         for source, (chunk, position) in enumerate(places):
-            rows.append(row := Row(chunk.sequence, position, source, chunk.guesses[: position - chunk.end]))
+            rows.append(row := SampleRow(chunk.sequence, position, source, chunk.draft_tokens[: position - chunk.end]))
             if not row.in_prompt:
-                rows += [Row(follower, position, source) for follower in chunk.sequence.followers]
-        self._steps.append(_Step(chunks, rows, self._stepper.submit(chunks, rows, feeds)))
+                rows += [SampleRow(follower, position, source) for follower in chunk.sequence.followers]
+        self._steps.append(_Step(chunks, rows, self._executor.submit(chunks, rows, feeds)))
 
     def _run_ahead(self, step: _Step) -> None:
-        """Queue the decodes that follow `step` before its picks are read, so that a device never waits for the host.
+        """Queue the decodes that follow `step` before its tokens are read, so that a device never waits for the host.
 
         A sequence that ends in `step` costs one row in vain.
         """
-        picks = {row.sequence: index for index, row in enumerate(step.rows) if not row.in_prompt}
+        samples = {row.sequence: index for index, row in enumerate(step.rows) if not row.in_prompt}
         for each in chain(self.scheduler.waiting, self.scheduler.running):
-            needs_host = each not in picks or each.followers or each.constraint or each.request.sampling.has_penalties
+            needs_host = each not in samples or each.followers or each.constraint or each.request.sampling.has_penalties
             if needs_host and not (each.is_paused or each.is_removed):
                 return
         going_on = [
@@ -151,19 +153,19 @@ class Engine:
         ]
         if going_on and all(self.scheduler.make_room(each, 1) for each in going_on):
             chunks = [Chunk(each, len(each.tokens), len(each.tokens) + 1, len(each.tokens)) for each in going_on]
-            self._submit(chunks, [picks[each] for each in going_on])
+            self._submit(chunks, [samples[each] for each in going_on])
 
-    def _finish(self, step: _Step, on_progress: Callable[[], None]) -> list[Result]:
+    def _finish(self, step: _Step, on_progress: Callable[[], None]) -> list[TokenOutput]:
         progress = self.runner.progress
-        while wait([step.outcome], _SECONDS_BETWEEN_PROGRESS).not_done:
+        while wait([step.output], _SECONDS_BETWEEN_PROGRESS).not_done:
             if progress != (progress := self.runner.progress):
                 on_progress()
-        picks, seconds = step.outcome.result()
+        samples, seconds = step.output.result()
         self._pacer.record(step.chunks, seconds)
         for chunk in step.chunks:
             if chunk.end <= len(chunk.sequence.tokens):  # else it ran ahead of a sequence that has ended
                 self.scheduler.complete(chunk)
-        results = [self._record(row, pick) for row, pick in zip(step.rows, picks, strict=True) if row.holds]
+        results = [self._record(row, sampled) for row, sampled in zip(step.rows, samples, strict=True) if row.holds]
         for chunk in step.chunks:
             if chunk.sequence.followers and chunk.end == len(chunk.sequence.request.prompt_ids):
                 self._fork(chunk.sequence)
@@ -182,18 +184,18 @@ class Engine:
         for block in self.scheduler.pool.trim(None if self.is_idle else most_while_busy):
             self.runner.give_back(block)
 
-    def _fork(self, leader: Sequence) -> None:
+    def _fork(self, leader: TokenSequence) -> None:
         while leader.followers:
             follower = leader.followers.pop()
             follower.skip_to(len(follower.tokens))
             if not follower.is_removed and self.scheduler.fork(leader, follower, self.runner.shares_blocks):
                 self.runner.fork(leader, follower)
 
-    def _record(self, row: Row, pick: Pick | None) -> Result:
-        if row.guesses:
+    def _record(self, row: SampleRow, sampled: SampledToken | None) -> TokenOutput:
+        if row.draft_tokens:
             self.speculator.accepted += 1
             self.scheduler.complete(Chunk(row.sequence, row.position - 1, row.position, row.position - 1))
-        finish_reason = row.sequence.append(pick.token) if pick and not row.in_prompt else None
-        if finish_reason or not pick:
+        finish_reason = row.sequence.append(sampled.token) if sampled and not row.in_prompt else None
+        if finish_reason or not sampled:
             self.remove(row.sequence)
-        return Result(row.sequence, pick, row.in_prompt, finish_reason)
+        return TokenOutput(row.sequence, sampled, row.in_prompt, finish_reason)

@@ -2,21 +2,21 @@
 
 import logging
 import sys
-from collections.abc import Callable
 
 from djl_python.engine.blocks import BlockPool
-from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.engine import Engine
 from djl_python.engine.kernels.attention import BLOCK_TOKENS
 from djl_python.engine.kernels.host import UNIT
-from djl_python.engine.kernels.team import Team
-from djl_python.engine.runners.base import Runner
+from djl_python.engine.kernels.thread_pool import ThreadPool
+from djl_python.engine.runner import Runner
 from djl_python.engine.runners.choice import count_gpus, load_runner
 from djl_python.engine.scheduler import Scheduler
+from djl_python.engine.weights.checkpoint import Checkpoint
+from djl_python.progress import Report
+from protocol.config.settings import DeviceOptions, Options
 from protocol.errors import LoadError
-from protocol.generation import GenerationRequest, ModelLimits
-from protocol.resources import cpu_budget, cpu_share, memory_budget
-from protocol.settings import DeviceOptions, Options
+from protocol.system.resources import cpu_budget, cpu_share, memory_budget
+from protocol.wire.generation import GenerationRequest, ModelLimits
 
 logger = logging.getLogger(__name__)
 
@@ -26,15 +26,15 @@ _GPU_DEFAULTS = {"max_rolling_batch_prefill_tokens": 4096, "prefix_cache_tokens"
 
 
 def load_engine(
-    checkpoint: Checkpoint, options: Options, for_device: DeviceOptions, report: Callable[[str], None] = logger.debug
+    checkpoint: Checkpoint, options: Options, for_device: DeviceOptions, report: Report = logger.debug
 ) -> Engine:
     """`report` hears of each stage of the load."""
-    team, gpus = Team(options.threads or cpu_budget(), options.threads or cpu_share()), count_gpus(options)
+    thread_pool, gpus = ThreadPool(options.threads or cpu_budget(), options.threads or cpu_share()), count_gpus(options)
     if gpus:
         options = options.model_copy(
             update=_GPU_DEFAULTS | options.model_dump(include=options.model_fields_set & _GPU_DEFAULTS.keys())
         )
-    runner = load_runner(checkpoint, options, for_device, gpus, team, report)
+    runner = load_runner(checkpoint, options, for_device, gpus, thread_pool, report)
 
     context = options.max_model_len or runner.context_length
     if context > runner.context_length:
@@ -53,7 +53,7 @@ def load_engine(
         pool, options.max_rolling_batch_prefill_tokens, options.max_rolling_batch_size, runner.splits_prompts
     )
     limits = ModelLimits(max_model_len=context, vocab_size=runner.vocab_size)
-    engine = Engine(runner, scheduler, team, limits, frozenset(checkpoint.eos_ids(runner.vocab_size)), options)
+    engine = Engine(runner, scheduler, thread_pool, limits, frozenset(checkpoint.eos_ids(runner.vocab_size)), options)
 
     report("Warming up (the first start compiles kernels)")
     try:
@@ -63,7 +63,12 @@ def load_engine(
         raise
     logger.info(
         "Runner: %s%s; context of %d tokens; KV cache of %d tokens (up to %d MiB)",
-        *(runner.name, "" if gpus else f"; {team.active} threads with {UNIT.name}", context, blocks * BLOCK_TOKENS),
+        *(
+            runner.name,
+            "" if gpus else f"; {thread_pool.active} threads with {UNIT.name}",
+            context,
+            blocks * BLOCK_TOKENS,
+        ),
         blocks * BLOCK_TOKENS * runner.kv_bytes_per_token >> 20,
     )
     return engine
@@ -73,7 +78,7 @@ def _warm_up(engine: Engine) -> None:
     """The runner has checked its weights, but finite ones can still overflow."""
     token = engine.limits.vocab_size // 2  # the first is often padding, whose embedding of zeros would hide that
     engine.add(GenerationRequest(prompt_ids=[token], max_new_tokens=1))
-    if any(result.pick is None for result in engine.step()):
+    if any(result.sampled is None for result in engine.step()):
         raise LoadError(
             "The model cannot produce a token: its logits are NaN or infinite. Check its weights and config.json, "
             "and on a GPU option.dtype"

@@ -1,6 +1,6 @@
 """How much a step may compute while others wait for their next token."""
 
-from djl_python.engine.sequence import Chunk, Sequence
+from djl_python.engine.sequence import Chunk, TokenSequence
 
 # Work is counted in tokens at the start of a sequence. These are a small model's; timing corrects for the rest.
 _POSITIONS_PER_TOKEN = 2048  # attention over so many costs as much as the weights
@@ -17,7 +17,7 @@ class Pacer:
         self._step_seconds = step_seconds
         self._seconds_per_work = 0.0  # unknown
 
-    def plan(self, placed: list[Sequence]) -> tuple[list[Sequence], int | None]:
+    def plan(self, placed: list[TokenSequence]) -> tuple[list[TokenSequence], int | None]:
         """The scheduler's `Pace`. Prompts get a token for each request that streams, so a full batch starves none."""
         affordable = self._step_seconds / self._seconds_per_work if self._seconds_per_work else 0
         if affordable and len(placed) > 1 and placed[-1].rank and not placed[1].rank:
@@ -26,12 +26,14 @@ class Pacer:
         if not prompts:
             return placed, None
         streams = [sequence for sequence in placed if sequence.is_decoding]
-        longest = max(prompt.gap for prompt in prompts)
-        has_newcomer = any(not (each.blocks or each.rank) and each.gap * _MUCH_LONGER < longest for each in prompts)
+        longest = max(prompt.num_uncomputed for prompt in prompts)
+        has_newcomer = any(
+            not (each.blocks or each.rank) and each.num_uncomputed * _MUCH_LONGER < longest for each in prompts
+        )
         if not (streams or has_newcomer):
             return placed, None
         # The cache may start a waiting sequence anywhere.
-        depth = max(prompt.computed if prompt.blocks else len(prompt.tokens) for prompt in prompts)
+        depth = max(prompt.num_computed if prompt.blocks else len(prompt.tokens) for prompt in prompts)
         left = affordable - sum(map(_decode_work, streams)) - depth / _POSITIONS_PER_READ
         each_token = _token_work(depth) + _SCORING_WORK * any(prompt.request.score_prompt for prompt in prompts)
         fewest = max(sum(not stream.rank for stream in streams), _FEWEST_TOKENS)
@@ -44,7 +46,7 @@ class Pacer:
             self._seconds_per_work = max(latest, (latest + self._seconds_per_work) / 2)
 
 
-def _thin_out(placed: list[Sequence], work: float, mask_work: float) -> list[Sequence]:
+def _thin_out(placed: list[TokenSequence], work: float, mask_work: float) -> list[TokenSequence]:
     """Beside another request, the streams past each one's first get this much work between them."""
     kept = []
     for sequence in placed:
@@ -60,8 +62,8 @@ def _token_work(position: float) -> float:
     return 1 + position / _POSITIONS_PER_TOKEN
 
 
-def _decode_work(stream: Sequence) -> float:
-    return _token_work(stream.computed) + stream.computed / _POSITIONS_PER_READ
+def _decode_work(stream: TokenSequence) -> float:
+    return _token_work(stream.num_computed) + stream.num_computed / _POSITIONS_PER_READ
 
 
 def _chunk_work(chunk: Chunk) -> float:

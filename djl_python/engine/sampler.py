@@ -1,6 +1,6 @@
 """From rows of logits to tokens and logprobs.
 
-The sampler keeps no state. A pick follows from the row, the sequence's tokens and (seed, position), so it is the
+The sampler keeps no state. A token follows from the row, the sequence's tokens and (seed, position), so it is the
 same in any batch and after any restart.
 """
 
@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from djl_python.engine.kernels import sampling
 from djl_python.engine.kernels.memory import Floats, Integers, allocate, round_up
-from djl_python.engine.kernels.team import Team
-from djl_python.engine.sequence import Sequence
+from djl_python.engine.kernels.thread_pool import ThreadPool
+from djl_python.engine.sequence import TokenSequence
 
 MIN_LOGPROB = -9999.0  # JSON has no -inf
 
@@ -32,11 +32,11 @@ class Edits(NamedTuple):
     after: list[Shift]  # added
 
 
-class Row(NamedTuple):
-    sequence: Sequence
+class SampleRow(NamedTuple):
+    sequence: TokenSequence
     position: int  # of the token that the logits predict
     source: int  # its row in the buffer. They rise through a step, and a prompt's first answers share one.
-    guesses: tuple[int, ...] = ()  # the tokens that it assumes after the sequence's own
+    draft_tokens: tuple[int, ...] = ()  # the tokens that it assumes after the sequence's own
 
     @property
     def generated(self) -> int:
@@ -48,9 +48,9 @@ class Row(NamedTuple):
 
     @property
     def holds(self) -> bool:
-        """Once the rows before it are recorded: its sequence goes on, and has got the tokens that were guessed."""
+        """Once the rows before it are recorded: its sequence goes on, and has accepted its draft tokens."""
         tokens = self.sequence.tokens
-        is_foreseen = not self.guesses or (len(tokens), tokens[-1]) == (self.position, self.guesses[-1])
+        is_foreseen = not self.draft_tokens or (len(tokens), tokens[-1]) == (self.position, self.draft_tokens[-1])
         return is_foreseen and not self.sequence.is_removed
 
     @property
@@ -59,7 +59,7 @@ class Row(NamedTuple):
 
     @property
     def alternatives(self) -> int:
-        """The most that its pick may list."""
+        """The most that its sampled token may list."""
         count = self.sequence.request.top_logprobs
         return count + _MOST_TIES if count and self.is_filtered else count
 
@@ -82,7 +82,7 @@ class Row(NamedTuple):
 
     def edits(self) -> Edits:
         sequence, asked = self.sequence, self.sequence.request.sampling
-        tokens = [*sequence.tokens, *self.guesses] if self.guesses else sequence.tokens
+        tokens = [*sequence.tokens, *self.draft_tokens] if self.draft_tokens else sequence.tokens
         seen = np.array(tokens if asked.repetition_penalty != 1 else [], np.int64)
         edits = Edits([], (seen, asked.repetition_penalty), [])
         must_end = sequence.constraint and sequence.constraint.is_complete
@@ -99,7 +99,7 @@ class Row(NamedTuple):
         return edits
 
 
-class Pick(NamedTuple):
+class SampledToken(NamedTuple):
     token: int
     logprob: float
     top: list[tuple[int, float]]
@@ -113,15 +113,16 @@ def uniform(seed: int, index: int, position: int) -> float:
 
 
 class Sampler:
-    def __init__(self, vocab_size: int, team: Team) -> None:
+    def __init__(self, vocab_size: int, thread_pool: ThreadPool) -> None:
         self._vocab_size = vocab_size
-        self._team = team
+        self._thread_pool = thread_pool
         self._width = round_up(vocab_size, sampling.GROUP)
         self._logits = allocate(0, self._width)
         self._adjusted = allocate(_ROWS_AT_ONCE, self._width)
         self._masks = allocate(_ROWS_AT_ONCE, self._width // 8, dtype=np.uint8)
         self._candidates = sampling.Candidates(
-            allocate(team.size, self._width, dtype=np.int64), *(allocate(team.size, self._width) for _ in range(3))
+            allocate(thread_pool.size, self._width, dtype=np.int64),
+            *(allocate(thread_pool.size, self._width) for _ in range(3)),
         )
 
     def logits_buffer(self, rows: int) -> Floats:
@@ -130,25 +131,25 @@ class Sampler:
             self._logits = allocate(2 * rows, self._width)
         return self._logits[:rows]
 
-    def sample(self, rows: list[Row]) -> list[Pick | None]:
-        """Pick from the buffer, or score the given token inside a prompt. None stands for logits that are broken."""
+    def sample(self, rows: list[SampleRow]) -> list[SampledToken | None]:
+        """Sample from the buffer, or score the given token inside a prompt. None stands for logits that are broken."""
         if rows:
             self._logits[: rows[-1].source + 1, self._vocab_size :] = -np.inf
         starts = range(0, len(rows), _ROWS_AT_ONCE)
-        return [pick for start in starts for pick in self._sample_some(rows[start : start + _ROWS_AT_ONCE])]
+        return [sampled for start in starts for sampled in self._sample_some(rows[start : start + _ROWS_AT_ONCE])]
 
-    def _sample_some(self, rows: list[Row]) -> list[Pick | None]:
+    def _sample_some(self, rows: list[SampleRow]) -> list[SampledToken | None]:
         settings = np.array([self._prepare(index, row) for index, row in enumerate(rows)], np.float64)
         tokens, normalizers = np.empty(len(rows), np.int64), np.empty(len(rows), np.float64)
         arguments = self._logits, self._adjusted, self._masks, settings, self._candidates, tokens, normalizers
-        self._team.run(sampling.sample, *arguments, alone=len(rows) == 1)
-        picks: list[Pick | None] = []
+        self._thread_pool.run(sampling.sample, *arguments, alone=len(rows) == 1)
+        samples: list[SampledToken | None] = []
         for index, (row, token, normalizer) in enumerate(zip(rows, tokens.tolist(), normalizers.tolist(), strict=True)):
             scores = self._adjusted[index] if row.is_filtered else self._logits[row.source]
-            picks.append(_describe(row, scores[: self._vocab_size], token, normalizer) if token >= 0 else None)
-        return picks
+            samples.append(_describe(row, scores[: self._vocab_size], token, normalizer) if token >= 0 else None)
+        return samples
 
-    def _prepare(self, index: int, row: Row) -> tuple[float, ...]:
+    def _prepare(self, index: int, row: SampleRow) -> tuple[float, ...]:
         """The kernel's settings for a row, with its adjusted logits and its mask written if it needs any."""
         if row.is_adjusted and not row.in_prompt:
             self._adjusted[index] = self._logits[row.source]
@@ -168,7 +169,7 @@ def _adjust(scores: Floats, edits: Edits) -> None:
         scores[tokens] += amounts
 
 
-def _describe(row: Row, logits: Floats, picked: int, normalizer: float) -> Pick:
+def _describe(row: SampleRow, logits: Floats, sampled: int, normalizer: float) -> SampledToken:
     def logprob(token: int) -> float:
         return max(logits.item(token) - normalizer, MIN_LOGPROB)
 
@@ -181,6 +182,6 @@ def _describe(row: Row, logits: Floats, picked: int, normalizer: float) -> Pick:
         else:
             best = np.argpartition(logits, -count)[-count:].tolist()
         best.sort(key=lambda token: (-logits.item(token), token))
-    token = row.sequence.tokens[row.position] if row.in_prompt else picked
+    token = row.sequence.tokens[row.position] if row.in_prompt else sampled
     kept_logits = logits.copy() if row.sequence.request.keeps_logits else None
-    return Pick(token, logprob(token), [(token, logprob(token)) for token in best], kept_logits)
+    return SampledToken(token, logprob(token), [(token, logprob(token)) for token in best], kept_logits)

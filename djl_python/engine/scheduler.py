@@ -1,7 +1,7 @@
-"""One rule: a sequence has tokens known and tokens computed, and a step spends a budget closing the gaps.
+"""One rule: a sequence has tokens known and tokens computed, and a step spends a budget on the uncomputed ones.
 
-Chunked prefill is a gap larger than the budget. Prefix reuse starts a sequence with part of its gap closed.
-Preemption opens the whole gap again, and a resumed sequence starts that way. A paused one gets none of the budget.
+Chunked prefill is a prompt with more of them than the budget. A prefix cache hit starts a sequence with some computed.
+Preemption makes all of them uncomputed again, and a resumed sequence starts that way. A paused one gets no budget.
 
 Requests take turns. A sequence's rank is its place among those of its request, and a lower rank goes first for places
 in the batch and for blocks. So a request with many prompts or answers gets what the others leave.
@@ -12,19 +12,19 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from djl_python.engine.blocks import BlockPool, hash_block
-from djl_python.engine.lora import Lora
-from djl_python.engine.sequence import Chunk, Sequence
+from djl_python.engine.sequence import Chunk, TokenSequence
+from djl_python.engine.weights.lora import Lora
 
 # Of the sequences that have a place, those that go into the step, and the most tokens that it should compute.
-Pace = Callable[[list[Sequence]], tuple[list[Sequence], int | None]]
+Pace = Callable[[list[TokenSequence]], tuple[list[TokenSequence], int | None]]
 _RANK = attrgetter("rank")
 
 
 class Scheduler:
     def __init__(self, pool: BlockPool, step_tokens: int, max_sequences: int, splits_prompts: bool = True) -> None:
         self.pool = pool
-        self.waiting: deque[Sequence] = deque()  # these hold no blocks
-        self.running: list[Sequence] = []  # oldest first
+        self.waiting: deque[TokenSequence] = deque()  # these hold no blocks
+        self.running: list[TokenSequence] = []  # oldest first
         self.preemptions = 0
         self.tokens_admitted = 0
         self.tokens_reused = 0  # of those, found in the cache
@@ -33,26 +33,26 @@ class Scheduler:
         self._max_sequences = max_sequences
         self._splits_prompts = splits_prompts
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: TokenSequence) -> None:
         """The sequence, at its longest, must fit the pool alone."""
         self.waiting.append(sequence)
 
-    def fork(self, leader: Sequence, follower: Sequence, shares_blocks: bool = True) -> bool:
+    def fork(self, leader: TokenSequence, follower: TokenSequence, shares_blocks: bool = True) -> bool:
         """Start `follower` on the prompt that `leader` has computed: the same full blocks, and one of its own.
 
         The caller fills that one. False if there is no room, and the follower waits its turn like any other. So does
         one that the batch has no place for, if it will find the prompt in the cache: the copies would stall a step.
         """
         can_wait = shares_blocks and self.pool.cache_blocks and leader.rank + follower.index >= self._max_sequences
-        shared = leader.blocks[: leader.computed // self.pool.block_tokens if shares_blocks else 0]
+        shared = leader.blocks[: leader.num_computed // self.pool.block_tokens if shares_blocks else 0]
         if can_wait or (blocks := self.pool.acquire(shared, self._blocks_needed(follower) - len(shared))) is None:
             self.add(follower)
             return False
-        follower.blocks, follower.computed = blocks, leader.computed
+        follower.blocks, follower.num_computed = blocks, leader.num_computed
         self.running.insert(self.running.index(leader) + 1, follower)
         return True
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: TokenSequence) -> None:
         if sequence in self.running:
             self._vacate(sequence)
         elif sequence in self.waiting:
@@ -62,12 +62,17 @@ class Scheduler:
         self._grow_running(in_turn := self._rank())
         placed, token_limit = pace(self._give_places(in_turn))
         budget = min(self.step_tokens, token_limit or self.step_tokens)
-        shares = dict.fromkeys([each for each in placed if each.blocks and each.gap == 1][:budget], 1)  # decodes first
+        shares = dict.fromkeys(
+            [each for each in placed if each.blocks and each.num_uncomputed == 1][:budget], 1
+        )  # decodes first
         if len(shares) < min(len(placed), budget):
             self._share_among_prompts(placed, budget - len(shares), shares)
-        return [Chunk(each, each.computed, each.computed + count, each.first_unread) for each, count in shares.items()]
+        return [
+            Chunk(each, each.num_computed, each.num_computed + count, each.first_unread)
+            for each, count in shares.items()
+        ]
 
-    def make_room(self, sequence: Sequence, more_tokens: int) -> bool:
+    def make_room(self, sequence: TokenSequence, more_tokens: int) -> bool:
         """Give a running sequence blocks for tokens that it may get, if that costs no other sequence its own."""
         blocks = self.pool.acquire([], max(0, self._blocks_needed(sequence, more_tokens) - len(sequence.blocks)))
         sequence.blocks += blocks or []
@@ -76,13 +81,13 @@ class Scheduler:
     def complete(self, chunk: Chunk) -> None:
         """Record that a chunk was computed."""
         sequence = chunk.sequence
-        sequence.computed = chunk.end
+        sequence.num_computed = chunk.end
         sequence.first_unread = max(sequence.first_unread, chunk.end)
         filled = self._hashes(sequence, chunk.start, chunk.end)
         for index, name in enumerate(filled, start=chunk.start // self.pool.block_tokens):
             self.pool.publish(sequence.blocks[index], name)
 
-    def _rank(self) -> list[Sequence]:
+    def _rank(self) -> list[TokenSequence]:
         """Those that are not paused: by rank, then the running before the waiting, then by age."""
         active = [sequence for sequence in (*self.running, *self.waiting) if not sequence.is_paused]
         counts: dict[int, int] = {}
@@ -91,8 +96,8 @@ class Scheduler:
             counts[sequence.group] = sequence.rank + 1 + len(sequence.followers)
         return sorted(active, key=_RANK)
 
-    def _give_places(self, in_turn: list[Sequence]) -> list[Sequence]:
-        placed: list[Sequence] = []
+    def _give_places(self, in_turn: list[TokenSequence]) -> list[TokenSequence]:
+        placed: list[TokenSequence] = []
         adapters: set[Lora] = set()
         is_adapter_waiting = False
         for sequence in in_turn:
@@ -109,11 +114,11 @@ class Scheduler:
             placed.append(sequence)
         return placed
 
-    def _share_among_prompts(self, placed: list[Sequence], budget: int, shares: dict[Sequence, int]) -> None:
+    def _share_among_prompts(self, placed: list[TokenSequence], budget: int, shares: dict[TokenSequence, int]) -> None:
         """Half goes in turn, so that every prompt ends. Half goes to the shortest, so a long one holds up none."""
         prompts, has_blocks = [each for each in placed if each not in shares], True
 
-        def spend(order: list[Sequence], tokens: int) -> int:
+        def spend(order: list[TokenSequence], tokens: int) -> int:
             nonlocal has_blocks
             for sequence in order:
                 if tokens <= 0:
@@ -125,35 +130,35 @@ class Scheduler:
                     has_blocks = self._admit(sequence, cached)  # else later ones must not take what it waits for
                     for preempted in [each for each in shares if not each.blocks]:
                         del shares[preempted]
-                if sequence.blocks and (missing := sequence.gap - shares.get(sequence, 0)):
+                if sequence.blocks and (missing := sequence.num_uncomputed - shares.get(sequence, 0)):
                     count = min(missing, tokens) if self._splits_prompts else missing
                     shares[sequence], tokens = shares.get(sequence, 0) + count, tokens - count
             return tokens
 
-        def left_to_compute(sequence: Sequence) -> int:
+        def left_to_compute(sequence: TokenSequence) -> int:
             known = shares.get(sequence, 0) if sequence.blocks else len(self._find_cached(sequence)) * block_tokens
-            return sequence.gap - known
+            return sequence.num_uncomputed - known
 
         block_tokens = self.pool.block_tokens
         if (left := budget // 2 + spend(prompts, budget - budget // 2)) > 0:
             spend(sorted(prompts, key=left_to_compute), left)
 
-    def _find_cached(self, sequence: Sequence) -> list[int]:
+    def _find_cached(self, sequence: TokenSequence) -> list[int]:
         return self.pool.find(self._hashes(sequence, 0, sequence.first_unread))
 
     def _awaits_prefix(
-        self, sequence: Sequence, index: int, placed: list[Sequence], shares: dict[Sequence, int]
+        self, sequence: TokenSequence, index: int, placed: list[TokenSequence], shares: dict[TokenSequence, int]
     ) -> bool:
         """Whether the block at `index`, its first uncached one, will be computed by one that goes before it."""
         start, end = index * self.pool.block_tokens, (index + 1) * self.pool.block_tokens
         if not (name := self._hashes(sequence, start, min(end, sequence.first_unread))):
             return False
         return any(
-            other.blocks and other.computed < end <= len(other.tokens) and self._hashes(other, start, end) == name
+            other.blocks and other.num_computed < end <= len(other.tokens) and self._hashes(other, start, end) == name
             for other in (*placed[: placed.index(sequence)], *shares)
         )
 
-    def _grow_running(self, in_turn: list[Sequence]) -> None:
+    def _grow_running(self, in_turn: list[TokenSequence]) -> None:
         """Give each running sequence blocks for all its tokens. If they run out, the last in turn gives way."""
         for sequence in in_turn:
             while sequence.blocks and (missing := self._blocks_needed(sequence) - len(sequence.blocks)) > 0:
@@ -170,44 +175,44 @@ class Scheduler:
             self._preempt(max(reversed(spare), key=attrgetter("is_paused", "rank")))
         return blocks
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: TokenSequence) -> None:
         self.waiting.appendleft(sequence)
         self._vacate(sequence)
         self.preemptions += 1
 
-    def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
+    def _admit(self, sequence: TokenSequence, cached: list[int]) -> bool:
         # Reserving the whole prompt now means that no prefill is abandoned for lack of its own space.
         blocks = self._acquire(cached, self._blocks_needed(sequence) - len(cached), sequence.rank)
         if blocks is None:
             return False
-        sequence.blocks, sequence.computed = blocks, len(cached) * self.pool.block_tokens
+        sequence.blocks, sequence.num_computed = blocks, len(cached) * self.pool.block_tokens
         self.tokens_admitted += len(sequence.tokens)
-        self.tokens_reused += sequence.computed
+        self.tokens_reused += sequence.num_computed
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True
 
-    def _vacate(self, sequence: Sequence) -> None:
+    def _vacate(self, sequence: TokenSequence) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed, sequence.native_cache = [], 0, None
+        sequence.blocks, sequence.num_computed, sequence.native_cache = [], 0, None
 
-    def _blocks_needed(self, sequence: Sequence, more_tokens: int = 0) -> int:
+    def _blocks_needed(self, sequence: TokenSequence, more_tokens: int = 0) -> int:
         return -(-(len(sequence.tokens) + more_tokens) // self.pool.block_tokens)
 
-    def _hashes(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
+    def _hashes(self, sequence: TokenSequence, start: int, end: int) -> list[bytes]:
         """Names of the blocks whose last token lies in `start:end`. With the cache off, blocks have none."""
         if not self.pool.cache_blocks:
             return []
         size, known = self.pool.block_tokens, sequence.block_hashes
         for index in range(len(known), end // size):
             previous = known[-1] if known else _name_origin(sequence)
-            pictures = b"".join(each.digest for each in sequence.pictures if each.positions[0] // size == index)
-            known.append(hash_block(previous + pictures, sequence.tokens[index * size : (index + 1) * size]))
+            images = b"".join(each.digest for each in sequence.images if each.positions[0] // size == index)
+            known.append(hash_block(previous + images, sequence.tokens[index * size : (index + 1) * size]))
         return known[start // size : end // size]
 
 
-def _name_origin(sequence: Sequence) -> bytes:
+def _name_origin(sequence: TokenSequence) -> bytes:
     """What keys and values depend on besides the prompt, and who may share them."""
     tenant = hash_block(sequence.request.tenant.encode(), [])
     return tenant + sequence.lora.digest if sequence.lora else tenant

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from djl_python.engine.kernels.memory import Floats, Integers
-from djl_python.engine.lora import Lora
-from protocol.generation import FinishReason, GenerationRequest
+from djl_python.engine.weights.lora import Lora
+from protocol.wire.generation import FinishReason, GenerationRequest
 
 
 class Constraint(Protocol):
@@ -30,7 +30,7 @@ class Constraint(Protocol):
     def copy(self) -> Self: ...
 
 
-class Picture(NamedTuple):
+class ImageEmbeddings(NamedTuple):
     """An image in a prompt, as the embeddings that stand in for those of its tokens."""
 
     digest: bytes
@@ -53,7 +53,7 @@ class NamedTokens:
         return np.fromiter(self._biases, np.int64), np.fromiter(self._biases.values(), np.float32)
 
 
-class Sequence:
+class TokenSequence:
     def __init__(
         self,
         request: GenerationRequest,
@@ -61,7 +61,7 @@ class Sequence:
         eos_ids: frozenset[int] = frozenset(),
         constraint: Constraint | None = None,
         lora: Lora | None = None,
-        pictures: tuple[Picture, ...] = (),
+        images: tuple[ImageEmbeddings, ...] = (),
     ) -> None:
         self.request = request
         self.index = index  # among the request's sequences
@@ -72,14 +72,14 @@ class Sequence:
         self.named = NamedTokens(ending_ids, request.sampling.logit_bias)
         self.constraint = constraint
         self.lora = lora
-        self.pictures = pictures
+        self.images = images
         # The request's other sequences wait here, outside the scheduler, until this one has computed the prompt.
-        self.followers: list[Sequence] = []
+        self.followers: list[TokenSequence] = []
         self.is_removed = False
         self._eos_ids = eos_ids
 
         self.is_paused = False
-        self.computed = 0  # leading tokens whose keys and values are in the cache
+        self.num_computed = 0  # leading tokens whose keys and values are in the cache
         # The first position whose logits nobody has read. Logits are never cached, so reuse stops here.
         self.first_unread = 0 if request.score_prompt and index == 0 else len(self.tokens) - 1
         self.blocks: list[int] = []
@@ -87,8 +87,8 @@ class Sequence:
         self.native_cache: Any = None  # for a runner that does not use the blocks
 
     @property
-    def gap(self) -> int:
-        return len(self.tokens) - self.computed
+    def num_uncomputed(self) -> int:
+        return len(self.tokens) - self.num_computed
 
     @property
     def generated(self) -> int:
@@ -96,9 +96,9 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.gap == 1 and self.generated > 0
+        return self.num_uncomputed == 1 and self.generated > 0
 
-    def sibling(self, index: int) -> "Sequence":
+    def sibling(self, index: int) -> "TokenSequence":
         """Another answer to the request of this one, which has not begun."""
         other = copy.copy(self)
         other.index, other.tokens, other.first_unread = index, list(self.tokens), len(self.tokens) - 1
@@ -123,20 +123,20 @@ class Sequence:
 class Chunk:
     """Positions `start` to `end` of a sequence. Those from `first_logit` on yield a row of logits."""
 
-    sequence: Sequence
+    sequence: TokenSequence
     start: int
     end: int
     first_logit: int
-    guesses: tuple[int, ...] = ()  # of the tokens after `end`, computed along
+    draft_tokens: tuple[int, ...] = ()  # of the tokens after `end`, computed along
 
     @property
     def tokens(self) -> list[int]:
-        return [*self.sequence.tokens[self.start : self.end], *self.guesses]
+        return [*self.sequence.tokens[self.start : self.end], *self.draft_tokens]
 
     @property
     def rows(self) -> int:
-        return self.end - self.start + len(self.guesses)
+        return self.end - self.start + len(self.draft_tokens)
 
     @property
     def logit_positions(self) -> range:
-        return range(self.first_logit, self.end + len(self.guesses))
+        return range(self.first_logit, self.end + len(self.draft_tokens))

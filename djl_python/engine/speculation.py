@@ -1,7 +1,7 @@
-"""Guess a sequence's next tokens from what followed the same tokens earlier in it.
+"""Speculative decoding by prompt lookup: draft tokens are those that followed the same tokens earlier in the sequence.
 
-A step with few rows waits for memory, so it can compute guesses almost for free. Each position is then sampled as it
-would have been anyway, and a guess counts only if it is that very token. Guesses change the speed and nothing else.
+A step with few rows waits for memory, so it can compute draft tokens almost for free. Each position is then sampled as
+it would have been anyway, and a draft token is accepted only if it is that very token. So drafts change only the speed.
 """
 
 import dataclasses
@@ -10,29 +10,29 @@ import sys
 from weakref import WeakKeyDictionary
 
 from djl_python.engine.scheduler import Scheduler
-from djl_python.engine.sequence import Chunk, Sequence
+from djl_python.engine.sequence import Chunk, TokenSequence
 
-# By the length of the match, from 1: how often a guess is right in ordinary text. It counts as this many trials.
+# By the length of the match, from 1: how often a draft is right in ordinary text. It counts as this many trials.
 _USUAL_CHANCES = 0.15, 0.3, 0.45, 0.6, 0.7, 0.8
 _USUAL_TRIALS = 4
 
-# By the sequences in the step, from 1: the chance at which a guess pays for its row. A fuller step gets none.
+# By the sequences in the step, from 1: the chance at which a draft pays for its row. A fuller step gets none.
 _PAYING_CHANCES = 0.25, 0.4, 0.55, 0.7
 
 _MOST_TOKENS_TO_LEARN_FROM = 16
 
 
-class Lookup:
-    """Follows one sequence. It scores its guess at every token, computed or not, so it knows when to keep quiet."""
+class NgramProposer:
+    """Follows one sequence. It scores its draft at every token, computed or not, so it knows when to keep quiet."""
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, since strings are searched in C
-        self._source = 0  # where the guess is
+        self._source = 0  # where the draft is
         self._matched = 0  # tokens before that which equal the latest ones
         self._hits = [chance * _USUAL_TRIALS for chance in _USUAL_CHANCES]
         self._trials = [_USUAL_TRIALS] * len(_USUAL_CHANCES)
 
-    def guess(self, tokens: list[int], most: int, least_chance: float) -> list[int]:
+    def propose(self, tokens: list[int], most: int, least_chance: float) -> list[int]:
         self._catch_up(tokens)
         count, chance = 0, 1.0
         while self._matched and count < most:
@@ -71,29 +71,29 @@ class Lookup:
 
 
 class Speculator:
-    def __init__(self, scheduler: Scheduler, most_guesses: int) -> None:
-        self.guessed = 0
+    def __init__(self, scheduler: Scheduler, most_drafts: int) -> None:
+        self.drafted = 0
         self.accepted = 0
         self._scheduler = scheduler
-        self._most_guesses = most_guesses  # in a step
-        self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
+        self._most_drafts = most_drafts  # in a step
+        self._proposers: WeakKeyDictionary[TokenSequence, NgramProposer] = WeakKeyDictionary()
 
     def extend(self, chunks: list[Chunk]) -> list[Chunk]:
-        """Add guesses to a small step that only decodes."""
+        """Add draft tokens to a small step that only decodes."""
         if len(chunks) > len(_PAYING_CHANCES) or not all(chunk.sequence.is_decoding for chunk in chunks):
             return chunks
-        share = min(self._most_guesses, self._scheduler.step_tokens - len(chunks)) // len(chunks)
-        return [self._with_guesses(chunk, share, _PAYING_CHANCES[len(chunks) - 1]) for chunk in chunks]
+        share = min(self._most_drafts, self._scheduler.step_tokens - len(chunks)) // len(chunks)
+        return [self._with_drafts(chunk, share, _PAYING_CHANCES[len(chunks) - 1]) for chunk in chunks]
 
-    def _with_guesses(self, chunk: Chunk, share: int, least_chance: float) -> Chunk:
+    def _with_drafts(self, chunk: Chunk, share: int, least_chance: float) -> Chunk:
         sequence = chunk.sequence
         most = min(share, sequence.request.max_new_tokens - sequence.generated - 1)
-        if sequence.constraint or not most:  # a grammar would have to be advanced for each guess, and rolled back
+        if sequence.constraint or not most:  # a grammar would have to be advanced for each draft, and rolled back
             return chunk
-        if sequence not in self._lookups:
-            self._lookups[sequence] = Lookup()
-        guesses = self._lookups[sequence].guess(sequence.tokens, most, least_chance)
-        if not guesses or not self._scheduler.make_room(sequence, len(guesses)):
+        if sequence not in self._proposers:
+            self._proposers[sequence] = NgramProposer()
+        draft_tokens = self._proposers[sequence].propose(sequence.tokens, most, least_chance)
+        if not draft_tokens or not self._scheduler.make_room(sequence, len(draft_tokens)):
             return chunk
-        self.guessed += len(guesses)
-        return dataclasses.replace(chunk, guesses=tuple(guesses))
+        self.drafted += len(draft_tokens)
+        return dataclasses.replace(chunk, draft_tokens=tuple(draft_tokens))

@@ -1,1 +1,1 @@
-"""The built-in handler's parts: LMI's request schema and replies, over our engine."""
+"""The bodies and reply formats of LMI, DJL's Large Model Inference container. They only translate."""

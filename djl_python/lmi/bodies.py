@@ -1,38 +1,25 @@
 """The bodies that the built-in handler takes: LMI's own, a conversation, and Bedrock's."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AliasChoices, Field, PositiveInt
+from pydantic import Field, PositiveInt
 
 from djl_python.request_io import TextInput
-from protocol import generation
+from protocol.chat.conversation import Conversation
+from protocol.chat.pipeline import Chat, ChatOptions
+from protocol.chat.template import render_prompt
 from protocol.errors import InvalidRequest
-from protocol.grammar import Constraints
-from protocol.model_info import ModelInfo
-from protocol.schema import Schema
-from protocol.text.chat import Conversation
+from protocol.json.schema import Schema
+from protocol.lmi import LmiParameters
+from protocol.wire import generation
+from protocol.wire.model_info import ModelInfo
 
-# Fields of a chat body that LMI's parameters know by the same name.
-_SHARED_WITH_CHAT = (
-    *("top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "n", "logit_bias", "ignore_eos"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
-    *Constraints.model_fields,
-)
+_ALWAYS_GIVEN = {"max_tokens", "temperature", "logprobs", "top_logprobs", "stream"}
 
 
-class _Prompt(Schema):
+class _PromptBody(Schema):
     inputs: Any
     parameters: dict[str, Any] = Field(default_factory=dict)
-    stream: bool = False
-
-
-class _Chat(Schema):
-    max_new_tokens: Annotated[PositiveInt, generation.minus_one_is_unlimited] = Field(
-        generation.UNLIMITED, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
-    )
-    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
-    logprobs: bool = False
-    top_n_tokens: generation.TopLogprobs = Field(0, validation_alias="top_logprobs")
     stream: bool = False
 
 
@@ -45,45 +32,44 @@ class _Bedrock(Schema):
 
 
 def read_prompt(fields: dict[str, Any]) -> TextInput:
-    body = _Prompt.parse(fields)
+    body = _PromptBody.parse(fields)
     parameters = {key: value for key, value in body.parameters.items() if value is not None}
     return TextInput(input_text=body.inputs, parameters=parameters | {"stream": body.stream})
 
 
 def read_chat(fields: dict[str, Any], model: ModelInfo | None, tokenizer: Any, configured_format: object) -> TextInput:
     """`model` is our engine's. Another backend has only transformers' `tokenizer`."""
-    conversation, body = Conversation.read(fields), _Chat.parse(fields)
-    grammar = Constraints.parse(fields).to_grammar()
-    if not model and conversation.images:
-        raise InvalidRequest(conversation.images[0].field, "images are not supported by this handler")
-    if not model and (grammar or conversation.tools):
-        raise InvalidRequest(grammar.field if grammar else "tools", "is not supported by this handler")
+    conversation = Conversation.read(fields)
+    options = ChatOptions.read(fields, model) if model else ChatOptions.parse(fields)
+    chat = model and Chat(conversation, options, model)
+    # Formatters and backends see the options as LMI's parameters, and may change them.
+    given = {name: fields[name] for name in ChatOptions.model_fields if fields.get(name) is not None}
+    given |= options.model_dump(include=_ALWAYS_GIVEN | set(model.sampling_defaults if model else ()))
     streamed = "sse_chat" if configured_format in ("sse", "sse_chat") else "jsonlines_chat"
     return TextInput(
-        input_text=model.render_chat(conversation) if model else _render_with(tokenizer, conversation),
-        parameters=body.model_dump()
-        | {name: fields[name] for name in _SHARED_WITH_CHAT if fields.get(name) is not None},
-        server_parameters={"add_special_tokens": False},
+        input_text=render_prompt(model, conversation) if model else _render_with(tokenizer, conversation, options),
+        parameters={LmiParameters.model_fields[name].alias or name: value for name, value in given.items()},
+        server_parameters={"add_special_tokens": options.add_special_tokens},
         is_chat=True,
+        chat=chat,
         images=conversation.images,
-        tool_use=conversation.plan(model.chat_template.tool_format, grammar) if model else None,
-        output_formatter=None if callable(configured_format) else streamed if body.stream else "json_chat",
+        tool_use=chat and chat.tool_use,
+        output_formatter=None if callable(configured_format) else streamed if options.stream else "json_chat",
     )
 
 
-def _render_with(tokenizer: Any, conversation: Conversation) -> str:
+def _render_with(tokenizer: Any, conversation: Conversation, options: ChatOptions) -> str:
+    if conversation.images:
+        raise InvalidRequest(conversation.images[0].field, "images are not supported by this handler")
+    if (grammar := options.to_grammar()) or conversation.tools:
+        raise InvalidRequest(grammar.field if grammar else "tools", "is not supported by this handler")
     if tokenizer is None:
         raise InvalidRequest("messages", "the handler has no tokenizer to render a conversation with")
-    continues = conversation.continue_final_message
-    ending = {
-        "add_generation_prompt": conversation.add_generation_prompt and not continues,
-        "continue_final_message": continues,
+    keywords = conversation.chat_template_kwargs | {
+        "add_generation_prompt": conversation.starts_new_turn,
+        "continue_final_message": conversation.continue_final_message,
     }
-    return str(
-        tokenizer.apply_chat_template(
-            conversation.as_dicts(), tokenize=False, **conversation.chat_template_kwargs | ending
-        )
-    )
+    return str(tokenizer.apply_chat_template(conversation.as_dicts(), tokenize=False, **keywords))
 
 
 def read_bedrock(fields: dict[str, Any]) -> TextInput:

@@ -1,89 +1,73 @@
 """LMI's reply formats for a conversation. They are OpenAI's, but with LMI's finish reasons and no `model`."""
 
-from typing import Any
-
-from djl_python.lmi.formats import as_event, dump, dump_long
-from djl_python.request_io import Sequence, TextGenerationOutput, Token
+from djl_python.lmi.formats import dump, dump_long
+from djl_python.request_io import Sequence, TextGenerationOutput
+from protocol.chat.answer import AnswerReader
+from protocol.chat.openai import Json, render_choice, render_logprob, render_usage
 
 
 def format_chat_json(request_output: TextGenerationOutput) -> str:
-    return dump_long(_lazy_completion(request_output)) if request_output.finished else ""
+    return dump_long(chat_completion(request_output)) if request_output.finished else ""
 
 
 def format_chat_lines(request_output: TextGenerationOutput) -> str:
-    chunk = next_chat_chunk(request_output)
-    return dump(chunk) + "\n" if chunk else ""
+    return "".join(dump(chunk) + "\n" for chunk in next_chat_chunks(request_output))
 
 
 def format_chat_sse(request_output: TextGenerationOutput) -> str:
-    event = as_event(format_chat_lines(request_output))
-    return event + ("data: [DONE]\n\n" if event and is_streamed_out(request_output) else "")
+    events = "".join(f"data: {dump(chunk)}\n\n" for chunk in next_chat_chunks(request_output))
+    return events + ("data: [DONE]\n\n" if events and is_streamed_out(request_output) else "")
 
 
 def is_streamed_out(output: TextGenerationOutput) -> bool:
     return output.finished and not output.sequences[output.best_sequence_index].has_next_token()
 
 
-def chat_completion(output: TextGenerationOutput) -> dict[str, Any]:
-    completion = _lazy_completion(output)
-    return completion | {"choices": list(completion["choices"])}
-
-
-def _lazy_completion(output: TextGenerationOutput) -> dict[str, Any]:
-    """Each choice is made when it is read."""
-    choices = (_whole_choice(output, index, sequence) for index, sequence in sorted(output.sequences.items()))
-    prompt, generated = output.count_prompt_tokens(), sum(len(each.tokens) for each in output.sequences.values())
-    usage = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+def chat_completion(output: TextGenerationOutput) -> Json:
+    """Each of its choices is made when it is read."""
+    kept = sorted(output.sequences.items())
+    if len(kept) > (wanted := output.input.parameters.get("n") or 1) and output.input.chat:  # with `best_of`
+        kept = sorted(kept, key=lambda pair: -pair[1].cumulative_log_prob / len(pair[1].tokens))[:wanted]
+    choices = (_whole_choice(output, index, sequence) for index, (_, sequence) in enumerate(kept))
+    usage = render_usage(output.count_prompt_tokens(), sum(len(each.tokens) for each in output.sequences.values()))
     return _envelope(output, "chat.completion") | {"choices": choices, "usage": usage}
 
 
-def next_chat_chunk(output: TextGenerationOutput) -> dict[str, Any] | None:
+def next_chat_chunks(output: TextGenerationOutput) -> list[Json]:
+    """That of the next token, and after the last one the usage, if `stream_options` asks for it."""
     sequence = output.sequences[output.best_sequence_index]
-    token, index, is_first, is_last = sequence.get_next_token()
+    token, index, _, is_last = sequence.get_next_token()
     if token is None:
-        return None
-    delta, reason = {"content": token.text}, sequence.finish_reason if is_last else None
-    if tool_use := output.input.tool_use:
-        reader = sequence.tool_reader = sequence.tool_reader or tool_use.reader(_id_seed(output, 0))
-        delta = reader.finish(token.text) if is_last else reader.push(token.text)
-        reason = tool_use.finish_reason(reader, reason)
-    choice = {
-        "index": 0,
-        "delta": delta | ({"role": "assistant"} if is_first else {}),
-        "logprobs": _logprobs(output, sequence, range(index, index + 1)),
-        "finish_reason": reason,
-    }
-    return _envelope(output, "chat.completion.chunk") | {"choices": [choice]}
+        return []
+    reader = sequence.tool_reader = sequence.tool_reader or _reader(output, 0)
+    choice = render_choice(reader.push(token.text, sequence.finish_reason if is_last else None), True)
+    choice = {"index": 0, **choice, "logprobs": _logprobs(output, sequence, range(index, index + 1))}
+    chunk = _envelope(output, "chat.completion.chunk") | {"choices": [choice]}
+    if not (asked := output.input.parameters.get("stream_options")) or not asked.get("include_usage"):
+        return [chunk]
+    usage = render_usage(output.count_prompt_tokens(), index + 1)
+    ending = [chunk | {"choices": [], "usage": usage}] if is_last else []
+    return [chunk | {"usage": usage if asked.get("continuous_usage_stats") else None}, *ending]
 
 
-def _whole_choice(output: TextGenerationOutput, index: int, sequence: Sequence) -> dict[str, Any]:
-    said, reason = {"content": sequence.text}, sequence.finish_reason
-    if tool_use := output.input.tool_use:
-        (reader := tool_use.reader(_id_seed(output, index))).finish(sequence.text)
-        said, reason = reader.message(), tool_use.finish_reason(reader, reason)
-    logprobs = _logprobs(output, sequence, range(len(sequence.tokens)))
-    return {"index": index, "message": {"role": "assistant"} | said, "logprobs": logprobs, "finish_reason": reason}
+def _whole_choice(output: TextGenerationOutput, index: int, sequence: Sequence) -> Json:
+    choice = render_choice(_reader(output, index).push(sequence.text, sequence.finish_reason), False)
+    return {"index": index, **choice, "logprobs": _logprobs(output, sequence, range(len(sequence.tokens)))}
 
 
-def _id_seed(output: TextGenerationOutput, index: int) -> str:
-    return f"{output.input.client_request_id} {output.created} {output.prompt_token_count} {index}"
+def _reader(output: TextGenerationOutput, index: int) -> AnswerReader:
+    id_seed = f"{output.input.client_request_id} {output.created} {output.prompt_token_count} {index}"
+    return AnswerReader(output.input.tool_use, id_seed)
 
 
-def _envelope(output: TextGenerationOutput, kind: str) -> dict[str, Any]:
+def _envelope(output: TextGenerationOutput, kind: str) -> Json:
     name = output.input.client_request_id or output.request_id
     return {"id": f"chatcmpl-{name}", "object": kind, "created": output.created}
 
 
-def _logprobs(output: TextGenerationOutput, sequence: Sequence, indices: range) -> dict[str, Any] | None:
-    if not output.input.parameters.get("logprobs"):
-        return None
-    tops = [sequence.top_tokens[index] if sequence.top_tokens else [] for index in indices]
-    entries = [
-        _entry(sequence.tokens[index]) | {"top_logprobs": list(map(_entry, top))}
-        for index, top in zip(indices, tops, strict=True)
-    ]
-    return {"content": entries}
+def _logprobs(output: TextGenerationOutput, sequence: Sequence, indices: range) -> Json | None:
+    def render(index: int) -> Json:
+        token, top = sequence.tokens[index], sequence.top_tokens[index] if sequence.top_tokens else []
+        return render_logprob(token.text, token.log_prob, ((other.text, other.log_prob) for other in top))
 
-
-def _entry(token: Token) -> dict[str, Any]:
-    return {"token": token.text, "logprob": token.log_prob, "bytes": list(token.text.encode())}
+    return {"content": list(map(render, indices))} if output.input.parameters.get("logprobs") else None

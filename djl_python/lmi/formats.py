@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from djl_python.request_io import TextGenerationOutput
-from protocol.json_writer import write_in_parts
+from protocol.json.writer import write_in_parts
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 # Some clients split lines at these, so they are escaped although other non-ASCII text is kept.
@@ -24,10 +24,6 @@ def _escape_line_breaks(text: str) -> str:
     return text if text.isascii() else text.translate(_LINE_BREAKS)
 
 
-def as_event(line: str) -> str:
-    return line and f"data: {line}\n"
-
-
 def format_json(request_output: TextGenerationOutput) -> str:
     if not request_output.finished:
         return ""
@@ -44,7 +40,7 @@ def format_lines(request_output: TextGenerationOutput) -> str:
 
 
 def format_sse(request_output: TextGenerationOutput) -> str:
-    return as_event(format_lines(request_output))
+    return (line := format_lines(request_output)) and f"data: {line}\n"
 
 
 def format_bedrock(request_output: TextGenerationOutput) -> str:

@@ -7,8 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from djl_python.lmi.chat_formats import chat_completion, is_streamed_out, next_chat_chunk
+from djl_python.lmi.chat_formats import chat_completion, is_streamed_out, next_chat_chunks
 from djl_python.request_io import TextGenerationOutput
+from protocol.chat.openai import openai_reason
 
 Formatter = Callable[[TextGenerationOutput], str]
 
@@ -64,7 +65,7 @@ def _call_per_token(function: Callable[..., Any], argument_count: int, output: T
 def _call_with_response(function: Callable[..., Any], output: TextGenerationOutput) -> str:
     """Async mode's: it gets an OpenAI-style response object, or each raw event of a stream."""
     if output.input.parameters.get("stream"):
-        events = [json.dumps(_as_openai(output, chunk))] if (chunk := next_chat_chunk(output)) else []
+        events = [json.dumps(_as_openai(output, chunk)) for chunk in next_chat_chunks(output)]
         events += ["[DONE]"] * (bool(events) and is_streamed_out(output))
         results = [function(f"data: {event}\n\n") for event in events]
     else:
@@ -76,10 +77,9 @@ def _call_with_response(function: Callable[..., Any], output: TextGenerationOutp
 
 
 def _as_openai(output: TextGenerationOutput, reply: dict[str, Any]) -> dict[str, Any]:
-    is_chat = output.input.is_chat
+    is_chat, reply["choices"] = output.input.is_chat, list(reply["choices"])
     for choice in reply["choices"]:
-        if choice["finish_reason"] not in (None, "length", "tool_calls"):
-            choice["finish_reason"] = "stop"
+        choice["finish_reason"] = openai_reason(choice["finish_reason"])
         if not is_chat:
             choice["text"] = (choice.pop("message", None) or choice.pop("delta"))["content"]
     kind = {} if is_chat else {"object": "text_completion", "id": reply["id"].removeprefix("chat")}

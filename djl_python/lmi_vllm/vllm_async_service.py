@@ -4,72 +4,24 @@ With no such `model.py`, the worker takes this entry point to mean the rolling b
 """
 
 import asyncio
+import contextlib
+import functools
 import inspect
 import secrets
 import sys
 from collections.abc import AsyncIterator
-from functools import partial
 from typing import Any
 
 from djl_python.errors import explain
 from djl_python.huggingface import HuggingFaceService
 from djl_python.inputs import Input
-from djl_python.lmi.preparation import Parsed
 from djl_python.outputs import Output
-from djl_python.rolling_batch.rolling_batch import Item, failed_item, unfinished
-
-Inbox = asyncio.Queue[Item]
-
-
-class _Stepper:
-    """Does the frontend's part of the rolling batch: it steps while any request is open."""
-
-    def __init__(self, service: HuggingFaceService) -> None:
-        self._service = service
-        self._arrivals: list[tuple[Parsed, Inbox]] = []
-        self._abandoned: set[Inbox] = set()
-        self._task: asyncio.Task[None] | None = None
-
-    async def generate(self, inputs: Input) -> AsyncIterator[Output]:
-        inputs.content.add("seed", str(secrets.randbits(31)).encode())
-        parse = partial(self._service.parse_item, call_properties=inputs.properties)
-        inbox = Inbox()
-        self._arrivals.append((self._service.rolling_batch.parse_later(parse, inputs), inbox))
-        if not self._task or self._task.done():
-            self._task = asyncio.create_task(self._step_until_idle())
-        item: Item = {"last": False}
-        try:
-            while not item["last"]:
-                item = await inbox.get()
-                output = Output()
-                output.properties = item.pop("headers", {})
-                if content_type := item.pop("content_type", None):
-                    output.add_property("Content-Type", content_type)
-                yield output.add(Output.binary_encode(item))
-        finally:
-            if not item["last"]:
-                self._abandoned.add(inbox)
-
-    async def _step_until_idle(self) -> None:
-        positions = self._service.rolling_batch.positions
-        inboxes: list[Inbox] = []
-        while inboxes or self._arrivals:
-            arrivals, self._arrivals, abandoned, self._abandoned = self._arrivals, [], self._abandoned, set()
-            inboxes += [inbox for _, inbox in arrivals]
-            cancelled = [index for index, inbox in enumerate(inboxes) if inbox in abandoned]
-            try:
-                items = await asyncio.to_thread(positions.advance, [parsed for parsed, _ in arrivals], cancelled)
-            except Exception as error:
-                items = [failed_item(explain(error)) for _ in inboxes]
-                await asyncio.to_thread(positions.reset)
-            for inbox, item in zip(inboxes, items, strict=True):
-                if item["data"] or item["last"]:
-                    inbox.put_nowait(dict(item))
-            inboxes = unfinished(inboxes, items)
-
+from djl_python.serving.loop import EngineLoop
+from djl_python.serving.loop_thread import LoopThread
+from djl_python.serving.replies import Item, failed_item
+from djl_python.utils import take_headers
 
 service = HuggingFaceService()
-_stepper = _Stepper(service)
 register_adapter, update_adapter = service.register_adapter, service.update_adapter
 unregister_adapter = service.unregister_adapter
 
@@ -81,4 +33,32 @@ async def handle(inputs: Input) -> Any:
     is_entry_point = service.hf_configs.entry_point == __name__  # else `model.py` is the one calling us
     answer = users_handle(inputs) if users_handle and is_entry_point else None
     answer = await answer if inspect.isawaitable(answer) else answer
-    return _stepper.generate(inputs) if answer is None and not inputs.is_empty() else answer
+    return _generate(inputs) if answer is None and not inputs.is_empty() else answer
+
+
+@functools.cache
+def _thread_for(loop: EngineLoop) -> LoopThread:
+    return LoopThread(loop)
+
+
+async def _generate(inputs: Input) -> AsyncIterator[Output]:
+    inbox, event_loop = asyncio.Queue[Item](), asyncio.get_running_loop()
+
+    def listener(news: Item | Exception) -> None:
+        item = failed_item(explain(news)) if isinstance(news, Exception) else news
+        with contextlib.suppress(RuntimeError):  # the event loop has closed
+            event_loop.call_soon_threadsafe(inbox.put_nowait, item)
+
+    inputs.content.add("seed", str(secrets.randbits(31)).encode())
+    parse = functools.partial(service.parse_item, call_properties=inputs.properties)
+    thread = _thread_for(service.rolling_batch.loop)
+    thread.submit({listener: service.rolling_batch.parse_later(parse, inputs)})
+    try:
+        while True:
+            item, output = await inbox.get(), Output()
+            output.properties = take_headers(item)
+            yield output.add(Output.binary_encode(item))
+            if item["last"]:
+                return
+    finally:
+        thread.cancel(listener)

@@ -1,22 +1,25 @@
-"""One call of a pipeline, on its caller's thread: prompts go to the driver a few at a time, and tokens come back."""
+"""One call of a pipeline, on its caller's thread: prompts go to the engine a few at a time, and tokens come back."""
 
 import itertools
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
 
 from djl_python.engine.kernels.memory import Floats
-from djl_python.pipeline.driver import Delivery, Driver, Mailbox, Order
 from djl_python.pipeline.inputs import GenerationKeys, TextGenerationInput
 from djl_python.pipeline.outputs import FinishedReason, GeneratedText
+from djl_python.serving.loop_thread import LoopThread
+from djl_python.serving.preparation import already_parsed
+from djl_python.serving.replies import Item, ItemWriter
 from protocol.errors import InvalidRequest
-from protocol.generation import GenerationRequest, ModelLimits, TokenEvent
-from protocol.text.tokenizer import Tokenizer
+from protocol.tokenizer.tokenizer import Tokenizer
+from protocol.wire.generation import GenerationRequest, ModelLimits, TokenEvent
 
 
-class Token(NamedTuple):
+class PipelineToken(NamedTuple):
     prompt_index: int
     sequence_index: int
     generated: GeneratedText
@@ -28,14 +31,24 @@ class _Prompt(NamedTuple):
     limited_by: FinishedReason
 
 
-@dataclass
-class _Progress:
-    prompt_index: int
-    # By sequence, for as long as it runs: the rows of logits that its next token will carry.
-    unfinished: dict[int, list[Floats]] = field(default_factory=dict)
+class _EventWriter(ItemWriter):
+    def write(self, events: list[TokenEvent]) -> Item:
+        return {"data": "", "events": events}
 
 
-class Call:
+@dataclass(eq=False)
+class _RunningPrompt:
+    """The loop's listener for one prompt."""
+
+    index: int
+    inbox: "SimpleQueue[tuple[_RunningPrompt, Item | Exception]]"
+    unfinished: dict[int, list[Floats]]  # by sequence: the rows of logits that its next token will carry
+
+    def __call__(self, news: Item | Exception) -> None:
+        self.inbox.put((self, news))
+
+
+class PipelineCall:
     def __init__(
         self,
         asked: TextGenerationInput,
@@ -51,33 +64,29 @@ class Call:
         self._ignore_eos = ignore_eos
         self.prompts = [self._read(index, text, tokenizer, limits) for index, text in enumerate(asked.prompts)]
 
-    def run(self, driver: Driver, window: int) -> Generator[Token, None, None]:
-        """At most `window` prompts are with the driver, which bounds memory also when nobody reads."""
-        mailbox, waiting = Mailbox(), iter(range(len(self.prompts)))
-        running: dict[Order, _Progress] = {}
+    def run(self, engine: LoopThread, window: int) -> Generator[PipelineToken, None, None]:
+        """At most `window` prompts are with the engine, which bounds memory also when nobody reads."""
+        inbox, waiting = SimpleQueue[tuple[_RunningPrompt, Item | Exception]](), iter(range(len(self.prompts)))
+        running: set[_RunningPrompt] = set()
         try:
             while True:
-                added = {
-                    Order(self._request(self.prompts[index]), mailbox): _Progress(
-                        index, {sequence: [] for sequence in range(self.keys.num_return_sequences)}
-                    )
+                if added := [
+                    _RunningPrompt(index, inbox, {sequence: [] for sequence in range(self.keys.num_return_sequences)})
                     for index in itertools.islice(waiting, window - len(running))
-                }
-                running |= added
-                if added:
-                    driver.start(list(added))
+                ]:
+                    running.update(added)
+                    engine.submit({each: already_parsed(_EventWriter(self._request(each.index))) for each in added})
                 if not running:
                     return
-                if isinstance(mail := mailbox.get(), Exception):
-                    raise mail
-                for delivery in mail:
-                    if progress := running.get(delivery.order):
-                        yield from self._open(delivery, progress, driver)
-                        if not progress.unfinished:
-                            del running[delivery.order]
+                prompt, item = inbox.get()
+                if isinstance(item, Exception) or "error" in item:
+                    raise item if isinstance(item, Exception) else RuntimeError(item["error"])
+                yield from self._read_item(item, prompt, engine)
+                if not prompt.unfinished:
+                    running.discard(prompt)
         finally:
-            for order in running:
-                driver.cancel(order)
+            for prompt in running:
+                engine.cancel(prompt)
 
     def _read(self, index: int, text: str, tokenizer: Tokenizer, limits: ModelLimits) -> _Prompt:
         name = "prompt" if isinstance(self.asked.prompt, str) else f"prompt[{index}]"
@@ -94,10 +103,10 @@ class Call:
             return _Prompt(ids, room, "capacity")
         return _Prompt(ids, wanted, "length" if longest else "max_new_tokens")
 
-    def _request(self, prompt: _Prompt) -> GenerationRequest:
+    def _request(self, index: int) -> GenerationRequest:
         return GenerationRequest(
-            prompt_ids=prompt.ids,
-            max_new_tokens=prompt.max_new_tokens,
+            prompt_ids=self.prompts[index].ids,
+            max_new_tokens=self.prompts[index].max_new_tokens,
             min_new_tokens=self.keys.min_new_tokens,
             sequences=self.keys.num_return_sequences,
             sampling=self.keys.to_sampling(self.asked.presence_penalty),
@@ -108,21 +117,21 @@ class Call:
             keeps_logits=self.keys.output_scores or self.asked.include_prompt_logits,
         )
 
-    def _open(self, delivery: Delivery, progress: _Progress, driver: Driver) -> Iterator[Token]:
-        logits = iter(delivery.logits)
-        for event in delivery.events:
+    def _read_item(self, item: Item, prompt: _RunningPrompt, engine: LoopThread) -> Iterator[PipelineToken]:
+        logits = iter(item.get("logits", ()))  # a row for each event that has a logprob
+        for event in item.get("events", ()):
             rows = [] if event.logprob is None else list(itertools.islice(logits, 1))
             if event.in_prompt:
-                for held in progress.unfinished.values():
+                for held in prompt.unfinished.values():
                     held += rows
-            elif event.sequence in progress.unfinished:  # the engine may be a step past a callback's stop
-                rows, progress.unfinished[event.sequence] = progress.unfinished[event.sequence] + rows, []
-                if reason := self._reason(event, self.prompts[progress.prompt_index]):
-                    del progress.unfinished[event.sequence]
+            elif event.sequence in prompt.unfinished:  # the engine may be a step past a callback's stop
+                rows, prompt.unfinished[event.sequence] = prompt.unfinished[event.sequence] + rows, []
+                if reason := self._reason(event, self.prompts[prompt.index]):
+                    del prompt.unfinished[event.sequence]
                 if reason == "callback":
-                    driver.cancel(delivery.order, event.sequence)
+                    engine.cancel(prompt, event.sequence)
                 generated = GeneratedText(event.text, np.stack(rows) if rows else None, bool(reason), reason)
-                yield Token(progress.prompt_index, event.sequence, generated)
+                yield PipelineToken(prompt.index, event.sequence, generated)
 
     def _reason(self, event: TokenEvent, prompt: _Prompt) -> FinishedReason | None:
         verdict = self.asked.callback(event.id) if self.asked.callback else None

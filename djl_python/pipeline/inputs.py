@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from protocol import generation
 from protocol.errors import InvalidRequest
-from protocol.generation import Sampling
-from protocol.schema import Schema
+from protocol.json.schema import Schema
+from protocol.wire import generation
+from protocol.wire.generation import Sampling
 
 
 class GenerationKeys(Schema):

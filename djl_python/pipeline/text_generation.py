@@ -12,15 +12,17 @@ import numpy as np
 from pydantic import ValidationError
 from tqdm import tqdm
 
-from djl_python.hub import locate_model
-from djl_python.pipeline.call import Call
-from djl_python.pipeline.driver import Driver
+from djl_python.pipeline.call import PipelineCall
 from djl_python.pipeline.inputs import GenerationKeys, TextGenerationInput, read_generation_config
 from djl_python.pipeline.outputs import GeneratedText, TextGenerationOutput
-from djl_python.text.loading import load_generator
+from djl_python.serving.hub import locate_model
+from djl_python.serving.loading import load_generator
+from djl_python.serving.loop import EngineLoop
+from djl_python.serving.loop_thread import LoopThread
+from djl_python.serving.preparation import Preparer
 from protocol.compatibility import review_options
+from protocol.config.settings import DeviceOptions, Options, keys_of
 from protocol.errors import InvalidRequest
-from protocol.settings import DeviceOptions, Options, keys_of
 
 _SECONDS_BEFORE_A_BAR = 2
 
@@ -69,8 +71,8 @@ class TextGeneration(Pipeline):
             locate_model(Path.cwd(), settings), settings, DeviceOptions.parse(given)
         )
         self._tokenizer, self._batch_size = generator.tokenizer, settings.max_rolling_batch_size
-        self._driver = Driver(generator)
-        weakref.finalize(self, self._driver.close)
+        self._engine = LoopThread(EngineLoop(Preparer(generator, settings)))
+        weakref.finalize(self, self._engine.close)
 
     def __call__(self, prompt: str | list[str] | TextGenerationInput | None = None, **keywords: Any) -> Any:
         """A TextGenerationOutput, or with `streaming` a generator of one for each token."""
@@ -80,13 +82,15 @@ class TextGeneration(Pipeline):
             asked = TextGenerationInput.model_validate(keywords if prompt is None else keywords | {"prompt": prompt})
         except ValidationError as error:
             raise InvalidRequest.from_validation(error) from None
-        call = Call(asked, asked.generation_keys(self._defaults), self._ignore_eos, self._tokenizer, self._limits)
+        call = PipelineCall(
+            asked, asked.generation_keys(self._defaults), self._ignore_eos, self._tokenizer, self._limits
+        )
         return self._stream(call) if asked.streaming else self._complete(call)
 
     def close(self) -> None:
         """End the engine's threads. Dropping the pipeline does so too."""
-        self._driver.close()
-        self._driver.join()
+        self._engine.close()
+        self._engine.thread.join()
 
     def __enter__(self) -> Self:
         return self
@@ -94,18 +98,18 @@ class TextGeneration(Pipeline):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _stream(self, call: Call) -> Iterator[TextGenerationOutput]:
+    def _stream(self, call: PipelineCall) -> Iterator[TextGenerationOutput]:
         input_tokens = _input_tokens(call)
-        with contextlib.closing(call.run(self._driver, self._batch_size)) as tokens:
+        with contextlib.closing(call.run(self._engine, self._batch_size)) as tokens:
             for prompt_index, sequence_index, generated in tokens:
                 yield TextGenerationOutput(call.asked.prompt, [generated], input_tokens, prompt_index, sequence_index)
 
-    def _complete(self, call: Call) -> TextGenerationOutput:
+    def _complete(self, call: PipelineCall) -> TextGenerationOutput:
         count = call.keys.num_return_sequences
         answers: list[Any] = [None] * (len(call.prompts) * count)
         pieces: defaultdict[int, list[GeneratedText]] = defaultdict(list)
         bar = tqdm(total=len(answers), unit="sequence", delay=_SECONDS_BEFORE_A_BAR, disable=not self._shows_progress)
-        with bar, contextlib.closing(call.run(self._driver, self._batch_size)) as tokens:
+        with bar, contextlib.closing(call.run(self._engine, self._batch_size)) as tokens:
             for prompt_index, sequence_index, generated in tokens:
                 pieces[place := prompt_index * count + sequence_index].append(generated)
                 if generated.finished:
@@ -121,7 +125,7 @@ def _join(pieces: list[GeneratedText]) -> GeneratedText:
     return GeneratedText(text, np.concatenate(scores) if scores else None, True, pieces[-1].finished_reason)
 
 
-def _input_tokens(call: Call) -> dict[str, list[list[int]]] | None:
+def _input_tokens(call: PipelineCall) -> dict[str, list[list[int]]] | None:
     if not call.asked.return_input_tokens:
         return None
     rows = [prompt.ids for prompt in call.prompts]

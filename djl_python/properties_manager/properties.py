@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ConfigDict, model_validator
 
-from protocol.settings import FormatName, JsonLimits, Options
+from protocol.config.settings import FormatName, JsonLimits, Options
 
 
 class RollingBatchEnum(str, Enum):  # noqa: UP042 (handlers use `.value`, and may rely on how it prints)

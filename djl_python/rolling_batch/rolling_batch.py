@@ -5,27 +5,16 @@ import itertools
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from djl_python.errors import explain, users_traceback
 from djl_python.request import Request
 from djl_python.request_io import Token
+from djl_python.serving.replies import Item, failed_item, unfinished
 
 __all__ = ["Request", "RollingBatch", "Token", "failed_item", "stop_on_any_exception"]
 
 logger = logging.getLogger(__name__)
-
-Item = dict[str, Any]  # one position's reply; docs/protocol.md lists its keys
-Holder = TypeVar("Holder")
-
-
-def failed_item(error: str, code: int = 424) -> Item:
-    return {"data": "", "last": True, "code": code, "error": error}
-
-
-def unfinished(holders: list[Holder], items: list[Item]) -> list[Holder]:
-    """What stands at each position, less those whose item is the last."""
-    return [holder for holder, item in zip(holders, items, strict=True) if not item["last"]]
 
 
 def stop_on_any_exception(inference: Callable[..., list[Item]]) -> Callable[..., list[Item]]:

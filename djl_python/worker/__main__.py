@@ -3,17 +3,17 @@
 import os
 import sys
 
-from djl_python.worker.lifeline import die_with_frontend
-from djl_python.worker.link import Link
+from djl_python.worker.link import FrontendLink
+from djl_python.worker.parent_watchdog import die_with_frontend
 from djl_python.worker.serving import serve
-from protocol.logs import configure_logging
-from protocol.messages import CURVE_VARIABLE
+from protocol.system.logs import configure_logging
+from protocol.wire.messages import CURVE_VARIABLE
 
 
 def main() -> None:
     die_with_frontend()
     configure_logging()
-    serve(Link(sys.argv[1], os.environ.pop(CURVE_VARIABLE, "")))
+    serve(FrontendLink(sys.argv[1], os.environ.pop(CURVE_VARIABLE, "")))
 
 
 if __name__ == "__main__":

@@ -9,13 +9,13 @@ from typing import Any
 from djl_python.outputs import Output
 from djl_python.worker.conversion import finalize, to_failure, to_input, to_reply
 from djl_python.worker.handler import Handler
-from djl_python.worker.link import Link
-from protocol.batch import decode_item
+from djl_python.worker.link import FrontendLink
 from protocol.errors import ProtocolError
-from protocol.messages import ASYNC_FAILURE, Abandon, Call, Progress, Reply
+from protocol.wire.batch import decode_item
+from protocol.wire.messages import ASYNC_FAILURE, Abandon, Call, Progress, Reply
 
 
-async def serve_concurrently(link: Link, handler: Handler) -> None:
+async def serve_concurrently(link: FrontendLink, handler: Handler) -> None:
     tasks: dict[int, asyncio.Task[None]] = {}
     loop = asyncio.get_running_loop()
 

@@ -7,7 +7,7 @@ from djl_python.errors import explain, status_of, users_traceback
 from djl_python.inputs import Input
 from djl_python.outputs import Output, to_bytes
 from djl_python.pair_list import PairList
-from protocol.messages import Content, Reply
+from protocol.wire.messages import Content, Reply
 
 logger = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from typing import Any
 from djl_python.inputs import Input
 from djl_python.worker.import_path import add_model_folder
 from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, RETIRED_HANDLERS
+from protocol.config.settings import Options
 from protocol.errors import LoadError
-from protocol.gpus import visible_gpus
-from protocol.messages import HAS_FORMATTERS, IS_CONCURRENT, TAKES_ADAPTERS
-from protocol.settings import Options
+from protocol.system.gpus import visible_gpus
+from protocol.wire.messages import HAS_FORMATTERS, IS_CONCURRENT, TAKES_ADAPTERS
 
 logger = logging.getLogger(__name__)
 

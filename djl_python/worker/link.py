@@ -5,13 +5,13 @@ from collections import deque
 
 import zmq
 
-from protocol import messages
-from protocol.messages import Abandon, Message
+from protocol.wire import messages
+from protocol.wire.messages import Abandon, Message
 
 _CURVE_OPTIONS = zmq.CURVE_SERVERKEY, zmq.CURVE_PUBLICKEY, zmq.CURVE_SECRETKEY
 
 
-class Link:
+class FrontendLink:
     def __init__(self, endpoint: str, curve_keys: str = "") -> None:
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         if curve_keys:

@@ -8,19 +8,19 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from djl_python.errors import explain_failed_load, status_of
-from djl_python.model_files import following
 from djl_python.outputs import Output, to_bytes
 from djl_python.progress import set_progress_listener
+from djl_python.serving.model_files import following
 from djl_python.worker.async_serving import first_output, serve_concurrently
 from djl_python.worker.conversion import finalize, to_failure, to_input, to_reply
 from djl_python.worker.handler import Handler, load_handler
-from djl_python.worker.link import Link
+from djl_python.worker.link import FrontendLink
+from protocol.config.settings import Options
 from protocol.errors import LoadError, ProtocolError
-from protocol.messages import Call, FilesChanged, Hello, Load, Progress, Ready, Reply
-from protocol.settings import Options
+from protocol.wire.messages import Call, FilesChanged, Hello, Load, Progress, Ready, Reply
 
 
-def serve(link: Link) -> None:
+def serve(link: FrontendLink) -> None:
     link.send(Hello())
     if not isinstance(load := link.receive(), Load):
         raise ProtocolError(f"expected a load, got a {load.type}")
@@ -39,7 +39,7 @@ def serve(link: Link) -> None:
 
 
 @contextlib.contextmanager
-def _reporting_progress(link: Link, call_id: int) -> Iterator[None]:
+def _reporting_progress(link: FrontendLink, call_id: int) -> Iterator[None]:
     set_progress_listener(lambda text: link.send(Progress(id=call_id, text=text)), lambda: link.is_abandoned(call_id))
     try:
         yield
@@ -79,7 +79,7 @@ def _load(load: Load, runner: asyncio.Runner) -> tuple[Handler | None, Ready | R
     return handler, ready
 
 
-def _answer(link: Link, handler: Handler, call: Call) -> None:
+def _answer(link: FrontendLink, handler: Handler, call: Call) -> None:
     output = None
     try:
         output = handler(to_input(call.properties, call.content, as_bytearrays=handler.has_users_code))
@@ -94,7 +94,7 @@ def _answer(link: Link, handler: Handler, call: Call) -> None:
     finalize(output)
 
 
-def _stream(link: Link, call_id: int, output: Output) -> None:
+def _stream(link: FrontendLink, call_id: int, output: Output) -> None:
     items, formatter = output.stream_content or (), output.stream_output_formatter
     for item in items:
         link.send(Reply(id=call_id, last=False, content=[("data", to_bytes(formatter(item) if formatter else item))]))

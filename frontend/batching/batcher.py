@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
 from frontend.batching.affinity import RecentPrefixes
-from frontend.batching.job_queue import JobQueue, Patience
+from frontend.batching.job_queue import JobQueue, QueueTimeout
 from frontend.failures import Failure, ItemFailed, WorkerKilled
-from frontend.job import Job
-from frontend.metrics import ModelMetrics
-from frontend.worker import Worker
-from protocol.resources import cpu_budget
-from protocol.settings import Options
+from frontend.jobs.job import Job
+from frontend.metrics.prometheus import ModelMetrics
+from frontend.workers.worker import Worker
+from protocol.config.settings import Options
+from protocol.system.resources import cpu_budget
 
 
 class Batcher(ABC):
@@ -19,9 +19,9 @@ class Batcher(ABC):
 
     typed_capability: str | None = None  # the kind of typed jobs that it serves, if any
 
-    def __init__(self, capacity: int, intake: "Intake") -> None:
+    def __init__(self, capacity: int, dispatcher: "Dispatcher") -> None:
         self.capacity = capacity
-        self.intake = intake
+        self.dispatcher = dispatcher
         self.finished = 0  # jobs that a worker saw through to their end
         self.prefixes = RecentPrefixes()
 
@@ -35,7 +35,7 @@ class Batcher(ABC):
 
     @abstractmethod
     async def run(self, worker: Worker) -> None:
-        """Serve jobs until cancelled, or until WorkerLost is raised. Notify the intake when the load falls."""
+        """Serve jobs until cancelled, or until WorkerLost is raised. Notify the dispatcher when the load falls."""
 
     @abstractmethod
     def fail(self, failure: Failure) -> None:
@@ -46,7 +46,7 @@ class Batcher(ABC):
         self.fail(failure)
 
 
-class Intake:
+class Dispatcher:
     """A model's waiting jobs, and the batchers that take them."""
 
     def __init__(self, options: Options, metrics: ModelMetrics, shares_cpus: bool = True) -> None:
@@ -58,7 +58,7 @@ class Intake:
         self.suspects = JobQueue(self.notify)  # each of these must run alone
         self.reserved = 0  # places in the queue for requests that are still being prepared
         self.tokens = 0  # generated so far
-        self.takers: list[Batcher] = []  # those whose worker is up, unless it is being retired
+        self.accepting: list[Batcher] = []  # those whose worker is up, unless it is being retired
         self.batchers: list[Batcher] = []  # all whose worker is up
         self._cpus = cpu_budget()
         self._changed = asyncio.Event()
@@ -75,24 +75,28 @@ class Intake:
     def put(self, job: Job) -> None:
         self.queue.put(
             job,
-            Patience(self.options.predict_timeout, "option.predict_timeout", lambda: job.is_patient and self.takers),
+            QueueTimeout(
+                self.options.predict_timeout,
+                "option.predict_timeout",
+                lambda: job.waits_indefinitely and self.accepting,
+            ),
         )
 
     def put_back(self, jobs: list[Job], running: list[Job], cause: Failure) -> None:
         """Interrupted jobs go first, in their old order. Any of those that were `running` may be to blame."""
         for job in running:
             job.record.note_failure(isinstance(cause, WorkerKilled))
-        patience = Patience(
+        timeout = QueueTimeout(
             self.options.model_loading_timeout, "option.model_loading_timeout"
         )  # a worker may have to load
         for job in reversed(jobs):
-            if job.record.is_guilty:
+            if job.record.is_to_blame:
                 self.metrics.count("BlamedRequests")
                 job.end(ItemFailed(f"The request failed each time it ran, also alone. {cause.message}"))
             else:
                 self.metrics.count("ResumedRequests")
                 line = self.suspects if job.record.is_suspect else self.queue
-                line.put(job, patience, in_front=line is self.queue)
+                line.put(job, timeout, in_front=line is self.queue)
 
     def fail_all(self, failure: Failure) -> None:
         self.queue.fail_all(failure)
@@ -107,30 +111,30 @@ class Intake:
         self._changed.set()
         self._changed.clear()
 
-    def has_share(self, taker: Batcher) -> bool:
-        return any(self._share_of(taker))
+    def has_share(self, batcher: Batcher) -> bool:
+        return any(self._share_of(batcher))
 
-    def take_share(self, taker: Batcher) -> list[Job]:
-        jobs = list(self._share_of(taker))
+    def take_share(self, batcher: Batcher) -> list[Job]:
+        jobs = list(self._share_of(batcher))
         self.queue.take_these(jobs)
         return jobs
 
-    def _share_of(self, taker: Batcher) -> Iterator[Job]:
-        """The queued jobs that fall to `taker` if each in turn goes to the least loaded worker.
+    def _share_of(self, batcher: Batcher) -> Iterator[Job]:
+        """The queued jobs that fall to `batcher` if each in turn goes to the least loaded worker.
 
         Each of a job's prefixes that a worker knows counts as one job less. Ties go to whoever asks.
         """
-        if not self.queue or taker not in self.takers or taker.free_slots <= 0:
+        if not self.queue or batcher not in self.accepting or batcher.free_slots <= 0:
             return
-        free = {each: slots for each in (taker, *self.takers) if (slots := each.free_slots) > 0}
+        free = {each: slots for each in (batcher, *self.accepting) if (slots := each.free_slots) > 0}
         loads = {each: each.load for each in free}
         for job in self.queue:
             chosen = min(loads, key=lambda each: loads[each] - each.prefixes.count(job.prefixes))
-            if chosen is taker:
+            if chosen is batcher:
                 yield job
             loads[chosen] += 1
             free[chosen] -= 1
             if not free[chosen]:
-                if chosen is taker:
+                if chosen is batcher:
                     return
                 del loads[chosen]

@@ -9,10 +9,10 @@ from functools import partial
 from typing import NamedTuple
 
 from frontend.failures import Failure, WaitedTooLong
-from frontend.job import Job
+from frontend.jobs.job import Job
 
 
-class Patience(NamedTuple):
+class QueueTimeout(NamedTuple):
     seconds: float
     option: str  # the one that sets it
     is_renewed: Callable[[], object] = lambda: False
@@ -28,7 +28,7 @@ class _Request:
 
 
 class JobQueue:
-    """Requests take turns, one job each. A job leaves at once when its client does, or when its patience ends."""
+    """Requests take turns, one job each. A job leaves at once when its client does, or when it times out."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.size = 0  # bytes
@@ -58,11 +58,11 @@ class JobQueue:
     def longest_wait(self) -> float:
         return time.monotonic() - next(iter(self._requests.values())).since if self._requests else 0
 
-    def put(self, job: Job, patience: Patience, in_front: bool = False) -> None:
+    def put(self, job: Job, timeout: QueueTimeout, in_front: bool = False) -> None:
         """A job that goes in front does not wait for its request's turn."""
         key = job if in_front else job.request
         if not (request := self._requests.get(key)):
-            deadline = self._set_deadline(key, patience, patience.seconds)
+            deadline = self._set_deadline(key, timeout, timeout.seconds)
             request = self._requests[key] = _Request(time.monotonic(), deadline)
             self._requests.move_to_end(key, last=not in_front)
         request.jobs[job] = None
@@ -109,15 +109,15 @@ class JobQueue:
         job.on_end = None
         self._on_change()
 
-    def _set_deadline(self, key: Hashable, patience: Patience, seconds: float) -> asyncio.TimerHandle:
-        return asyncio.get_running_loop().call_later(seconds, self._expire, key, patience)
+    def _set_deadline(self, key: Hashable, timeout: QueueTimeout, seconds: float) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(seconds, self._expire, key, timeout)
 
-    def _expire(self, key: Hashable, patience: Patience) -> None:
+    def _expire(self, key: Hashable, timeout: QueueTimeout) -> None:
         request = self._requests[key]
-        left = patience.seconds if patience.is_renewed() else request.since + patience.seconds - time.monotonic()
+        left = timeout.seconds if timeout.is_renewed() else request.since + timeout.seconds - time.monotonic()
         if left > 0:
-            request.deadline = self._set_deadline(key, patience, left)
+            request.deadline = self._set_deadline(key, timeout, left)
             return
-        failure = WaitedTooLong(f"The request waited {patience.seconds:g} s ({patience.option}) and got no place")
+        failure = WaitedTooLong(f"The request waited {timeout.seconds:g} s ({timeout.option}) and got no place")
         for job in list(request.jobs):
             job.end(failure)

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 
-from frontend.batching.batcher import Batcher, Intake
-from frontend.failures import BadRequest, BatchFailed, Failure, ItemFailed, WorkerLost
-from frontend.job import Job
-from frontend.worker import Worker, error_text
-from protocol import batch
-from protocol.messages import ASYNC_FAILURE, Content, Reply
+from frontend.batching.batcher import Batcher, Dispatcher
+from frontend.failures import BatchFailed, ClientError, Failure, ItemFailed, WorkerLost
+from frontend.jobs.job import Job
+from frontend.workers.worker import Worker, error_text
+from protocol.wire import batch
+from protocol.wire.messages import ASYNC_FAILURE, Content, Reply
 
 MAX_CONCURRENT_CALLS = 1000
 
@@ -16,8 +16,8 @@ MAX_CONCURRENT_CALLS = 1000
 class PlainCalls(Batcher):
     """One call at a time. With a capacity above 1, a call waits up to `delay` seconds to fill."""
 
-    def __init__(self, capacity: int, intake: Intake, delay: float) -> None:
-        super().__init__(capacity, intake)
+    def __init__(self, capacity: int, dispatcher: Dispatcher, delay: float) -> None:
+        super().__init__(capacity, dispatcher)
         self._delay = delay
         self.jobs: list[Job] = []
 
@@ -26,34 +26,34 @@ class PlainCalls(Batcher):
         return self.capacity if self.jobs else 0  # nothing can join a call in flight
 
     async def run(self, worker: Worker) -> None:
-        intake = self.intake
+        dispatcher = self.dispatcher
         while True:
-            await intake.until(lambda: intake.waiting and self in intake.takers)
-            self.jobs = intake.suspects.take(1) or await self.take_next()
+            await dispatcher.until(lambda: dispatcher.waiting and self in dispatcher.accepting)
+            self.jobs = dispatcher.suspects.take(1) or await self.take_next()
             await self.serve(worker)
             self.finished += len(self.jobs)
             self.jobs = []
-            intake.notify()
+            dispatcher.notify()
 
     async def take_next(self) -> list[Job]:
         """At least one if any waits, whatever its kind. Else `run` would spin on a job that nobody takes."""
-        intake, queue = self.intake, self.intake.queue
+        dispatcher, queue = self.dispatcher, self.dispatcher.queue
         if self._delay and len(queue) < self.capacity:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._delay - queue.longest_wait):
-                    await intake.until(lambda: not 0 < len(queue) < self.capacity)
-        if self not in intake.takers:
+                    await dispatcher.until(lambda: not 0 < len(queue) < self.capacity)
+        if self not in dispatcher.accepting:
             return []
         return queue.take(self.capacity, lambda job: not job.is_typed) or queue.take(1)
 
     async def serve(self, worker: Worker) -> None:
-        intake = self.intake
+        dispatcher = self.dispatcher
         if self.jobs and self.capacity > 1:
-            intake.metrics.observe_dynamic_batch(len(self.jobs))
+            dispatcher.metrics.observe_dynamic_batch(len(self.jobs))
         if len(self.jobs) == 1:
-            await _relay(self.jobs[0], worker, intake.hang_timeout)
+            await _relay(self.jobs[0], worker, dispatcher.hang_timeout)
         elif self.jobs:
-            _distribute(await worker.call(*_join(self.jobs), intake.hang_timeout), self.jobs)
+            _distribute(await worker.call(*_join(self.jobs), dispatcher.hang_timeout), self.jobs)
 
     def fail(self, failure: Failure) -> None:
         while self.jobs:
@@ -63,8 +63,8 @@ class PlainCalls(Batcher):
 class ConcurrentCalls(Batcher):
     """A call for each job. An async handler may wait for long, so only `option.hang_timeout` limits it."""
 
-    def __init__(self, intake: Intake) -> None:
-        super().__init__(MAX_CONCURRENT_CALLS, intake)
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__(MAX_CONCURRENT_CALLS, dispatcher)
         self._calls: dict[Job, asyncio.Task[None]] = {}
 
     @property
@@ -72,21 +72,21 @@ class ConcurrentCalls(Batcher):
         return len(self._calls)
 
     async def run(self, worker: Worker) -> None:
-        intake = self.intake
+        dispatcher = self.dispatcher
 
         async def serve(job: Job) -> None:
             try:
-                await _relay(job, worker, intake.options.hang_timeout)
+                await _relay(job, worker, dispatcher.options.hang_timeout)
             except WorkerLost as lost:
                 worker.give_up(lost)  # `fail` follows
             else:
                 del self._calls[job]
                 self.finished += 1
-                intake.notify()
+                dispatcher.notify()
 
         while True:
-            await intake.until(lambda: intake.has_share(self))
-            for job in intake.take_share(self):
+            await dispatcher.until(lambda: dispatcher.has_share(self))
+            for job in dispatcher.take_share(self):
                 self._calls[job] = asyncio.create_task(serve(job))
 
     def fail(self, failure: Failure) -> None:
@@ -144,6 +144,6 @@ def _distribute(reply: Reply, jobs: list[Job]) -> None:
     for index, job in enumerate(jobs):
         if reply.code < 300 and not is_complete:
             expected = f"one entry for each of the batch's {len(jobs)} requests, added with batch_index"
-            job.end(BadRequest(f"The handler must answer with {expected}, but gave {len(reply.content)} entries"))
+            job.end(ClientError(f"The handler must answer with {expected}, but gave {len(reply.content)} entries"))
         job.write(bodies[index] if is_complete and reply.code < 300 else reply.body)
         job.end()

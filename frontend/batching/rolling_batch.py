@@ -12,17 +12,18 @@ from dataclasses import dataclass
 from itertools import islice
 
 from frontend.batching.affinity import RecentPrefixes
-from frontend.batching.batcher import Batcher, Intake
+from frontend.batching.batcher import Batcher, Dispatcher
 from frontend.batching.rolling_step import Step, read_items
 from frontend.failures import BatchFailed, Failure, ItemFailed, WorkerLost
-from frontend.job import Job
-from frontend.worker import Worker
-from protocol import batch
-from protocol.messages import CAN_CANCEL, CAN_PAUSE, CAN_RESUME, TAKES_TYPED_REQUESTS, Reply
+from frontend.jobs.job import Job
+from frontend.workers.worker import Worker
+from protocol.config.settings import MAX_POSITIONS
+from protocol.wire import batch
+from protocol.wire.messages import CAN_CANCEL, CAN_PAUSE, CAN_RESUME, TAKES_TYPED_REQUESTS, Reply
 
 logger = logging.getLogger(__name__)
 
-# A trial may crash its worker, so one that serves others takes a suspect only if no idle worker has by then.
+# A suspect may crash its worker, so one that serves others takes it only if no idle worker has by then.
 _SECONDS_BEFORE_ANY_WORKER_TRIES = 30
 
 
@@ -33,14 +34,14 @@ class Position:
     is_paused: bool = False
 
 
-class RollingBatch(Batcher):
+class RollingBatcher(Batcher):
     typed_capability = TAKES_TYPED_REQUESTS
 
-    def __init__(self, capacity: int, intake: Intake) -> None:
-        super().__init__(capacity, intake)
+    def __init__(self, capacity: int, dispatcher: Dispatcher) -> None:
+        super().__init__(capacity, dispatcher)
         self.paused = 0
         self.positions: list[Position] = []
-        self._defendant: Job | None = None  # the suspect that runs alone; see `blame.py`
+        self._isolated: Job | None = None  # the suspect that runs alone; see `blame.py`
         self._needs_reset = False
         self._statistics: dict[str, str] = {}
         self._can_cancel = self._can_pause = self._can_resume = False
@@ -51,7 +52,7 @@ class RollingBatch(Batcher):
 
     @property
     def free_slots(self) -> int:
-        return 0 if self._defendant else min(self.capacity + self.paused, batch.MAX_POSITIONS) - self.load
+        return 0 if self._isolated else min(self.capacity + self.paused, MAX_POSITIONS) - self.load
 
     @property
     def kv_usage(self) -> float:
@@ -61,22 +62,22 @@ class RollingBatch(Batcher):
     async def run(self, worker: Worker) -> None:
         """Nothing yields between a reply and the next step, so the worker is busy again before clients are written."""
         self.prefixes = RecentPrefixes()
-        intake, declared = self.intake, worker.ready.capabilities
+        dispatcher, declared = self.dispatcher, worker.ready.capabilities
         self._can_cancel, self._can_pause = CAN_CANCEL in declared, CAN_PAUSE in declared
         self._can_resume = CAN_RESUME in declared and self._can_cancel and self._can_pause
         while True:
-            await intake.until(self._has_work)
+            await dispatcher.until(self._has_work)
             step, size = self._next_step(), self.load
             if not size:
                 await asyncio.sleep(0)  # `until` need not have yielded
                 continue
             running = size - self.paused
-            reply = await worker.call(step.properties, step.content, intake.hang_timeout)
+            reply = await worker.call(step.properties, step.content, dispatcher.hang_timeout)
             self._statistics = reply.properties
-            intake.metrics.observe_step(running, reply.properties)
+            dispatcher.metrics.observe_step(running, reply.properties)
             self._apply(reply)
             if self.load < size:
-                intake.notify()
+                dispatcher.notify()
 
     def fail(self, failure: Failure) -> None:
         for position in self._clear():
@@ -88,21 +89,21 @@ class RollingBatch(Batcher):
             return
         positions = [position for position in self._clear() if not position.job.has_ended]
         running = [position.job for position in positions if not position.is_paused]
-        self.intake.put_back([position.job for position in positions], running, failure)
+        self.dispatcher.put_back([position.job for position in positions], running, failure)
 
     def _has_work(self) -> bool:
         return bool(
             any(not held.is_paused or held.job.has_ended or not held.job.is_backed_up for held in self.positions)
-            or self._defendant
-            or self._may_open_trial()
-            or self.intake.has_share(self)
+            or self._isolated
+            or self._may_isolate()
+            or self.dispatcher.has_share(self)
         )
 
     def _next_step(self) -> Step:
         known, newcomers = self.load, self._take_suspect()
         if self._can_pause:
             self._pause_and_continue()
-        newcomers += self.intake.take_share(self) or (self._share_slots() if self._can_pause else [])
+        newcomers += self.dispatcher.take_share(self) or (self._share_slots() if self._can_pause else [])
         if not self._can_resume:
             for job in [job for job in newcomers if job.journal.events]:
                 job.end(WorkerLost("The worker was lost, and the one that replaced it cannot resume requests"))
@@ -121,39 +122,39 @@ class RollingBatch(Batcher):
             step.add_journals()
         for job in newcomers:
             self.positions.append(Position(job))
-            if self.intake.options.enable_prefix_caching:
+            if self.dispatcher.options.enable_prefix_caching:
                 self.prefixes.add(job.prefixes)
             if self._can_pause:
-                job.on_end = job.on_catch_up = self.intake.notify
+                job.on_end = job.on_catch_up = self.dispatcher.notify
             if not self._can_resume:
                 job.content = []  # a long generation need not keep its body
-        if self._can_resume and self.intake.shares_cpus:
-            step.properties[batch.CPUS] = str(self.intake.cpus_for_each)
+        if self._can_resume and self.dispatcher.shares_cpus:
+            step.properties[batch.CPUS] = str(self.dispatcher.cpus_for_each)
         return step
 
     def _take_suspect(self) -> list[Job]:
-        """Once trials have begun they follow one another, while those who were cleared wait."""
-        if self._defendant and self._defendant.record.is_suspect and not self._defendant.has_ended:
+        """Suspects run alone one after another, while the requests that were cleared wait."""
+        if self._isolated and self._isolated.record.is_suspect and not self._isolated.has_ended:
             return []
-        was_on_trial = self._defendant is not None
-        suspects = self.intake.suspects.take(1) if self._may_open_trial() else []
-        self._defendant = suspects[0] if suspects else None
-        if was_on_trial != bool(suspects):
-            self.intake.notify()  # every worker's share has changed
+        was_isolating = self._isolated is not None
+        suspects = self.dispatcher.suspects.take(1) if self._may_isolate() else []
+        self._isolated = suspects[0] if suspects else None
+        if was_isolating != bool(suspects):
+            self.dispatcher.notify()  # every worker's share has changed
         return suspects
 
-    def _may_open_trial(self) -> bool:
-        suspects = self.intake.suspects
-        if not suspects or self not in self.intake.takers or self.load == batch.MAX_POSITIONS:
+    def _may_isolate(self) -> bool:
+        suspects = self.dispatcher.suspects
+        if not suspects or self not in self.dispatcher.accepting or self.load == MAX_POSITIONS:
             return False
-        is_idle = self._defendant is not None or self.load == self.paused
+        is_idle = self._isolated is not None or self.load == self.paused
         return is_idle or suspects.longest_wait > _SECONDS_BEFORE_ANY_WORKER_TRIES
 
     def _pause_and_continue(self) -> None:
         """A request that was paused gets the next free slot, ahead of the queue."""
         ready = []
         for held in self.positions:
-            if held.job is not self._defendant if self._defendant else held.job.is_backed_up and not held.job.has_ended:
+            if held.job is not self._isolated if self._isolated else held.job.is_backed_up and not held.job.has_ended:
                 held.is_paused = True
             elif held.is_paused:
                 ready.append(held)
@@ -163,12 +164,12 @@ class RollingBatch(Batcher):
             paused -= 1
         if paused != self.paused:
             self.paused = paused
-            self.intake.notify()
+            self.dispatcher.notify()
 
     def _share_slots(self) -> list[Job]:
         """While no slot is free, the request with the most of them pauses a job for one that has at least two fewer."""
-        queue, takers = self.intake.queue, self.intake.takers
-        if not queue or self._defendant or self not in takers or any(taker.free_slots > 0 for taker in takers):
+        queue, accepting = self.dispatcher.queue, self.dispatcher.accepting
+        if not queue or self._isolated or self not in accepting or any(batcher.free_slots > 0 for batcher in accepting):
             return []
         running = [held for held in self.positions if not held.is_paused]
         slots = Counter(held.job.request for held in running)
@@ -179,7 +180,7 @@ class RollingBatch(Batcher):
         newcomers: list[Job] = []
         for job in islice(queue, queue.requests):
             ((largest, most),) = slots.most_common(1)
-            if most < 2 or self.load + len(newcomers) == batch.MAX_POSITIONS:
+            if most < 2 or self.load + len(newcomers) == MAX_POSITIONS:
                 break
             if places[job.request] + 2 <= most:
                 youngest = next(
@@ -223,7 +224,7 @@ class RollingBatch(Batcher):
             job.record.note_progress()
         job.input_tokens = item.prompt_tokens or job.input_tokens
         job.count_tokens(item.tokens)
-        self.intake.tokens += item.tokens
+        self.dispatcher.tokens += item.tokens
         job.write(item.events if job.is_typed else item.data)
         if item.last:
             self.finished += 1
@@ -232,5 +233,5 @@ class RollingBatch(Batcher):
 
     def _clear(self) -> list[Position]:
         positions, self.positions = self.positions, []
-        self.paused, self._defendant, self._statistics, self._needs_reset = 0, None, {}, True
+        self.paused, self._isolated, self._statistics, self._needs_reset = 0, None, {}, True
         return positions

@@ -3,14 +3,15 @@
 from collections.abc import Iterable
 
 from frontend.failures import BatchFailed
-from frontend.job import Job
-from frontend.worker import error_text
-from protocol import batch
+from frontend.jobs.job import Job
+from frontend.workers.worker import error_text
+from protocol.config.settings import MAX_POSITIONS
 from protocol.errors import ProtocolError
-from protocol.journal import encode_journals
-from protocol.messages import Content, Reply
+from protocol.wire import batch
+from protocol.wire.journal import encode_journals
+from protocol.wire.messages import Content, Reply
 
-_KNOWN_ITEMS = [(batch.item_key(position, "data"), b"") for position in range(batch.MAX_POSITIONS)]
+_KNOWN_ITEMS = [(batch.item_key(position, "data"), b"") for position in range(MAX_POSITIONS)]
 
 
 class Step:

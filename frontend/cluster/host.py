@@ -8,9 +8,9 @@ from pathlib import Path
 import ray
 import zmq
 
-from frontend.cluster.parcel import Parcel
-from frontend.worker_process import ChildProcess
-from protocol.messages import CURVE_VARIABLE
+from frontend.cluster.folder_archive import FolderArchive
+from frontend.workers.process import ChildProcess
+from protocol.wire.messages import CURVE_VARIABLE
 
 
 class Host:
@@ -22,10 +22,15 @@ class Host:
         return self._keys[0]
 
     async def start(
-        self, parcel: Parcel, python: str | None, endpoint: str, frontend_key: bytes, environment: dict[str, str]
+        self,
+        archive: FolderArchive,
+        python: str | None,
+        endpoint: str,
+        frontend_key: bytes,
+        environment: dict[str, str],
     ) -> tuple[str, Path]:
         """Returns the worker's name and the model's folder."""
-        folder, keys = parcel.unpack(Path(self._scratch.name)), b" ".join([frontend_key, *self._keys]).decode()
+        folder, keys = archive.unpack(Path(self._scratch.name)), b" ".join([frontend_key, *self._keys]).decode()
         environment = os.environ | environment | {CURVE_VARIABLE: keys}
         self._process = await ChildProcess.start(python or sys.executable, endpoint, folder, environment)
         return f"{self._process.name} on {ray.util.get_node_ip_address()}", folder

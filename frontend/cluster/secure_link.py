@@ -4,14 +4,14 @@ import zmq
 from zmq.auth.asyncio import AsyncioAuthenticator
 
 from frontend.failures import WorkerKilled, WorkerLost
-from frontend.link import Link
+from frontend.workers.link import WorkerLink
 
 # ZeroMQ's own thread answers these, so only a lost machine or network misses them.
 _HEARTBEAT_MS, _SILENCE_MS = 1000, 10_000
 _SECONDS_FOR_EXIT_STATUS = 0.2  # which says more than a closed connection does
 
 
-class SecureLink(Link):
+class SecureLink(WorkerLink):
     def __init__(self, host: str, worker_key: bytes) -> None:
         self._worker_key, self._was_connected = worker_key, False
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()  # a context has one authenticator

@@ -1,4 +1,4 @@
-"""A member of the tokenizer pool as a Ray actor."""
+"""A worker of the tokenizer pool as a Ray actor."""
 
 import os
 from typing import Any
@@ -8,21 +8,21 @@ from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from frontend.cluster.environment import carried
-from frontend.tokenizer_pool.members import MemberLost
-from frontend.tokenizer_pool.tokenizer_set import Adapter, Result, TokenizerSet, Work
+from frontend.tokenizer_pool.tokenizer_set import AdapterTokenizer, Result, TokenizerSet, Work
+from frontend.tokenizer_pool.workers import TokenizerLost
+from protocol.config.settings import Options
 from protocol.errors import LoadError
-from protocol.settings import Options
 
 
 class TokenizerActor:
     def __init__(self, tokenizers: TokenizerSet) -> None:
         self._tokenizers = tokenizers
 
-    def call(self, work: Work[Result], adapter: Adapter | None) -> Result | Exception:
+    def call(self, work: Work[Result], adapter: AdapterTokenizer | None) -> Result | Exception:
         return self._tokenizers.outcome_of(work, adapter)
 
 
-class RayMember:
+class RayTokenizer:
     def __init__(self, tokenizers: TokenizerSet, options: Options) -> None:
         self._tokenizers, self._timeout = tokenizers, options.predict_timeout
         self._actor: Any = None
@@ -39,17 +39,19 @@ class RayMember:
         except (ValueError, TypeError, AttributeError) as error:
             raise LoadError(f"option.tokenizer_pool_extra_config: {error}") from None
 
-    def call(self, work: Work[Result], adapter: Adapter | None) -> Result:
+    def call(self, work: Work[Result], adapter: AdapterTokenizer | None) -> Result:
         if self._is_closed:
-            raise MemberLost("the pool is closed")
+            raise TokenizerLost("the pool is closed")
         try:
             actor = self._actor = self._actor or self._kind.remote(self._tokenizers)
             outcome: Result | Exception = ray.get(actor.call.remote(work, adapter), timeout=self._timeout)
         except RayError as error:
             self._end_actor()
             if isinstance(error, GetTimeoutError):
-                raise MemberLost(f"its actor gave no answer in {self._timeout:g} s (option.predict_timeout)") from error
-            raise MemberLost(f"its actor was lost with {type(error).__name__}") from error
+                raise TokenizerLost(
+                    f"its actor gave no answer in {self._timeout:g} s (option.predict_timeout)"
+                ) from error
+            raise TokenizerLost(f"its actor was lost with {type(error).__name__}") from error
         if isinstance(outcome, Exception):
             raise outcome
         return outcome

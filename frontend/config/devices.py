@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from protocol.compatibility import Finding
+from protocol.config.properties import Entries, Entry
 from protocol.errors import LoadError
-from protocol.properties import Entries, Entry
 
 DEGREE = "option.tensor_parallel_degree"
 

@@ -2,9 +2,9 @@
 
 from typing import TypeVar
 
+from protocol.config.properties import OPTION, Entries, without_prefix
+from protocol.config.settings import BadSetting, Settings
 from protocol.errors import LoadError
-from protocol.properties import OPTION, Entries, without_prefix
-from protocol.settings import BadSetting, Settings
 
 Typed = TypeVar("Typed", bound=Settings)
 

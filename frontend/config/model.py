@@ -13,15 +13,11 @@ from frontend.config.devices import Devices, choose_devices
 from frontend.config.entries import layer, parse_entries
 from frontend.config.near_misses import find_meant
 from frontend.config.server import MODEL_DEFAULTS, ServerConfig, ServerSettings
-from frontend.job import MAX_UNREAD_BYTES, PAUSE_AT_UNREAD_BYTES
-from frontend.loading.artifacts import hub_id
-from protocol.batch import MAX_POSITIONS
+from frontend.config.urls import hub_id
 from protocol.compatibility import FOREIGN_OPTIONS, Finding
-from protocol.errors import LoadError
-from protocol.gpus import visible_gpus
-from protocol.images import ImageLimits
-from protocol.pipeline_limits import PipelineLimits
-from protocol.properties import (
+from protocol.config.images import ImageLimits
+from protocol.config.pipeline_limits import PipelineLimits
+from protocol.config.properties import (
     OPTION,
     Entries,
     Entry,
@@ -30,9 +26,22 @@ from protocol.properties import (
     with_prefix,
     without_prefix,
 )
-from protocol.settings import AdapterOptions, DeviceOptions, EncoderOptions, Options, Seconds, Settings, keys_of
+from protocol.config.settings import (
+    MAX_POSITIONS,
+    AdapterOptions,
+    DeviceOptions,
+    EncoderOptions,
+    Options,
+    Seconds,
+    Settings,
+    keys_of,
+)
+from protocol.errors import LoadError
+from protocol.system.gpus import visible_gpus
 
 MAX_WORKERS = 256
+MAX_UNREAD_BYTES = 16 * 2**20
+PAUSE_AT_UNREAD_BYTES = 256 * 2**10
 MODEL_ID = "option.model_id"
 
 _PYTHON_ENGINES = "Python", "MPI", "DeepSpeed", "FasterTransformer"

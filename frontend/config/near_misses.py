@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Collection
 
-from protocol.properties import OPTION
+from protocol.config.properties import OPTION
 
 # Handlers use these in keys of their own, such as `precision`, `patch_size` and `model_dir`. None is a misspelling.
 _ORDINARY_WORDS = {

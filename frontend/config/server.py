@@ -13,9 +13,9 @@ from frontend.config import variables
 from frontend.config.entries import parse_entries
 from frontend.config.near_misses import find_meant
 from protocol.compatibility import Finding
+from protocol.config.properties import Entries, read_properties, with_prefix
+from protocol.config.settings import JsonLimits, Seconds, keys_of
 from protocol.errors import LoadError
-from protocol.properties import Entries, read_properties, with_prefix
-from protocol.settings import JsonLimits, Seconds, keys_of
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8080"
 API_KEY_VARIABLE = "ROLLSERVE_API_KEY"

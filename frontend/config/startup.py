@@ -7,9 +7,9 @@ from pathlib import Path
 from frontend.config import variables
 from frontend.config.model import ModelSource
 from frontend.config.server import ServerConfig
-from frontend.loading.artifacts import HUB_SCHEME, hub_id, is_archive, local_path, split_url, strip_archive_suffix
+from frontend.config.urls import HUB_SCHEME, hub_id, is_archive, local_path, split_url, strip_archive_suffix
+from protocol.config.properties import Entries, Entry
 from protocol.errors import LoadError
-from protocol.properties import Entries, Entry
 
 # [name[:version[:engine[:devices]]]=]url, with optional brackets around the part before the equals sign
 _SPEC = re.compile(r"(?:\[?(?P<label>[^=/\[\]]+)\]?=)?(?P<url>.+)")

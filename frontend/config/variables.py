@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from protocol.properties import Entries, Entry
+from protocol.config.properties import Entries, Entry
 
 # These fill a model's key only where nothing else sets it. Of two for one key, the later wins.
 _MODEL_FALLBACKS = {

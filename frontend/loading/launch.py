@@ -12,8 +12,8 @@ from frontend.config.server import ServerConfig
 from frontend.loading.artifacts import Report, fetch, fetch_folder
 from frontend.loading.memory import claim_memory
 from frontend.loading.requirements import prepare_interpreter
+from protocol.config.settings import JsonLimits
 from protocol.errors import LoadError
-from protocol.settings import JsonLimits
 
 Result = TypeVar("Result")
 

@@ -13,7 +13,7 @@ from typing import Any
 from frontend.config.model import ModelConfig
 from frontend.config.server import ServerConfig
 from protocol.errors import LoadError
-from protocol.resources import free_memory
+from protocol.system.resources import free_memory
 
 _WORKER_MB = 200  # an interpreter with our libraries
 # A folder often holds the same weights in several formats, of which a load reads one.

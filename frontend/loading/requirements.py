@@ -15,7 +15,7 @@ from pathlib import Path
 
 from frontend.config.model import ModelConfig
 from protocol.errors import LoadError
-from protocol.resources import cache_root
+from protocol.system.resources import cache_root
 
 logger = logging.getLogger(__name__)
 

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from protocol.errors import InvalidRequest, LoadError
-from protocol.file_digests import digest_of_folder
-from protocol.text.tokenizer import Tokenizer
-from protocol.text.tokenizer_folder import has_vocabulary, read_tokenizer
+from protocol.system.file_digests import digest_of_folder
+from protocol.tokenizer.folder import has_vocabulary, read_tokenizer
+from protocol.tokenizer.tokenizer import Tokenizer
 
 Result = TypeVar("Result")
 Work = Callable[[Tokenizer], Result]  # it must pickle, so no closures
 
 
-class Adapter(NamedTuple):
+class AdapterTokenizer(NamedTuple):
     name: str
     folder: Path
     max_input_len: int | None = None
@@ -31,10 +31,10 @@ class TokenizerSet:
     def __reduce__(self) -> tuple[type["TokenizerSet"], tuple[bytes, int]]:
         return TokenizerSet, (self.base.definition, self._max_adapters)
 
-    def of(self, adapter: Adapter | None) -> Tokenizer:
+    def of(self, adapter: AdapterTokenizer | None) -> Tokenizer:
         return self._of_adapter(adapter) if adapter else self.base
 
-    def _read_as_registered(self, adapter: Adapter) -> Tokenizer:
+    def _read_as_registered(self, adapter: AdapterTokenizer) -> Tokenizer:
         tokenizer = self._read(adapter)
         if adapter.digest and digest_of_folder(adapter.folder) != adapter.digest:
             raise InvalidRequest(
@@ -42,14 +42,14 @@ class TokenizerSet:
             )
         return tokenizer
 
-    def outcome_of(self, work: Work[Result], adapter: Adapter | None) -> Result | Exception:
+    def outcome_of(self, work: Work[Result], adapter: AdapterTokenizer | None) -> Result | Exception:
         """For a caller in another process, who raises the error there."""
         try:
             return work(self.of(adapter))
         except Exception as error:
             return error
 
-    def _read(self, adapter: Adapter) -> Tokenizer:
+    def _read(self, adapter: AdapterTokenizer) -> Tokenizer:
         """As the worker does, which on this machine has left the result in the cache."""
         try:
             return Tokenizer(read_tokenizer(adapter.folder).definition) if has_vocabulary(adapter.folder) else self.base

@@ -16,13 +16,13 @@ import typer
 
 import protocol
 from frontend import cli
-from frontend.app import route_table
-from frontend.bench.summary import Spread, Summary
+from frontend.api.app import route_table
+from frontend.cli.bench.summary import Spread, Summary
 from frontend.config import model, server, variables
-from protocol import batch, messages
-from protocol.encoding import EncodingRequest
-from protocol.generation import GenerationRequest, Sampling, TokenEvent
-from protocol.settings import keys_of
+from protocol.config.settings import keys_of
+from protocol.wire import batch, messages
+from protocol.wire.encoding import EncodingRequest
+from protocol.wire.generation import GenerationRequest, Sampling, TokenEvent
 
 ROOT = Path(protocol.__file__).parents[1]
 

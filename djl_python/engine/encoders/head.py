@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from djl_python.engine.checkpoint import Checkpoint, list_tensors
 from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.weights.checkpoint import Checkpoint, list_tensors
 from protocol.errors import LoadError
 
 # Each takes the states, and how many leading ones belong to a prompt that does not count.

@@ -1,27 +1,27 @@
 """The BERT family on our CPU kernels."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from djl_python.engine.checkpoint import Checkpoint, Tensor
-from djl_python.engine.encoders.bert_family import first_position, read_architecture, with_berts_names
 from djl_python.engine.encoders.head import Dense, Head
+from djl_python.engine.errors import Unsupported
 from djl_python.engine.kernels import attention, encoder
 from djl_python.engine.kernels.host import PANEL
 from djl_python.engine.kernels.memory import Floats, allocate_rows, round_up
-from djl_python.engine.kernels.team import Team
-from djl_python.engine.runners.base import Unsupported
-from djl_python.engine.runners.packing import Packer
-from protocol.encoding import EncoderInput
+from djl_python.engine.kernels.thread_pool import ThreadPool
+from djl_python.engine.models.bert import first_position, read_architecture, with_berts_names
+from djl_python.engine.weights.checkpoint import Checkpoint, Tensor
+from djl_python.engine.weights.packing import Packer
+from djl_python.progress import Report
+from protocol.wire.encoding import EncoderInput
 
 
 class KernelEncoder:
     name = "CPU kernels"
 
-    def __init__(self, checkpoint: Checkpoint, threads: int, classifies: bool, report: Callable[[str], None]) -> None:
+    def __init__(self, checkpoint: Checkpoint, threads: int, classifies: bool, report: Report) -> None:
         self._shape = shape = read_architecture(checkpoint.config)
         self._tensors = with_berts_names(checkpoint.tensors)
         packer = Packer(self._tensors, [f"encoder.layer.{layer}." for layer in range(shape.layers)], report)
@@ -32,7 +32,7 @@ class KernelEncoder:
         dense = shape.classifier.items() if classifies else ()
         self.classifier = Head(layers=[self._dense(packer, name, activation) for name, activation in dense])
         self._model = self._pack(packer)
-        self._team = Team(threads)
+        self._thread_pool = ThreadPool(threads)
         self._scratch = attention.allocate_scratch(threads, 1, shape.width // shape.heads)
         self._reserve(0, 0)
 
@@ -44,7 +44,7 @@ class KernelEncoder:
         if rows > len(self._state.hidden) or block_count > len(self._pages.keys):
             self._reserve(max(2 * rows, len(self._state.hidden)), max(2 * block_count, len(self._pages.keys)))
         positions = np.arange(rows) - np.repeat(ends - lengths, lengths)
-        batch = encoder.Batch(
+        batch = encoder.EncoderBatch(
             positions,
             np.repeat(lengths, lengths),
             np.repeat(np.cumsum(blocks) - blocks, lengths),
@@ -57,7 +57,7 @@ class KernelEncoder:
         places = self._number(ids, positions)
         for (table, stored), indices in zip(self._tables, (ids, places, type_ids), strict=False):
             hidden += table.widen(stored.take(indices, 0, mode="clip"))  # some models know one token type only
-        self._team.run(encoder.encode, self._model, self._pages, batch, self._state, self._scratch)
+        self._thread_pool.run(encoder.encode, self._model, self._pages, batch, self._state, self._scratch)
         return np.split(hidden, ends[:-1])
 
     def _number(self, ids: NDArray[Any], positions: NDArray[Any]) -> NDArray[Any]:
@@ -71,10 +71,10 @@ class KernelEncoder:
     def _reserve(self, rows: int, blocks: int) -> None:
         shape = self._shape
         widths = shape.width, 3 * shape.width, shape.width, shape.inner_width
-        self._state = encoder.Activations(*(allocate_rows(rows, round_up(width, PANEL)) for width in widths))
+        self._state = encoder.EncoderActivations(*(allocate_rows(rows, round_up(width, PANEL)) for width in widths))
         self._pages = attention.allocate_pages(blocks, 1, shape.heads, shape.width // shape.heads)
 
-    def _pack(self, packer: Packer) -> encoder.Model:
+    def _pack(self, packer: Packer) -> encoder.EncoderWeights:
         width, inner = self._shape.width, self._shape.inner_width
 
         def norm(module: str) -> Floats:
@@ -91,7 +91,7 @@ class KernelEncoder:
                 ("output.dense", width),
             )
         )
-        return encoder.Model(
+        return encoder.EncoderWeights(
             self._shape.epsilon,
             norm("embeddings.LayerNorm"),
             packer.matrices(qkv, width),

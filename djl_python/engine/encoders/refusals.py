@@ -10,7 +10,7 @@ from collections.abc import Collection
 from pathlib import PurePath
 from typing import Any
 
-from djl_python.engine.checkpoint import Checkpoint
+from djl_python.engine.weights.checkpoint import Checkpoint
 from protocol.errors import LoadError
 
 _SPARSE_MODULES = {"MLMTransformer", "SpladePooling", "SparseStaticEmbedding", "SparseAutoEncoder"}

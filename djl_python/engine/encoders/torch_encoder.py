@@ -6,13 +6,13 @@ from typing import Any
 import torch
 import transformers
 
-from djl_python.engine.checkpoint import Checkpoint
 from djl_python.engine.encoders.head import Head
 from djl_python.engine.encoders.refusals import refuse_missing_weights
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.mapped_weights import detach_from_files
-from protocol.encoding import EncoderInput
+from djl_python.engine.weights.checkpoint import Checkpoint
+from djl_python.engine.weights.mapped import detach_from_files
 from protocol.errors import LoadError
+from protocol.wire.encoding import EncoderInput
 
 _LEAST_FILL = 0.8  # of the longest input in its pass
 

@@ -56,7 +56,7 @@ class Scratch(NamedTuple):
     peaks: Floats  # the highest score so far
 
 
-class Softening(NamedTuple):
+class SoftmaxOptions(NamedTuple):
     """What some models do to a softmax."""
 
     cap: np.float32  # a score becomes `cap * tanh(score / cap)`, unless this is 0
@@ -77,7 +77,7 @@ def allocate_scratch(threads: int, group: int, head_size: int) -> Scratch:
 
 
 @kernel
-def remember(pages: Pages, layer: int, head: int, table: Integers, position: int, key: Floats, value: Floats) -> None:
+def write_kv(pages: Pages, layer: int, head: int, table: Integers, position: int, key: Floats, value: Floats) -> None:
     block, slot = table[position // BLOCK_TOKENS], position % BLOCK_TOKENS
     keys, values = pages.keys[block, layer, head, slot // PANEL], pages.values[block, layer, head]
     for index in range(len(keys)):
@@ -130,7 +130,7 @@ def attend(
     position: int,
     window: int,
     visible: int,
-    softening: Softening | None,
+    softmax: SoftmaxOptions | None,
     group: int,
     inputs: Floats,
     outputs: Floats,
@@ -153,9 +153,9 @@ def attend(
             store(weighted[row], index, broadcast(0.0))
         store(totals[row], 0, broadcast(0.0))
         peaks[row, 0] = _NO_PEAK
-        if softening is not None:  # noqa: SIM102 (Numba drops a branch by its own test only)
-            if len(softening.sinks):
-                peaks[row, 0], totals[row, 0] = softening.sinks[head * group + row % group], 1.0
+        if softmax is not None:  # noqa: SIM102 (Numba drops a branch by its own test only)
+            if len(softmax.sinks):
+                peaks[row, 0], totals[row, 0] = softmax.sinks[head * group + row % group], 1.0
 
     end = max(position + len(inputs), visible)
     for start in range(max(0, position + 1 - window) // STRETCH * STRETCH, end, STRETCH):
@@ -169,9 +169,9 @@ def attend(
         width = (length + LANES - 1) // LANES * LANES
         for row in range(rows):
             seen = max(position + row // group + 1, visible) - start
-            if softening is not None:  # noqa: SIM102
-                if softening.cap:
-                    _cap(scores[row, :width], softening.cap)
+            if softmax is not None:  # noqa: SIM102
+                if softmax.cap:
+                    _cap(scores[row, :width], softmax.cap)
             _weigh(scores[row, :width], seen - window, seen, peaks[row], totals[row], weighted[row])
         for offset in range(0, length, BLOCK_TOKENS):
             values = pages.values[table[(start + offset) // BLOCK_TOKENS], layer, head]

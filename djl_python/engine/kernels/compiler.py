@@ -15,7 +15,7 @@ from numba.core import caching, compiler, serialize
 from numba.extending import intrinsic
 
 from djl_python.engine.kernels.host import UNIT
-from protocol.resources import cache_root
+from protocol.system.resources import cache_root
 
 logger = logging.getLogger(__name__)
 

@@ -35,8 +35,8 @@ class Emitter:
         self.builder.store(value, self.builder.bitcast(self.offset(address, (offset, 1)), value.type.as_pointer()), 1)
 
     def shuffle(self, vector: Value, lanes: Iterable[int], other: Value | None = None) -> Value:
-        picked = list(lanes)
-        return self.builder.shuffle_vector(vector, other or vector, ir.VectorType(INT32, len(picked))(picked))
+        sampled = list(lanes)
+        return self.builder.shuffle_vector(vector, other or vector, ir.VectorType(INT32, len(sampled))(sampled))
 
     def swap(self, vector: Value, distance: int) -> Value:
         """Exchange each lane with the one whose index differs in the bit `distance`."""

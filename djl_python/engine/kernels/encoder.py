@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from djl_python.engine.kernels.attention import Pages, Scratch, attend, remember
+from djl_python.engine.kernels.attention import Pages, Scratch, attend, write_kv
 from djl_python.engine.kernels.compiler import entry_point, kernel
 from djl_python.engine.kernels.host import LANES
 from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.kernels.panels import ADD, OVERWRITE
 from djl_python.engine.kernels.projection import Matrices, project, project_gelu
-from djl_python.engine.kernels.team import Member, join, phase
+from djl_python.engine.kernels.thread_pool import PoolThread, join, phase
 from djl_python.engine.kernels.vectors import broadcast, fma, lane_sum, load
 
 
-class Model(NamedTuple):
+class EncoderWeights(NamedTuple):
     """A norm is `[2, width]`: weight and bias. Arrays from `qkv` on have a leading layer axis."""
 
     epsilon: float
@@ -28,7 +28,7 @@ class Model(NamedTuple):
     mlp_norm: Floats
 
 
-class Batch(NamedTuple):
+class EncoderBatch(NamedTuple):
     """The first three have an entry for each token."""
 
     positions: Integers
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     span_starts: Integers  # first row of each attention span, then the row count
 
 
-class Activations(NamedTuple):
+class EncoderActivations(NamedTuple):
     hidden: Floats
     qkv: Floats
     attended: Floats
@@ -46,10 +46,10 @@ class Activations(NamedTuple):
 
 
 @kernel
-def _layer_norm(member: Member, hidden: Floats, norm: Floats, epsilon: float) -> None:
+def _layer_norm(thread: PoolThread, hidden: Floats, norm: Floats, epsilon: float) -> None:
     """The width is a multiple of `LANES`."""
     size = norm.shape[1]
-    for index in phase(member, len(hidden)):
+    for index in phase(thread, len(hidden)):
         row, sums, squares = hidden[index], broadcast(0.0), broadcast(0.0)
         for column in range(0, size, LANES):
             sums = sums + load(row, column)
@@ -62,7 +62,14 @@ def _layer_norm(member: Member, hidden: Floats, norm: Floats, epsilon: float) ->
 
 
 @entry_point
-def encode(member: Member, model: Model, pages: Pages, batch: Batch, state: Activations, scratch: Scratch) -> None:
+def encode(
+    thread: PoolThread,
+    model: EncoderWeights,
+    pages: Pages,
+    batch: EncoderBatch,
+    state: EncoderActivations,
+    scratch: Scratch,
+) -> None:
     """From summed embeddings in `state.hidden` to the last layer's output there. Each layer overwrites the pages."""
     rows, heads, size, spans = (
         len(batch.positions),
@@ -73,27 +80,27 @@ def encode(member: Member, model: Model, pages: Pages, batch: Batch, state: Acti
     hidden, attended, inner = state.hidden[:rows], state.attended[:rows], state.inner[:rows]
     query_scale, only, group = np.float32(1.0 / math.sqrt(size)), 0, 1  # the pages have only one layer
 
-    _layer_norm(member, hidden, model.embedding_norm, model.epsilon)
+    _layer_norm(thread, hidden, model.embedding_norm, model.epsilon)
     for layer in range(len(model.mlp_norm)):
-        project(member, hidden, None, model.qkv, layer, state.qkv, OVERWRITE)
-        for row in phase(member, rows):
+        project(thread, hidden, None, model.qkv, layer, state.qkv, OVERWRITE)
+        for row in phase(thread, rows):
             qkv, table = state.qkv[row], batch.blocks[batch.first_blocks[row] :]
             for column in range(heads * size):
                 qkv[column] *= query_scale
             for head in range(heads):
                 key = qkv[(heads + head) * size :]
-                remember(pages, only, head, table, batch.positions[row], key, key[heads * size :])
+                write_kv(pages, only, head, table, batch.positions[row], key, key[heads * size :])
 
-        for task in phase(member, spans * heads):
+        for task in phase(thread, spans * heads):
             span, head = divmod(task, heads)
             first, end = batch.span_starts[span], batch.span_starts[span + 1]
             table, start = batch.blocks[batch.first_blocks[first] :], batch.positions[first]
-            inputs, outputs, length, rank = state.qkv[first:end], attended[first:end], batch.lengths[first], member.rank
+            inputs, outputs, length, rank = state.qkv[first:end], attended[first:end], batch.lengths[first], thread.rank
             attend(pages, only, head, table, table, start, length, length, None, group, inputs, outputs, scratch, rank)
-        project(member, attended, None, model.attention_out, layer, hidden, ADD)
-        _layer_norm(member, hidden, model.attention_norm[layer], model.epsilon)
+        project(thread, attended, None, model.attention_out, layer, hidden, ADD)
+        _layer_norm(thread, hidden, model.attention_norm[layer], model.epsilon)
 
-        project_gelu(member, hidden, model.up, layer, inner)
-        project(member, inner, None, model.down, layer, hidden, ADD)
-        _layer_norm(member, hidden, model.mlp_norm[layer], model.epsilon)
-    join(member)
+        project_gelu(thread, hidden, model.up, layer, inner)
+        project(thread, inner, None, model.down, layer, hidden, ADD)
+        _layer_norm(thread, hidden, model.mlp_norm[layer], model.epsilon)
+    join(thread)

@@ -10,7 +10,7 @@ from djl_python.engine.kernels.emitter import FLOAT, INT64
 from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.kernels.panels import ADD, address, multiply
-from djl_python.engine.kernels.team import Member, phase
+from djl_python.engine.kernels.thread_pool import PoolThread, phase
 from djl_python.engine.kernels.vectors import broadcast, fma, lane_sum, load
 
 RANKS_AT_ONCE = 4
@@ -66,13 +66,13 @@ def _reduce(inputs: Floats, down: Floats, reduced: Floats) -> None:
 
 
 @kernel
-def add_low_rank(member: Member, inputs: Floats, adapters: LowRank, site: int, outputs: Floats) -> None:
+def add_low_rank(thread: PoolThread, inputs: Floats, adapters: LowRank, site: int, outputs: Floats) -> None:
     """One task serves all modules of a site, since the last panel of one may reach into the columns of the next."""
     if not len(adapters.tiles):
         return
-    for task in phase(member, len(adapters.tiles)):
+    for task in phase(thread, len(adapters.tiles)):
         first, end = adapters.tiles[task, 0], adapters.tiles[task, 1]
-        updates, reduced = adapters.updates[adapters.tiles[task, 2], site], adapters.reduced[member.rank, : end - first]
+        updates, reduced = adapters.updates[adapters.tiles[task, 2], site], adapters.reduced[thread.rank, : end - first]
         for module in range(len(updates)):
             entry = updates[module]
             update = Update(entry[0], entry[1], entry[2], entry[3], entry[4], entry[5])

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from djl_python.engine.kernels.attention import Pages, Scratch, Softening, attend
+from djl_python.engine.kernels.attention import Pages, Scratch, SoftmaxOptions, attend
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.memory import Floats, Integers
-from djl_python.engine.kernels.team import Member, phase
+from djl_python.engine.kernels.thread_pool import PoolThread, phase
 
 
-class Batch(NamedTuple):
+class PagedBatch(NamedTuple):
     """The step's tokens, one to a row, sequence after sequence."""
 
     tokens: Integers
@@ -20,7 +20,7 @@ class Batch(NamedTuple):
     logit_spans: Integers  # over those rows alone, with results that follow one another
 
 
-class Focus(NamedTuple):
+class AttentionSpec(NamedTuple):
     """How one layer attends."""
 
     layer: int  # of the pages
@@ -30,24 +30,22 @@ class Focus(NamedTuple):
 
 @kernel
 def attend_spans(
-    member: Member,
+    thread: PoolThread,
     pages: Pages,
-    focus: Focus,
-    softening: Softening | None,
-    batch: Batch,
+    spec: AttentionSpec,
+    softmax: SoftmaxOptions | None,
+    batch: PagedBatch,
     spans: Integers,
     qkv: Floats,
     attended: Floats,
     scratch: Scratch,
 ) -> None:
-    kv_heads, layer, window, rank = pages.keys.shape[2], focus.layer, focus.window, member.rank
-    group, count = focus.query_heads // kv_heads, len(spans) // 3
-    for task in phase(member, kv_heads * count):
+    kv_heads, layer, window, rank = pages.keys.shape[2], spec.layer, spec.window, thread.rank
+    group, count = spec.query_heads // kv_heads, len(spans) // 3
+    for task in phase(thread, kv_heads * count):
         head, span = divmod(task, count)
         first, end, first_result = spans[3 * span], spans[3 * span + 1], spans[3 * span + 2]
         table, start = batch.tables[batch.table_starts[first] :], batch.positions[first]
         next_table = batch.tables[batch.table_starts[spans[3 * ((span + 1) % count)]] :]
         inputs, outputs = qkv[first:end], attended[first_result:]
-        attend(
-            pages, layer, head, table, next_table, start, window, 0, softening, group, inputs, outputs, scratch, rank
-        )
+        attend(pages, layer, head, table, next_table, start, window, 0, softmax, group, inputs, outputs, scratch, rank)

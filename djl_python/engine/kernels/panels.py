@@ -1,6 +1,6 @@
 """The one matrix product under both the projections and attention: some rows times a panel of columns.
 
-A panel of keys or values is `[steps, PANEL]`, and one of weights `[steps / STRANDS, STRANDS, PANEL]`. `tiles` has
+A panel of keys or values is `[steps, PANEL]`, and one of weights `[steps / STRIPES, STRIPES, PANEL]`. `tiles` has
 their formats. Numba has no 16-bit floats, so the array's type stands for the format.
 """
 
@@ -15,7 +15,16 @@ from djl_python.engine.kernels.compiler import instruction, kernel
 from djl_python.engine.kernels.emitter import ADDRESS, FLOAT, INT64, Emitter
 from djl_python.engine.kernels.host import LANES, UNIT
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.kernels.tiles import STRANDS, TURN, Format, Operands, emit_tile, emit_widen, heights, step_bytes
+from djl_python.engine.kernels.tiles import (
+    STRIPES,
+    UNROLL,
+    Format,
+    Operands,
+    emit_tile,
+    emit_widen,
+    heights,
+    step_bytes,
+)
 
 _FORMATS: dict[Any, Format] = {
     types.float32: "float32",
@@ -38,10 +47,10 @@ def address(_: Any, array: Any) -> Any:
 
 @instruction
 def _tile_shape(_: Any, panel: Any) -> Any:
-    """The tallest tile, a bit for each height, the panel's strands, and the bytes of each that a turn reads."""
-    form, strands = _FORMATS[panel.dtype], STRANDS if panel.ndim == 3 else 1
+    """The tallest tile, a bit for each height, the panel's stripes, and the bytes of each read per iteration."""
+    form, stripes = _FORMATS[panel.dtype], STRIPES if panel.ndim == 3 else 1
     tiles = heights(UNIT, form)
-    shape = tiles[-1], sum(1 << rows for rows in tiles), strands, TURN // strands * step_bytes(UNIT, form)
+    shape = tiles[-1], sum(1 << rows for rows in tiles), stripes, UNROLL // stripes * step_bytes(UNIT, form)
     kind = types.UniTuple(types.int64, 4)
     return kind(panel), lambda context, builder, *_: context.make_tuple(builder, kind, list(map(INT64, shape)))
 
@@ -52,14 +61,14 @@ def _tile(_: Any, panel: Any, operands: Any) -> Any:
         values = Operands(*(builder.extract_value(arguments[1], index) for index in range(len(operands))))
         names = "inputs", "panel", "scales", "outputs", "upcoming"
         values = values._replace(**{name: builder.inttoptr(getattr(values, name), ADDRESS) for name in names})
-        emit_tile(builder, UNIT, _FORMATS[panel.dtype], STRANDS if panel.ndim == 3 else 1, values)
+        emit_tile(builder, UNIT, _FORMATS[panel.dtype], STRIPES if panel.ndim == 3 else 1, values)
 
     return types.void(panel, operands), emit
 
 
 @instruction
 def widen(_: Any, panel: Any, index: Any, target: Any) -> Any:
-    """Copy step `index` of one strand of floating-point weights into `target[:PANEL]` as float32."""
+    """Copy step `index` of one stripe of floating-point weights into `target[:PANEL]` as float32."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         emitter, form = Emitter(builder), _FORMATS[panel.dtype]
@@ -96,10 +105,10 @@ def multiply(
     Meanwhile fetch a panel's worth of bytes from the address `upcoming`, spread evenly over the tiles, so that
     memory and arithmetic overlap.
     """
-    most, has_height, strands, turn_bytes = _tile_shape(panel)
-    left, steps = len(inputs), len(panel) * strands
+    most, has_height, stripes, unroll_bytes = _tile_shape(panel)
+    left, steps = len(inputs), len(panel) * stripes
     tiles = (left + most - 1) // most
-    pace = turn_bytes if tiles <= 1 else (turn_bytes + tiles - 1) // tiles
+    pace = unroll_bytes if tiles <= 1 else (unroll_bytes + tiles - 1) // tiles
     source, target = address(inputs), address(outputs)
     while left > 0:
         # Two middling tiles beat a full and a thin one, which would wait on the latency of its few sums.
@@ -123,5 +132,5 @@ def multiply(
         _tile(panel, operands)
         source += rows * inputs.strides[0]
         target += rows * outputs.strides[0]
-        upcoming += pace * (steps // TURN)
+        upcoming += pace * (steps // UNROLL)
         left -= rows

@@ -9,9 +9,9 @@ from djl_python.engine.kernels.compiler import entry_point, kernel
 from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.panels import OVERWRITE, address, multiply, widen
-from djl_python.engine.kernels.quantization import Codes, codes_or, encode, rotate
-from djl_python.engine.kernels.team import Member, phase
-from djl_python.engine.kernels.tiles import STRANDS
+from djl_python.engine.kernels.quantization import QuantizedRows, encode, quantized_or, rotate
+from djl_python.engine.kernels.thread_pool import PoolThread, phase
+from djl_python.engine.kernels.tiles import STRIPES
 from djl_python.engine.kernels.vectors import Vector, broadcast, exp, fma, load, maximum, store, where_less
 
 # Rows that pass over all panels before the next rows start. Their inputs stay in the second-level cache.
@@ -23,7 +23,7 @@ ONLY_LAYER: Any = np.int64(0)  # for a plain 0 Numba would compile `project` aga
 class Matrices(NamedTuple):
     """One for each layer. An absent array has no columns."""
 
-    panels: NDArray[Any]  # [layers, panels, steps / STRANDS, STRANDS, step], in one of the formats of `tiles`
+    panels: NDArray[Any]  # [layers, panels, steps / STRIPES, STRIPES, step], in one of the formats of `tiles`
     scales: Floats  # [layers, columns], for int8
     biases: Floats  # [layers, columns]
 
@@ -34,28 +34,28 @@ def pack(weight: NDArray[Any], columns: NDArray[np.int64], panels: NDArray[Any])
     for row in range(len(weight)):
         panel, column = panels[columns[row] // PANEL], columns[row] % PANEL
         for index in range(weight.shape[1]):
-            panel[index // STRANDS, index % STRANDS, column] = weight[row, index]
+            panel[index // STRIPES, index % STRIPES, column] = weight[row, index]
 
 
 @kernel
-def read_column(matrix: Matrices, column: int, codes: Codes | None, spare: Floats, target: Floats) -> None:
+def read_column(matrix: Matrices, column: int, quantized: QuantizedRows | None, spare: Floats, target: Floats) -> None:
     """Widen one column into `target`. Embeddings are read so, which lets a tied model hold them once."""
     panel = matrix.panels[0, column // PANEL]
-    steps = len(panel) * STRANDS
-    if codes is None:
+    steps = len(panel) * STRIPES
+    if quantized is None:
         for step in range(steps):
-            widen(panel[:, step % STRANDS], step // STRANDS, spare)
+            widen(panel[:, step % STRIPES], step // STRIPES, spare)
             target[step] = spare[column % PANEL]
-    if codes is not None:  # Numba drops a branch by its own test only
+    if quantized is not None:  # Numba drops a branch by its own test only
         for index in range(4 * steps):
-            quad = panel[index // 4 // STRANDS, index // 4 % STRANDS, column % PANEL]
+            quad = panel[index // 4 // STRIPES, index // 4 % STRIPES, column % PANEL]
             target[index] = np.float32((quad >> 8 * (index % 4) & 255) - 128) * matrix.scales[0, column]
         rotate(target, 4 * steps)
 
 
 @kernel
 def _multiply_panel(
-    inputs: Floats | Codes, matrix: Matrices, layer: int, panel: int, outputs: Floats, accumulate: np.bool_
+    inputs: Floats | QuantizedRows, matrix: Matrices, layer: int, panel: int, outputs: Floats, accumulate: np.bool_
 ) -> None:
     weights, bias = matrix.panels[layer, panel], matrix.biases[layer]
     scales = address(matrix.scales[layer]) + 4 * PANEL * panel
@@ -69,7 +69,7 @@ def _multiply_panel(
 @kernel
 def _byte_depth(matrix: Matrices) -> int:
     """Of int8 weights, which come four to a step."""
-    return 4 * STRANDS * len(matrix.panels[0, 0])
+    return 4 * STRIPES * len(matrix.panels[0, 0])
 
 
 @kernel
@@ -89,28 +89,28 @@ def _locate(task: int, rows: int, panels: int) -> tuple[int, int, int]:
 
 @kernel
 def project(
-    member: Member,
+    thread: PoolThread,
     inputs: Floats,
-    codes: Codes | None,
+    quantized: QuantizedRows | None,
     matrix: Matrices,
     layer: int,
     outputs: Floats,
     accumulate: np.bool_,
 ) -> None:
     """Set `outputs` to `inputs @ matrix + bias`, or add that to it."""
-    encode(member, inputs, _byte_depth(matrix), codes)
+    encode(thread, inputs, _byte_depth(matrix), quantized)
     rows, panels = len(inputs), matrix.panels.shape[1]
-    for task in phase(member, _count_tasks(rows, panels)):
+    for task in phase(thread, _count_tasks(rows, panels)):
         first, end, panel = _locate(task, rows, panels)
-        block = codes_or(codes, inputs)[first:end]
+        block = quantized_or(quantized, inputs)[first:end]
         _multiply_panel(block, matrix, layer, panel, outputs[first:end, panel * PANEL :], accumulate)
 
 
 @kernel
 def project_gated(
-    member: Member,
+    thread: PoolThread,
     inputs: Floats,
-    codes: Codes | None,
+    quantized: QuantizedRows | None,
     matrix: Matrices,
     layer: int,
     additions: Floats,
@@ -121,11 +121,11 @@ def project_gated(
 
     If `additions` has rows, the first half of each joins the gate and the second the up. They are left as zeros.
     """
-    encode(member, inputs, _byte_depth(matrix), codes)
+    encode(thread, inputs, _byte_depth(matrix), quantized)
     rows, panels = len(inputs), matrix.panels.shape[1]
-    for task in phase(member, _count_tasks(rows, panels)):
+    for task in phase(thread, _count_tasks(rows, panels)):
         first, end, panel = _locate(task, rows, panels)
-        _multiply_panel(codes_or(codes, inputs)[first:end], matrix, layer, panel, spare[:, :PANEL], OVERWRITE)
+        _multiply_panel(quantized_or(quantized, inputs)[first:end], matrix, layer, panel, spare[:, :PANEL], OVERWRITE)
         for row in range(end - first):
             gate, up = load(spare[row], 0), load(spare[row], LANES)
             if len(additions):
@@ -146,9 +146,9 @@ def _gelu(x: Vector) -> Vector:
 
 
 @kernel
-def project_gelu(member: Member, inputs: Floats, matrix: Matrices, layer: int, outputs: Floats) -> None:
+def project_gelu(thread: PoolThread, inputs: Floats, matrix: Matrices, layer: int, outputs: Floats) -> None:
     rows, panels = len(inputs), matrix.panels.shape[1]
-    for task in phase(member, _count_tasks(rows, panels)):
+    for task in phase(thread, _count_tasks(rows, panels)):
         first, end, panel = _locate(task, rows, panels)
         _multiply_panel(inputs[first:end], matrix, layer, panel, outputs[first:end, panel * PANEL :], OVERWRITE)
         for row in range(first, end):

@@ -17,11 +17,11 @@ from djl_python.engine.kernels.emitter import BYTE, FLOAT, INT32, Emitter, Value
 from djl_python.engine.kernels.host import LANES
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.panels import address
-from djl_python.engine.kernels.team import Member, phase
+from djl_python.engine.kernels.thread_pool import PoolThread, phase
 from djl_python.engine.kernels.tiles import GROUP, GROUP_BYTES
 from djl_python.engine.kernels.vectors import broadcast, lane_max, load, maximum
 
-Codes = NDArray[np.int8]  # [rows, groups * GROUP_BYTES], as `tiles` describes
+QuantizedRows = NDArray[np.int8]  # [rows, groups * GROUP_BYTES], as `tiles` describes
 
 MIXED = 64
 
@@ -51,7 +51,7 @@ def _rotate_at(_: Any, place: Any) -> Any:
 def _encode_group(_: Any, source: Any, target: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         emitter, floats = Emitter(builder), ir.VectorType(FLOAT, GROUP)
-        start, codes = (builder.inttoptr(place, BYTE.as_pointer()) for place in arguments)
+        start, quantized = (builder.inttoptr(place, BYTE.as_pointer()) for place in arguments)
         values = _emit_rotation(emitter, emitter.load(floats, start))
         # With neighbours' sums in range too, two products with 8-bit weights always fit 16 bits together.
         pairs = builder.fadd(values, emitter.swap(values, 1))
@@ -61,10 +61,10 @@ def _encode_group(_: Any, source: Any, target: Any) -> Any:
         rounded = builder.bitcast(emitter.fma(values, factor, floats([_ROUNDER] * GROUP)), ir.VectorType(INT32, GROUP))
         # A maximum may lose a NaN. Each rotated entry has those of its block, and passes them to the scale.
         poison = emitter.fold(builder.fadd, emitter.shuffle(values, range(0, GROUP, MIXED)))
-        emitter.store(builder.trunc(rounded, ir.VectorType(BYTE, GROUP)), codes)
-        emitter.store(builder.fadd(builder.fdiv(peak, FLOAT(127)), builder.fmul(poison, FLOAT(0))), codes, GROUP)
+        emitter.store(builder.trunc(rounded, ir.VectorType(BYTE, GROUP)), quantized)
+        emitter.store(builder.fadd(builder.fdiv(peak, FLOAT(127)), builder.fmul(poison, FLOAT(0))), quantized, GROUP)
         # The rounder's bits overflow out of this product.
-        emitter.store(builder.mul(emitter.fold(builder.add, rounded), INT32(-128)), codes, GROUP + 4)
+        emitter.store(builder.mul(emitter.fold(builder.add, rounded), INT32(-128)), quantized, GROUP + 4)
 
     return types.void(types.int64, types.int64), emit
 
@@ -76,19 +76,19 @@ def rotate(row: Floats, depth: int) -> None:
 
 
 @kernel
-def encode(member: Member, rows: Floats, depth: int, codes: Codes | None) -> None:
-    """Only a quantized model has `codes`. Past `depth`, the rows are padded with zeros to whole groups."""
-    if codes is not None:
-        for row in phase(member, len(rows)):
+def encode(thread: PoolThread, rows: Floats, depth: int, quantized: QuantizedRows | None) -> None:
+    """Only a quantized model has `quantized`. Past `depth`, the rows are padded with zeros to whole groups."""
+    if quantized is not None:
+        for row in phase(thread, len(rows)):
             for group in range((depth + GROUP - 1) // GROUP):
-                _encode_group(address(rows[row]) + 4 * GROUP * group, address(codes[row]) + GROUP_BYTES * group)
+                _encode_group(address(rows[row]) + 4 * GROUP * group, address(quantized[row]) + GROUP_BYTES * group)
 
 
 @instruction
-def codes_or(_: Any, codes: Any, rows: Any) -> Any:
-    """`codes or rows`, settled while compiling, since their types differ."""
-    which = int(codes == types.none)
-    return (codes, rows)[which](codes, rows), lambda context, builder, signature, arguments: arguments[which]
+def quantized_or(_: Any, quantized: Any, rows: Any) -> Any:
+    """`quantized or rows`, settled while compiling, since their types differ."""
+    which = int(quantized == types.none)
+    return (quantized, rows)[which](quantized, rows), lambda context, builder, signature, arguments: arguments[which]
 
 
 @entry_point

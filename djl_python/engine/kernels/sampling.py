@@ -1,4 +1,4 @@
-"""Pick tokens from rows of logits, without sorting the vocabulary.
+"""Sample tokens from rows of logits, without sorting the vocabulary.
 
 Top-k, top-p and typical-p all keep the best candidates until their weights reach a target, so one search for a
 cutoff serves all three. Candidates that tie at the cutoff are all kept.
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from djl_python.engine.kernels.compiler import entry_point, kernel
 from djl_python.engine.kernels.host import LANES
 from djl_python.engine.kernels.memory import Floats, Integers
-from djl_python.engine.kernels.team import Member, join, phase
+from djl_python.engine.kernels.thread_pool import PoolThread, join, phase
 from djl_python.engine.kernels.vectors import (
     broadcast,
     exp,
@@ -29,7 +29,7 @@ from djl_python.engine.kernels.vectors import (
 # Rows are padded with -inf to a multiple of this. A group whose best score is too low is skipped whole.
 GROUP = 64
 
-# Columns of the settings, one row for each token to pick.
+# Columns of the settings, one row for each token to sample.
 SOURCE, TEMPERATURE, TOP_K, TOP_P, MIN_P, TYPICAL_P, UNIFORM, IS_ADJUSTED, IS_MASKED, IS_FILTERED = range(10)
 
 
@@ -150,7 +150,9 @@ def _keep_only(
 
 
 @kernel
-def _pick(scores: Floats, peak: np.float32, settings: NDArray[np.float64], candidates: Candidates, rank: int) -> int:
+def _sample_row(
+    scores: Floats, peak: np.float32, settings: NDArray[np.float64], candidates: Candidates, rank: int
+) -> int:
     ids, keys, weights = candidates.ids[rank], candidates.keys[rank], candidates.weights[rank]
     group_peaks, groups = candidates.group_peaks[rank], len(scores) // GROUP
     temperature, top_k = settings[TEMPERATURE], settings[TOP_K]
@@ -201,7 +203,7 @@ def _pick(scores: Floats, peak: np.float32, settings: NDArray[np.float64], candi
 
 @entry_point
 def sample(
-    member: Member,
+    thread: PoolThread,
     logits: Floats,
     adjusted: Floats,
     masks: NDArray[np.uint8],
@@ -210,12 +212,12 @@ def sample(
     tokens: Integers,
     normalizers: NDArray[np.float64],
 ) -> None:
-    """Pick from each row of `logits`, or of `adjusted` where the settings say so; -1 if nothing can be picked.
+    """Sample from each row of `logits`, or of `adjusted` where the settings say so; -1 if nothing can be sampled.
 
     A row's logits minus its normalizer are its logprobs. For a filtered row that holds of `adjusted` instead.
     """
-    group_peaks = candidates.group_peaks[member.rank]
-    for row in phase(member, len(tokens)):
+    group_peaks = candidates.group_peaks[thread.rank]
+    for row in phase(thread, len(tokens)):
         scores = logits[int(settings[row, SOURCE])]
         peak = _find_peaks(scores, group_peaks)
         normalizers[row] = _log_sum_exp(scores, peak)
@@ -225,7 +227,7 @@ def sample(
             scores = adjusted[row]
             peak = _find_peaks(scores, group_peaks)
         is_sound = math.isfinite(normalizers[row]) and math.isfinite(peak)
-        tokens[row] = _pick(scores, peak, settings[row], candidates, member.rank) if is_sound else -1
+        tokens[row] = _sample_row(scores, peak, settings[row], candidates, thread.rank) if is_sound else -1
         if settings[row, IS_FILTERED]:
             normalizers[row] = 0.0 if settings[row, TEMPERATURE] else _log_sum_exp(scores, peak)
-    join(member)
+    join(thread)

@@ -6,8 +6,8 @@ A panel is a list of steps, each with an entry for all its columns:
     bfloat16           one weight; a 32-bit lane holds column j in its low half, and column j + lanes in its high half
     int8               four weights in a row of the depth, each plus 128
 
-The steps of a weight panel are dealt out to `STRANDS` that lie far apart, since a core reads several streams from
-memory faster than one. Keys and values have one strand.
+The steps of a weight panel are dealt out to `STRIPES` that lie far apart, since a core reads several streams from
+memory faster than one. Keys and values have one stripe.
 
 An output is one chain of operations over the depth, whichever tile its row falls in. Beside the arithmetic a loop
 holds few instructions, since a core that is shared with another thread runs out of issue slots first.
@@ -24,8 +24,8 @@ from djl_python.engine.kernels.host import X86_UNITS, VectorUnit
 
 Format = Literal["float32", "float16", "bfloat16", "int8"]
 
-STRANDS = 4
-TURN = 8  # steps in one pass of a loop. A weight panel has whole turns.
+STRIPES = 4
+UNROLL = 8  # steps in one iteration of a loop. A weight panel's steps are a multiple of it.
 
 # For int8 weights a row of inputs is a list of groups: this many signed bytes, then their scale as a float32, then
 # -128 times their sum as an int32, which undoes what was added to the weights.
@@ -43,14 +43,14 @@ class Operands(NamedTuple):
     inputs: Value
     input_stride: Value
     panel: Value
-    strand_stride: Value
+    stripe_stride: Value
     steps: Value
     scales: Value  # of the panel's columns, for int8
     outputs: Value
     output_stride: Value
     accumulates: Value  # one bit: add to the outputs
-    upcoming: Value  # where to prefetch, in each strand
-    pace: Value  # how far that moves in a turn
+    upcoming: Value  # where to prefetch, in each stripe
+    pace: Value  # how far that moves in an iteration
 
 
 def height(unit: VectorUnit, form: Format) -> int:
@@ -66,10 +66,10 @@ def step_bytes(unit: VectorUnit, form: Format) -> int:
     return unit.lanes * (4 if form in ("float16", "bfloat16") else 8)
 
 
-def emit_tile(builder: Any, unit: VectorUnit, form: Format, strands: int, operands: Operands) -> None:
+def emit_tile(builder: Any, unit: VectorUnit, form: Format, stripes: int, operands: Operands) -> None:
     for rows in heights(unit, form):
         with builder.if_then(builder.icmp_signed("==", operands.rows, INT64(rows))):
-            tile = _Tile(builder, unit, form, strands, rows, operands)
+            tile = _Tile(builder, unit, form, stripes, rows, operands)
             tile.write(tile.sum_bytes() if form == "int8" else tile.sum_floats())
 
 
@@ -81,8 +81,8 @@ def emit_widen(emit: Emitter, lanes: int, form: Format, step: Value) -> list[Val
         for half in range(2):
             places = [lane // 4 * 8 + 4 * half + lane % 4 for lane in range(lanes)]
             # Each half is one instruction, which interleaves zeros with memory, if it has a load of its own.
-            picked = [index for place in places for index in (place, 2 * lanes + place)]
-            vectors.append(builder.bitcast(emit.shuffle(shorts(None), picked, emit.load(shorts, step)), floats))
+            sampled = [index for place in places for index in (place, 2 * lanes + place)]
+            vectors.append(builder.bitcast(emit.shuffle(shorts(None), sampled, emit.load(shorts, step)), floats))
             emit.fence()
         return vectors
     if form == "float16":
@@ -94,12 +94,12 @@ def emit_widen(emit: Emitter, lanes: int, form: Format, step: Value) -> list[Val
 class _Tile(Emitter):
     """Sums are `[rows][2]` variables, which LLVM puts in registers."""
 
-    def __init__(self, builder: Any, unit: VectorUnit, form: Format, strands: int, rows: int, at: Operands) -> None:
+    def __init__(self, builder: Any, unit: VectorUnit, form: Format, stripes: int, rows: int, at: Operands) -> None:
         super().__init__(builder)
-        self._unit, self._form, self._strands, self._rows, self._at = unit, form, strands, rows, at
+        self._unit, self._form, self._stripes, self._rows, self._at = unit, form, stripes, rows, at
         self._lanes, self._step_bytes = unit.lanes, step_bytes(unit, form)
         self._floats, self._integers = ir.VectorType(FLOAT, unit.lanes), ir.VectorType(INT32, unit.lanes)
-        self._turns = builder.udiv(at.steps, INT64(TURN))
+        self._turns = builder.udiv(at.steps, INT64(UNROLL))
 
     def sum_floats(self) -> list[list[Value]]:
         builder, sums = self.builder, self._zeros(self._floats)
@@ -115,15 +115,15 @@ class _Tile(Emitter):
                     builder.store(self._in_order(self.fma(value, column, builder.load(total))), total)
 
         self._loop(INT64(0), self._turns, self._at.inputs, add_step)
-        if self._strands == 1:
-            with cgutils.for_range(builder, self._at.steps, builder.mul(self._turns, INT64(TURN))) as rest:
+        if self._stripes == 1:
+            with cgutils.for_range(builder, self._at.steps, builder.mul(self._turns, INT64(UNROLL))) as rest:
                 weights = self.offset(self._at.panel, (rest.index, self._step_bytes))
                 add_step(weights, self._in_rows(self.offset(self._at.inputs, (rest.index, 4))))
         return sums
 
     def sum_bytes(self) -> list[list[Value]]:
         builder, sums, dots = self.builder, self._zeros_in_memory(), self._zeros(self._integers)
-        group_turns = INT64(GROUP // 4 // TURN)
+        group_turns = INT64(GROUP // 4 // UNROLL)
 
         def add_step(weights: Value, inputs: list[Value]) -> None:
             columns = [self.load(self._integers, weights, 4 * self._lanes * half) for half in range(2)]
@@ -169,24 +169,26 @@ class _Tile(Emitter):
         for total, place in places:
             self.store(builder.load(total), place)
 
-    def _loop(self, first: Value, turns: Value, inputs: Value, add_step: Callable[[Value, list[Value]], None]) -> None:
+    def _loop(
+        self, first: Value, iterations: Value, inputs: Value, add_step: Callable[[Value, list[Value]], None]
+    ) -> None:
         """Call `add_step` with the addresses of each step's weights and inputs. A step takes four bytes of a row."""
-        at, turn_bytes = self._at, TURN // self._strands * self._step_bytes
+        at, unroll_bytes = self._at, UNROLL // self._stripes * self._step_bytes
         # A tile of full height is usually one of many, which share the prefetching.
-        lines = 1 if self._rows == height(self._unit, self._form) else -(-turn_bytes // _CACHE_LINE)
-        with cgutils.for_range(self.builder, turns) as loop:
-            turn = self.builder.add(first, loop.index)
-            upcoming = self.pin(self.offset(at.upcoming, (turn, at.pace)), "r")
-            panel = self.pin(self.offset(at.panel, (turn, turn_bytes)), "r")
-            rows = self._in_rows(self.offset(inputs, (loop.index, 4 * TURN)))
-            for step in range(TURN):
-                index, strand = divmod(step, self._strands)
+        lines = 1 if self._rows == height(self._unit, self._form) else -(-unroll_bytes // _CACHE_LINE)
+        with cgutils.for_range(self.builder, iterations) as loop:
+            iteration = self.builder.add(first, loop.index)
+            upcoming = self.pin(self.offset(at.upcoming, (iteration, at.pace)), "r")
+            panel = self.pin(self.offset(at.panel, (iteration, unroll_bytes)), "r")
+            rows = self._in_rows(self.offset(inputs, (loop.index, 4 * UNROLL)))
+            for step in range(UNROLL):
+                index, stripe = divmod(step, self._stripes)
                 if index < lines:
-                    self.prefetch(self.offset(upcoming, (strand, at.strand_stride), (index, _CACHE_LINE)), 2)
-                weights = self.offset(panel, (strand, at.strand_stride), (index, self._step_bytes))
+                    self.prefetch(self.offset(upcoming, (stripe, at.stripe_stride), (index, _CACHE_LINE)), 2)
+                weights = self.offset(panel, (stripe, at.stripe_stride), (index, self._step_bytes))
                 if self._rows > 4 and index * self._step_bytes % _CACHE_LINE == 0:  # thinner tiles wait for memory
                     for line in range(0, self._step_bytes, _CACHE_LINE):
-                        self.prefetch(self.offset(weights, (turn_bytes + line, 1)), 1)
+                        self.prefetch(self.offset(weights, (unroll_bytes + line, 1)), 1)
                 add_step(weights, [self.offset(row, (step, 4)) for row in rows])
                 self.fence()
 

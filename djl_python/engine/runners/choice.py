@@ -3,15 +3,24 @@
 import logging
 import os
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from djl_python.engine.checkpoint import Checkpoint
-from djl_python.engine.kernels.team import Team
-from djl_python.engine.runners.base import Runner, Unsupported
+from djl_python.engine.errors import Unsupported
+from djl_python.engine.kernels.thread_pool import ThreadPool
+from djl_python.engine.models import llama
+from djl_python.engine.models.vision_language import decoder_config
+from djl_python.engine.runner import Runner
 from djl_python.engine.runners.kernel_runner import KernelRunner
-from protocol.gpus import visible_gpus
-from protocol.settings import DeviceOptions, Options
+from djl_python.engine.weights.checkpoint import Checkpoint
+from djl_python.progress import Report
+from protocol.config.settings import DeviceOptions, Options
+from protocol.system.gpus import visible_gpus
+from protocol.system.resources import cpu_budget
 
 logger = logging.getLogger(__name__)
+
+ONE_RANK = "option.tensor_parallel_degree is %d, but one rank serves, since %s"
+_WAYS_TO_BATCH = {"packed": "packed", "own_cache": "own cache", "device": "packed, in torch"}
 
 
 def count_gpus(options: Options) -> int:
@@ -27,45 +36,83 @@ def count_gpus(options: Options) -> int:
     return torch.cuda.device_count()
 
 
+class RunnerChoice(NamedTuple):
+    """What to try, in order: several ranks, our kernels, transformers. A load can still find an obstacle to each."""
+
+    ranks: int = 1
+    kernels: bool = False
+    why_no_kernels: str = ""  # if they were wanted
+    why_one_rank: str = ""  # if more were wanted
+
+    def describe(self, options: Options, gpus: list[str]) -> str:
+        if self.kernels and self.ranks == 1:
+            return "CPU kernels"
+        place = f", on GPU {', '.join(gpus)}" if gpus else ", on the CPU" * (self.ranks > 1)
+        split = f", as {self.ranks} ranks if it can be split" * (self.ranks > 1)
+        way = _WAYS_TO_BATCH.get(options.runner, "packed if it can be")
+        return f"transformers, {way}{place}{split or (self.why_no_kernels and f', since {self.why_no_kernels}')}"
+
+
+def choose_runner(config: dict[str, Any], options: Options, ranks: int, gpus: int) -> RunnerChoice:
+    """From a `config.json` alone, so that `rollserve check` can ask too. `ranks` is the number that is wanted."""
+    choice = RunnerChoice()
+    if options.allows_kernels and not gpus:
+        obstacle = kernel_obstacle(llama.read_architecture, config, options)
+        choice = RunnerChoice(kernels=not obstacle, why_no_kernels=obstacle)
+    if ranks > 1 and (obstacle := _rank_obstacle(ranks, options, gpus)):
+        return choice._replace(why_one_rank=obstacle)
+    return choice._replace(ranks=max(1, ranks))
+
+
+def kernel_obstacle(read: Callable[[dict[str, Any]], object], config: dict[str, Any], options: Options) -> str:
+    """Why the kernels cannot serve a model of the family that `read` is for, if so. LoadError if they must."""
+    try:
+        read(decoder_config(config))
+    except Unsupported as reason:
+        options.forgo_kernels(reason)
+        return str(reason)
+    return ""
+
+
+def _rank_obstacle(ranks: int, options: Options, gpus: int) -> str:
+    if options.needs_kernels or options.runner == "own_cache":
+        return "option.quantize or option.runner asks for a runner that cannot be split"
+    if not gpus and visible_gpus(os.environ):
+        return "the degree is meant for the GPUs"
+    most = gpus or options.threads or cpu_budget()
+    return f"it has only {most} of the {'GPUs' if gpus else 'cores'}" if ranks > most else ""
+
+
 def load_runner(
-    checkpoint: Checkpoint,
-    options: Options,
-    for_device: DeviceOptions,
-    gpus: int,
-    team: Team,
-    report: Callable[[str], None],
+    checkpoint: Checkpoint, options: Options, own: DeviceOptions, gpus: int, thread_pool: ThreadPool, report: Report
 ) -> Runner:
-    if (ranks := for_device.tensor_parallel_degree) > 1:
+    degree, threads = own.tensor_parallel_degree, thread_pool.active
+    ranks, kernels, why_no_kernels, why_one_rank = choose_runner(checkpoint.config, options, degree, gpus)
+    if ranks > 1:
         try:
-            _check_ranks(ranks, options, gpus, team)
             _calm_torch_threads()
             from djl_python.engine.runners.torch_loading import load_on_ranks
 
-            return load_on_ranks(checkpoint, options, for_device, gpus > 0, ranks, team.active, report)
+            return load_on_ranks(checkpoint, options, own, gpus > 0, ranks, threads, report)
         except Unsupported as reason:
-            logger.warning("option.tensor_parallel_degree is %d, but one rank serves, since %s", ranks, reason)
-    if options.allows_kernels and not gpus:
+            why_one_rank = str(reason)
+    if why_one_rank:
+        logger.warning(ONE_RANK, degree, why_one_rank)
+    if kernels:
         try:
-            return KernelRunner(checkpoint, team, options.max_rolling_batch_prefill_tokens, report, options.is_int8)
+            step_tokens = options.max_rolling_batch_prefill_tokens
+            return KernelRunner(checkpoint, thread_pool, step_tokens, report, options.is_int8)
         except Unsupported as reason:
-            options.forgo_kernels(reason)
-            logger.info("Using transformers, since %s", reason)
+            options.forgo_kernels(why_no_kernels := str(reason))
+    if why_no_kernels:
+        logger.info("Using transformers, since %s", why_no_kernels)
     report("Loading the model with transformers")
     _calm_torch_threads()
     from djl_python.engine.runners.torch_loading import load_on_device, load_on_host
 
     if gpus or options.runner == "device":
-        return load_on_device(checkpoint, options, for_device, gpus > 0, team.active, report)
-    return load_on_host(checkpoint, options, team, report)
-
-
-def _check_ranks(ranks: int, options: Options, gpus: int, team: Team) -> None:
-    if options.needs_kernels or options.runner == "own_cache":
-        raise Unsupported("option.quantize or option.runner asks for a runner that cannot be split")
-    if not gpus and visible_gpus(os.environ):
-        raise Unsupported("the degree is meant for the GPUs")
-    if ranks > (gpus or team.size):
-        raise Unsupported(f"it has only {gpus} of the GPUs" if gpus else f"it has only {team.size} of the cores")
+        return load_on_device(checkpoint, options, own, gpus > 0, threads, report)
+    return load_on_host(checkpoint, options, thread_pool, report)
 
 
 def _calm_torch_threads() -> None:

@@ -1,4 +1,4 @@
-"""A step's chunks, as the arrays that kernels read."""
+"""A step's chunks, as the arrays that every paged runner reads."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -6,32 +6,30 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from djl_python.engine.kernels.attention import SPAN_ROWS
 from djl_python.engine.kernels.low_rank import TILE_ROWS, LowRank, Update
 from djl_python.engine.kernels.memory import Floats, Integers
-from djl_python.engine.kernels.paged import Batch
-from djl_python.engine.lora import Lora, Shape
+from djl_python.engine.kernels.paged import PagedBatch
 from djl_python.engine.sequence import Chunk
+from djl_python.engine.weights.lora import LinearShape, Lora
 
 NO_ADAPTERS = LowRank(np.zeros((0, 3), np.int64), np.zeros((0, 0, 0, 0), np.int64), np.zeros((0, 0, 0), np.float32))
 
 
-def lay_out(chunks: list[Chunk], group: int) -> Batch:
-    """`group` is the most query heads that share a KV head."""
-    span_tokens = max(1, SPAN_ROWS // group)
+def lay_out(chunks: list[Chunk], span_rows: int) -> PagedBatch:
+    """A span is rows that attend together, at most `span_rows` of them."""
 
     def split(rows: range, first_result: int) -> list[int]:
         return [
             field
-            for first in rows[::span_tokens]
-            for field in (first, min(first + span_tokens, rows.stop), first_result + first - rows.start)
+            for first in rows[::span_rows]
+            for field in (first, min(first + span_rows, rows.stop), first_result + first - rows.start)
         ]
 
-    columns: list[list[int]] = [[] for _ in Batch._fields]
+    columns: list[list[int]] = [[] for _ in PagedBatch._fields]
     tokens, positions, table_starts, tables, spans, logit_rows, logit_spans = columns
     for chunk in chunks:
         first_row = len(tokens)
-        tokens += chunk.tokens
+        tokens += chunk.tokens or [0]  # a step that runs ahead has not read its token yet
         positions += range(chunk.start, chunk.start + len(tokens) - first_row)
         table_starts += [len(tables)] * (len(tokens) - first_row)
         tables += chunk.sequence.blocks
@@ -39,24 +37,24 @@ def lay_out(chunks: list[Chunk], group: int) -> Batch:
         spans += split(range(first_row, len(tokens)), first_row)
         logit_spans += split(wanted, len(logit_rows))
         logit_rows += wanted
-    return Batch(*(np.array(column, np.int64) for column in columns))
+    return PagedBatch(*(np.array(column, np.int64) for column in columns))
 
 
-def picture_rows(chunks: list[Chunk]) -> Iterator[tuple[Integers, Floats]]:
+def image_rows(chunks: list[Chunk]) -> Iterator[tuple[Integers, Floats]]:
     """The rows that lie in an image, and their embeddings."""
     first_row = 0
     for chunk in chunks:
-        for picture in chunk.sequence.pictures:
-            first, end = np.searchsorted(picture.positions, (chunk.start, chunk.end))
+        for image in chunk.sequence.images:
+            first, end = np.searchsorted(image.positions, (chunk.start, chunk.end))
             if first < end:
-                yield picture.positions[first:end] - chunk.start + first_row, picture.embeddings[first:end]
+                yield image.positions[first:end] - chunk.start + first_row, image.embeddings[first:end]
         first_row += chunk.rows
 
 
 class AdapterSites:
     """The products of a model to which adapters may add."""
 
-    def __init__(self, sites: list[dict[str, tuple[int, Shape]]], threads: int) -> None:
+    def __init__(self, sites: list[dict[str, tuple[int, LinearShape]]], threads: int) -> None:
         """A site gives each module that it joins, by name: its first column and its shape."""
         self.shapes = {module: shape for site in sites for module, (_, shape) in site.items()}
         self._sites = sites

@@ -7,43 +7,44 @@ from collections.abc import Callable
 
 import torch
 
-from djl_python.engine.checkpoint import Checkpoint
-from djl_python.engine.device.followers import Followers
-from djl_python.engine.device.placement import Placement
-from djl_python.engine.device.rank import Rank
-from djl_python.engine.device.runner import DeviceRunner
-from djl_python.engine.device.sharding import read_plan
-from djl_python.engine.kernels.team import Team
-from djl_python.engine.runners.base import Runner, Unsupported
-from djl_python.engine.runners.kernel_linear import KernelLinears
-from djl_python.engine.runners.own_cache_runner import OwnCacheRunner
-from djl_python.engine.runners.packed_runner import PackedRunner
-from djl_python.engine.runners.torch_checkpoint import check_finite, load_module, text_parameters
-from djl_python.engine.runners.torch_model import TorchModel
-from djl_python.engine.runners.trial import Trial
+from djl_python.engine.errors import Unsupported
+from djl_python.engine.kernels.thread_pool import ThreadPool
+from djl_python.engine.runner import Runner
+from djl_python.engine.runners.device.followers import Followers
+from djl_python.engine.runners.device.placement import Placement
+from djl_python.engine.runners.device.rank import Rank
+from djl_python.engine.runners.device.runner import DeviceRunner
+from djl_python.engine.runners.device.sharding import read_plan
+from djl_python.engine.runners.transformers.batching_check import BatchingCheck
+from djl_python.engine.runners.transformers.checkpoint import check_finite, load_module, text_parameters
+from djl_python.engine.runners.transformers.kernel_linear import KernelLinears
+from djl_python.engine.runners.transformers.model import TorchModel
+from djl_python.engine.runners.transformers.own_cache_runner import OwnCacheRunner
+from djl_python.engine.runners.transformers.packed_runner import PackedRunner
+from djl_python.engine.weights.checkpoint import Checkpoint
+from djl_python.progress import Report
+from protocol.config.settings import DeviceOptions, Options
 from protocol.errors import LoadError
-from protocol.settings import DeviceOptions, Options
 
 logger = logging.getLogger(__name__)
 
-Report = Callable[[str], None]
 
 _CHECKING = "Checking how the model can be batched (the first start compiles kernels)"
 
 
-def load_on_host(checkpoint: Checkpoint, options: Options, team: Team, report: Report) -> Runner:
-    torch.set_num_threads(team.active)
+def load_on_host(checkpoint: Checkpoint, options: Options, thread_pool: ThreadPool, report: Report) -> Runner:
+    torch.set_num_threads(thread_pool.active)
     module = load_module(checkpoint, options, torch.float32)
     check_finite(text_parameters(module))
-    model = TorchModel(module, options, functools.partial(KernelLinears, team))
+    model = TorchModel(module, options, functools.partial(KernelLinears, thread_pool))
     report(_CHECKING)
-    trial = Trial(model)
+    checker = BatchingCheck(model)
 
     def pack() -> Runner:
-        trial.check(packed := PackedRunner(model, team))
+        checker.check(packed := PackedRunner(model, thread_pool))
         return packed
 
-    return _pack_if_possible(pack, OwnCacheRunner(model), trial, options)
+    return _pack_if_possible(pack, OwnCacheRunner(model), checker, options)
 
 
 def load_on_device(
@@ -57,8 +58,8 @@ def load_on_device(
     model = placement.settle(placement.read(), report=report)
     check_finite(text_parameters(model.module))  # on the device, which is faster, and in its precision
     report(_CHECKING)
-    trial, fallback = Trial(model), OwnCacheRunner(model, placement.room)
-    return _pack_if_possible(lambda: DeviceRunner(Rank(placement, model, trial, 1)), fallback, trial, options)
+    checker, fallback = BatchingCheck(model), OwnCacheRunner(model, placement.room)
+    return _pack_if_possible(lambda: DeviceRunner(Rank(placement, model, checker, 1)), fallback, checker, options)
 
 
 def load_on_ranks(
@@ -77,13 +78,15 @@ def load_on_ranks(
     try:
         model = placement.settle(module, ranks, report)
         report(_CHECKING)
-        return DeviceRunner(Rank(placement, model, Trial(model), ranks), followers)
+        return DeviceRunner(Rank(placement, model, BatchingCheck(model), ranks), followers)
     except BaseException:
         followers.close()
         raise
 
 
-def _pack_if_possible(pack: Callable[[], Runner], fallback: OwnCacheRunner, trial: Trial, options: Options) -> Runner:
+def _pack_if_possible(
+    pack: Callable[[], Runner], fallback: OwnCacheRunner, checker: BatchingCheck, options: Options
+) -> Runner:
     if options.runner != "own_cache":
         try:
             packed = pack()
@@ -96,7 +99,7 @@ def _pack_if_possible(pack: Callable[[], Runner], fallback: OwnCacheRunner, tria
                 ) from None
             logger.info("The model keeps its own cache, since %s", reason)
     try:
-        trial.check(fallback)
+        checker.check(fallback)
     except Unsupported as reason:
         fallback.batches_decodes = False
         logger.info("Its sequences decode one at a time, since %s", reason)

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from djl_python.engine.runners.base import DeviceLost
+from djl_python.engine.errors import DeviceLost
 from djl_python.engine.runners.kernel_runner import KernelRunner
 
 RAISES, CRASHES, HANGS, LOSES_DEVICE = 101, 102, 103, 104  # as the first token of a prompt

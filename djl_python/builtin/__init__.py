@@ -1,0 +1,1 @@
+"""The parts of the built-in handler, `djl_python.huggingface`."""

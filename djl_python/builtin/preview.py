@@ -1,0 +1,88 @@
+"""The worker's part of `rollserve check`: the handler and runner that a load would choose, with nothing loaded.
+
+It reads `{"model_dir", "properties"}` as JSON on standard input, and writes `{"handler", "runner", "findings"}`.
+"""
+
+import ast
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from djl_python.builtin.tasks import EMBEDDING, choose_task, refuse_engine_options, uses_engine
+from djl_python.engine.models import bert
+from djl_python.engine.runners.choice import ONE_RANK, choose_runner, kernel_obstacle
+from djl_python.engine.weights.checkpoint import Checkpoint
+from djl_python.serving.hub import locate_model
+from djl_python.worker.handler import MODEL_PY, choose_entry_point
+from protocol.compatibility import (
+    ASYNC_HANDLER,
+    BUILT_IN_HANDLER,
+    Finding,
+    review_options,
+)
+from protocol.config.images import ImageLimits
+from protocol.config.settings import AdapterOptions, DeviceOptions, Options
+from protocol.errors import LoadError
+from protocol.system.gpus import visible_gpus
+
+
+def preview(model_dir: Path, properties: dict[str, str]) -> dict[str, Any]:
+    options = Options.parse(properties)
+    report: dict[str, Any] = {"handler": "unknown", "runner": "unknown", "findings": []}
+    try:
+        entry_point = choose_entry_point(options, _names_in(model_dir / MODEL_PY))
+        report |= {"handler": f"{entry_point}:{options.handler}", "runner": "the handler's own"}
+        if entry_point in (BUILT_IN_HANDLER, ASYNC_HANDLER):
+            report |= {"runner": "unknown", "findings": list(review_options(properties))}
+            report["runner"] = _expected_runner(model_dir, options, properties, report["findings"])
+        elif entry_point.endswith(".py") and "://" not in entry_point and not (model_dir / entry_point).is_file():
+            raise LoadError(f"option.entryPoint: there is no file {model_dir / entry_point}")
+    except (LoadError, SyntaxError) as error:
+        report["findings"].append(Finding("error", str(error)))
+    return report
+
+
+def _names_in(path: Path) -> set[str]:
+    """The names that a module binds, found without running it."""
+    if not path.is_file():
+        return set()
+    names, pending = {"__name__"}, list(ast.iter_child_nodes(ast.parse(path.read_bytes(), path)))
+    while pending:
+        match node := pending.pop():
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                names.add(node.name)
+            case ast.alias():
+                names.add(node.asname or node.name)
+            case ast.Name(ctx=ast.Store()):
+                names.add(node.id)
+            case _:
+                pending += ast.iter_child_nodes(node)
+    return names
+
+
+def _expected_runner(model_dir: Path, options: Options, properties: dict[str, str], findings: list[Finding]) -> str:
+    ImageLimits.parse(properties, "option.")
+    has_adapters = AdapterOptions.parse(properties, "option.").enable_lora
+    degree = DeviceOptions.parse(properties, "option.").tensor_parallel_degree
+    if (options.model_id or "").startswith("s3://"):
+        return "known once the model is downloaded"
+    checkpoint = Checkpoint(locate_model(model_dir, options, with_weights=False))
+    if uses_engine(options, checkpoint):
+        gpus = [] if options.needs_kernels else visible_gpus(os.environ)
+        choice = choose_runner(checkpoint.config, options, degree, len(gpus))
+        findings += [Finding("warning", ONE_RANK % (degree, choice.why_one_rank))] * bool(choice.why_one_rank)
+        return choice.describe(options, gpus)
+    refuse_engine_options(options, has_adapters)
+    if (task := choose_task(options, checkpoint)) != EMBEDDING:
+        return f"transformers pipeline for {task}"
+    if not options.allows_kernels:
+        return "transformers"
+    obstacle = kernel_obstacle(bert.read_architecture, checkpoint.config, options)
+    return f"transformers, since {obstacle}" if obstacle else "CPU kernels"
+
+
+if __name__ == "__main__":
+    question = json.load(sys.stdin)
+    json.dump(preview(Path(question["model_dir"]), question["properties"]), sys.stdout)

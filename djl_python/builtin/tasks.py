@@ -1,0 +1,60 @@
+"""Which task a model is for, and whether the built-in handler rolls it or gives it to a pipeline."""
+
+from djl_python.engine.encoders.refusals import refuse_misread_folder, refuse_relative_positions
+from djl_python.engine.weights.checkpoint import Checkpoint
+from protocol.config.settings import Options
+from protocol.errors import LoadError
+
+GENERATION, SEQUENCE_TO_SEQUENCE = "text-generation", "text2text-generation"
+EMBEDDING, CLASSIFICATION, FEATURES = "text-embedding", "text-classification", "feature-extraction"
+
+_CLASSIFYING = CLASSIFICATION, "sentiment-analysis", "zero-shot-classification"
+_TASK_BY_ENDING = {
+    "ForCausalLM": GENERATION,
+    "LMHeadModel": GENERATION,
+    "ForConditionalGeneration": SEQUENCE_TO_SEQUENCE,
+    "ForSequenceClassification": CLASSIFICATION,
+    "ForTokenClassification": "token-classification",
+    "ForQuestionAnswering": "question-answering",
+    "ForMaskedLM": "fill-mask",
+    "ForImageClassification": "image-classification",
+    "ForObjectDetection": "object-detection",
+    "Model": FEATURES,
+}
+
+
+def choose_task(options: Options, checkpoint: Checkpoint) -> str:
+    task = _find_task(options, checkpoint)
+    refuse_relative_positions(checkpoint)
+    if task in (EMBEDDING, FEATURES, *_CLASSIFYING, None):
+        refuse_misread_folder(checkpoint, task in _CLASSIFYING)
+    if task is None:
+        raise LoadError(f"The task of a {checkpoint.config['architectures'][0]} is not known; set option.task")
+    return task
+
+
+def _find_task(options: Options, checkpoint: Checkpoint) -> str | None:
+    if options.task:
+        is_embedding = options.task == "sentence-similarity" or (options.task == FEATURES and options.async_mode)
+        return EMBEDDING if is_embedding else options.task
+    config = checkpoint.config
+    architecture = (config.get("architectures") or ["ForCausalLM"])[0]
+    task = next((task for ending, task in _TASK_BY_ENDING.items() if architecture.endswith(ending)), None)
+    if task != CLASSIFICATION and (checkpoint.folder / "modules.json").is_file():  # saved by sentence-transformers
+        return EMBEDDING
+    return GENERATION if task == SEQUENCE_TO_SEQUENCE and not config.get("is_encoder_decoder") else task
+
+
+def uses_engine(options: Options, checkpoint: Checkpoint) -> bool:
+    """Text generation rolls, unless the file asks for DJL's plain or streaming calls."""
+    if choose_task(options, checkpoint) != GENERATION:
+        return False
+    if options.async_mode or options.is_rolling:
+        return True
+    return options.rolling_batch is None and options.enable_streaming == "false"
+
+
+def refuse_engine_options(options: Options, has_adapters: bool) -> None:
+    """For a model that does not use the engine."""
+    if name := "option.quantize=int8" if options.is_int8 else "option.enable_lora" * has_adapters:
+        raise LoadError(f"{name} cannot be honoured: it is for text generation in a rolling batch")

@@ -1,0 +1,1 @@
+"""One file for each model family that the kernels cover: how its config describes its layers."""

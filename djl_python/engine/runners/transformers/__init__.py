@@ -1,0 +1,1 @@
+"""Runners that use transformers' own code for a model."""

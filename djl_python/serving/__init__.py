@@ -1,0 +1,1 @@
+"""The loop that drives the engine, and all that turns its token ids into a served model."""

@@ -1,0 +1,123 @@
+"""All that a new request needs before the engine can take it. The slow parts run on threads, between steps."""
+
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from djl_python.engine.sequence import ImageEmbeddings
+from djl_python.errors import describe_parse_error, explain
+from djl_python.serving import generator as serving
+from djl_python.serving.adapters import LoraAdapter, LoraManager
+from djl_python.serving.replies import Item, ItemWriter, ResumeState, failed_item
+from djl_python.serving.text.grammars import Matcher
+from djl_python.serving.timed_executor import TimedExecutor
+from protocol.config.settings import Options
+from protocol.errors import InvalidRequest
+from protocol.wire.journal import Journal
+
+if TYPE_CHECKING:
+    from djl_python.serving.vision.image_encoder import ImageEncoder
+
+Result = TypeVar("Result")
+
+# A parsed request either needs the engine, or is its own answer.
+Parsed = Future[ItemWriter | Item]
+# It yields each future that it waits for, and is resumed once that is done.
+Waiting = Generator[Future[Any], None, Result]
+
+
+class _CannotResume(Exception):
+    """Through no fault of the request's, which may be sent again."""
+
+
+class Started(NamedTuple):
+    writer: ItemWriter
+    generation: serving.Generation
+
+
+class Preparer:
+    def __init__(
+        self,
+        generator: serving.Generator,
+        options: Options,
+        adapters: LoraManager | None = None,
+        image_encoder: "ImageEncoder | None" = None,
+    ) -> None:
+        self.generator, self._adapters, self._image_encoder = generator, adapters, image_encoder
+        # Each kind of work has its own threads, so that a slow image holds up no text.
+        self.parsers = TimedExecutor(options.predict_timeout, "option.predict_timeout", overtakes_slow_work=True)
+        self._loaders, self._image_threads = (
+            TimedExecutor(options.predict_timeout, "option.predict_timeout") for _ in range(2)
+        )
+        self._compilers = TimedExecutor(options.grammar_timeout, "option.grammar_timeout")
+
+    def fail_overdue(self) -> None:
+        for threads in (self.parsers, self._loaders, self._image_threads, self._compilers):
+            threads.fail_overdue()
+
+    def prepare(self, parsed: Parsed, journal: Journal | None) -> Waiting[Started | Item]:
+        """`parsed` is done. `journal` is what the request has delivered elsewhere, if the frontend keeps one."""
+        writer = None
+        try:
+            if isinstance(writer := parsed.result(), dict):
+                return writer
+            return (yield from self._start(writer, journal))
+        except _CannotResume as error:
+            return failed_item(str(error), 503)
+        except Exception as error:
+            # For a typed request, bad input is 400 and begins with its field. LMI's is 424.
+            if isinstance(writer, ItemWriter) and writer.is_typed:
+                return failed_item(explain(error), 400 if isinstance(error, InvalidRequest) else 424)
+            return failed_item(describe_parse_error(error))
+
+    def _start(self, writer: ItemWriter, journal: Journal | None) -> Waiting[Started | Item]:
+        resume = ResumeState(journal.memo if journal else b"")
+        if journal:
+            writer.keep_journal(resume)
+        request, variant = writer.request, self.generator.variant
+        if request.adapter and self._adapters:
+            adapter = _find_adapter(self._adapters, request.adapter, resume)
+            variant = adapter.kept or (yield from _on(self._loaders, partial(self._adapters.variant_of, adapter)))
+        constraint: Matcher | None = None
+        if grammar := request.grammar:
+            try:
+                constraint = yield from _on(
+                    self._compilers, partial(variant.grammars.compile, grammar, request.sequences)
+                )
+            except TimeoutError as error:
+                raise InvalidRequest(grammar.field, f"cannot be compiled: {error}") from None
+        images: tuple[ImageEmbeddings, ...] = ()
+        if request.images:
+            if not self._image_encoder:
+                raise InvalidRequest(request.images[0].field, "this model takes no images")
+            encode = partial(self._image_encoder.encode, request, self.generator.engine.limits)
+            writer.request, images = yield from _on(self._image_threads, encode)
+
+        delivered = journal.read_events() if journal else []
+        generation = self.generator.start(writer.request, constraint, delivered, variant, images)
+        # A formatter's state follows from the tokens that it has seen. The client already has this output.
+        if delivered and "error" in (item := writer.write(delivered)):
+            self.generator.cancel(generation)
+            return item
+        return Started(writer, generation)
+
+
+def _find_adapter(adapters: LoraManager, name: str, resume: ResumeState) -> LoraAdapter:
+    """A request goes on only with the weights that it began with."""
+    adapter, began_with = adapters.registered.get(name), resume.notes.get("adapter")
+    if began_with and not (adapter and adapter.digest == began_with):
+        raise _CannotResume(f"The request's worker was lost, and the adapter {name!r} has changed since it began")
+    resume.notes["adapter"] = (adapter := adapters.find(name)).digest
+    return adapter
+
+
+def _on(threads: TimedExecutor, work: Callable[[], Result]) -> Waiting[Result]:
+    yield (future := threads.submit(work))
+    return future.result()
+
+
+def already_parsed(writer: ItemWriter) -> Parsed:
+    parsed: Parsed = Future()
+    parsed.set_result(writer)
+    return parsed

@@ -1,1 +1,0 @@
-"""From the engine's token ids to text: detokenising, stop strings and token events."""

@@ -1,0 +1,76 @@
+"""The ASGI application of one listener: its routes, and errors in the shape of the route that was asked."""
+
+import json
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from frontend.api import health, openapi, shared_paths
+from frontend.api.djl import routes as djl
+from frontend.api.management import adapters as adapter_management
+from frontend.api.management import models as management
+from frontend.api.openai import embeddings, tokens
+from frontend.api.openai import routes as openai
+from frontend.api.openai.errors import OPENAI
+from frontend.api.tei import routes as tei
+from frontend.api.tgi import routes as tgi
+from frontend.api.ui import routes as ui
+from frontend.failures import Failure, MethodNotAllowed, RouteNotFound, ServiceUnavailable, Unprocessable
+from frontend.http.middleware import Middleware
+from frontend.http.operation import Dialect, Operation
+from frontend.http.state import AppState, state_of
+from protocol.errors import InvalidRequest, shorten
+
+_INFERENCE = djl, openai, embeddings, tokens, tgi, tei, shared_paths, ui
+
+
+def route_table(serves_inference: bool = True, serves_management: bool = True) -> list[Operation]:
+    modules = [
+        *(_INFERENCE if serves_inference else ()),
+        health,
+        *([adapter_management, management] * serves_management),
+        openapi,
+    ]
+    return [operation for module in modules for operation in module.ROUTES]
+
+
+def create_app(app_state: AppState) -> ASGIApp:
+    routes = route_table(app_state.serves_inference, app_state.serves_management)
+    app = Starlette(routes=routes)
+    app.state.rollserve = app_state
+    app.state.dialects = {route.path: route.dialect for route in reversed(routes)}  # a path's first route speaks for it
+    for kind in (Failure, InvalidRequest, HTTPException, Exception):
+        app.add_exception_handler(kind, _respond_with_error)
+    return Middleware(app, routes, app_state, _respond_with_error)
+
+
+async def _respond_with_error(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    match error:
+        case Failure():
+            failure = error
+        case InvalidRequest():
+            failure = Unprocessable(error)
+        case HTTPException(status_code=405):
+            failure = MethodNotAllowed(f"{shorten(path)} does not take {request.method}")
+        case HTTPException():
+            failure = RouteNotFound(f"There is no route {shorten(path)}")
+        case _:
+            failure = Failure("The server failed; its log has the cause")
+    request.state.is_unavailable = isinstance(failure, ServiceUnavailable)
+    dialect, app_state = _dialect_of(request), state_of(request)
+    status, body = dialect.render_error(failure, app_state.settings)
+    if dialect.name == "TGI":
+        app_state.registry.services.metrics.tgi.count_refusal(body["error_type"])
+    return Response(json.dumps(body), status, failure.headers, "application/json")
+
+
+def _dialect_of(request: Request) -> Dialect:
+    """On a path that several dialects share, the endpoint says which one it found."""
+    path = request.scope["path"]
+    by_path = request.app.state.dialects.get(path, OPENAI if path.startswith("/v1/") else djl.DJL)
+    dialect: Dialect = request.scope["state"].get("dialect", by_path)
+    return dialect

@@ -1,0 +1,206 @@
+"""DJL Serving's inference routes. The body goes to the handler untouched, and its reply comes back the same way."""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel
+from starlette.requests import Request
+from starlette.responses import Response
+
+from frontend.api.djl.encoders import serve_in_parts
+from frontend.batching.affinity import name_prefixes
+from frontend.config.server import ServerSettings
+from frontend.failures import (
+    BatchFailed,
+    ClientError,
+    Failure,
+    ItemFailed,
+    Overloaded,
+    ServiceUnavailable,
+    Unprocessable,
+)
+from frontend.http.bodies import parse_body, read_body, work_on_body
+from frontend.http.forms import MAX_FIELDS, is_form, read_form
+from frontend.http.job_response import JobResponse
+from frontend.http.operation import Dialect, Operation
+from frontend.http.state import state_of
+from frontend.jobs.job import Job
+from frontend.models.model import ServedModel
+from protocol.chat.conversation import Conversation
+from protocol.chat.template import check_size
+from protocol.errors import InvalidRequest
+from protocol.json.schema import Schema
+from protocol.lmi import ADAPTER_HEADER, PARSE_FAILURE, LmiParameters
+from protocol.wire import batch
+from protocol.wire.messages import Content
+from protocol.wire.model_info import ModelInfo
+
+# Headers become the call's properties, so a client must not be able to send these.
+_RESERVED_PROPERTIES = {
+    batch.BATCH_SIZE,
+    batch.RESET,
+    batch.TYPED,
+    batch.CANCELLED,
+    batch.PAUSED,
+    batch.TENANT,
+    "input_formatter",
+    "output_formatter",
+}
+_MODEL_FIELDS = "model_name", "model_version"
+_CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
+_SCREENED_BYTES = 2**20
+
+
+async def invocations(request: Request) -> Response:
+    content = await read_content(request)
+    return await invoke(request, state_of(request).registry.find(*read_model_fields(request, content)), content)
+
+
+async def predictions(request: Request) -> Response:
+    registry, address = state_of(request).registry, (request.path_params["name"], request.path_params.get("version"))
+    if len(versions := registry.versions(*address)) == 1:
+        versions[0].check_room()  # before the body is read
+    content = await read_content(request)
+    return await invoke(request, registry.find(*address), content)  # found again, since a reload may have come between
+
+
+def _render_error(failure: Failure, settings: ServerSettings) -> tuple[int, dict[str, Any]]:
+    status = failure.status
+    if isinstance(failure, ServiceUnavailable):
+        status = settings.throttle_error_http_code if isinstance(failure, Overloaded) else settings.wlm_error_http_code
+    elif type(failure) in (ClientError, Unprocessable):
+        status = settings.bad_request_http_code
+    elif type(failure) is Failure and status == 500:
+        status = settings.server_error_http_code
+    return status, error_body(failure) | {"code": status}
+
+
+class DjlError(BaseModel):
+    """The server's own errors have a `type` and a `message`, and a handler's an `error`."""
+
+    code: int | None = None
+    type: str | None = None
+    message: str | None = None
+    error: str | None = None
+
+
+DJL = Dialect("DJL", DjlError, _render_error)
+
+
+class Invocation(Schema):
+    """The built-in handler's body. A handler of your own takes whatever it reads."""
+
+    inputs: str
+    parameters: LmiParameters = LmiParameters()
+    stream: bool = False
+
+
+_METHODS = "POST GET PUT PATCH DELETE"
+ROUTES = [
+    Operation(DJL, _METHODS, "/invocations", invocations, "Call the model's handler", body=Invocation),
+    Operation(DJL, _METHODS, "/predictions/{name}", predictions, "Call a model by name", body=Invocation),
+    Operation(
+        DJL, _METHODS, "/predictions/{name}/{version}", predictions, "Call one version of a model", body=Invocation
+    ),
+    Operation(
+        DJL,
+        "POST GET",
+        "/models/{name}/invoke",
+        predictions,
+        "Call a model by name, as SageMaker does",
+        body=Invocation,
+    ),
+]
+
+
+async def read_content(request: Request) -> Content:
+    """The query's fields, then the form's or else the body as `data`."""
+    body = await read_body(request)
+    content_type = request.headers.get("content-type", "")
+    content = [("data", body)]
+    if is_form(content_type, body):
+        content = await work_on_body(request, lambda: read_form(content_type, body))
+    if not request.scope["query_string"]:
+        return content
+    query = [(name, value.encode()) for name, value in request.query_params.multi_items()]
+    # Handlers read the first `data`. It is the body's, unless there is no body.
+    return [(name, value) for name, value in query if name != "data" or not body] + content
+
+
+def read_model_fields(request: Request, content: Content) -> tuple[str | None, str | None]:
+    fields = {name: value.decode(errors="replace") for name, value in reversed(content) if name in _MODEL_FIELDS}
+    name, version = (fields.get(key) or request.headers.get(key) for key in _MODEL_FIELDS)
+    return name, version
+
+
+async def invoke(request: Request, model: ServedModel, content: Content) -> Response:
+    body = dict(content).get("data", b"")
+    if len(body) > _SCREENED_BYTES and model.text and model.text.is_built_in and not model.text.has_formatters:
+        with model.reserving():
+            await _screen(request, body, model.text.info)
+    properties = dict(request.headers.items())
+    if len(attributes := properties.get(_CUSTOM_ATTRIBUTES, "").split(";", MAX_FIELDS)) > MAX_FIELDS:
+        raise ClientError(f"The header {_CUSTOM_ATTRIBUTES} has more than {MAX_FIELDS} attributes")
+    for attribute in attributes:
+        name, equals, value = attribute.partition("=")
+        if equals:
+            properties[name.strip()] = value.strip()
+    if "handler" in properties and not state_of(request).settings.allow_request_handler_override:
+        raise ClientError("The header 'handler' is refused unless ALLOW_REQUEST_HANDLER_OVERRIDE is true")
+    properties = {name: value for name, value in properties.items() if name.lower() not in _RESERVED_PROPERTIES}
+    job = Job(properties | own_properties(request), content)
+    if model.encoder and model.encoder.is_built_in and "handler" not in properties:
+        job.is_repeatable = True
+        if body and (response := await serve_in_parts(request, model, model.encoder, job.properties, body)):
+            return response
+    if model.text:
+        scope = job.properties.get(batch.TENANT), request.headers.get(ADAPTER_HEADER)
+        job.prefixes = name_prefixes(dict(content).get("data", b""), *scope)
+    model.submit(job)
+    return _HandlerResponse([job])
+
+
+async def _screen(request: Request, body: bytes, model: ModelInfo) -> None:
+    """Refuse here what the built-in handler would refuse for its size: a large body's journey delays a step."""
+    try:
+        match fields := await parse_body(request, body):
+            case {"messages": _}:
+                check_size(model, await work_on_body(request, lambda: Conversation.read(fields)))
+            case {"inputs": str(prompt)}:
+                model.check_text(
+                    "inputs", (await work_on_body(request, lambda: model.split_images("inputs", prompt)))[0]
+                )
+    except InvalidRequest as error:
+        raise ItemFailed(f"{PARSE_FAILURE}{error}") from None
+
+
+def own_properties(request: Request) -> dict[str, str]:
+    """What the server itself says of a request."""
+    state = request.scope["state"]
+    return {"requestId": state["request_id"]} | ({batch.TENANT: state["tenant"]} if state["tenant"] else {})
+
+
+def error_body(failure: Failure) -> dict[str, Any]:
+    if isinstance(failure, ItemFailed):
+        return {"code": failure.status, "error": failure.message}
+    if isinstance(failure, BatchFailed):
+        empty = {"properties": {}, "content": {"keys": [], "values": []}, "cancelled": False}
+        return {"code": failure.status, "message": failure.title, "error": failure.message} | empty
+    return {"code": failure.status, "type": failure.djl_type, "message": failure.message}
+
+
+class _HandlerResponse(JobResponse):
+    def head(self) -> tuple[int, dict[str, str]]:
+        return self.jobs[0].status, self.jobs[0].headers
+
+    def render_chunk(self, job_index: int, chunk: bytes) -> bytes:
+        return chunk
+
+    def render_end(self) -> bytes:
+        return b""
+
+    def render_late_failure(self, failure: Failure) -> bytes:
+        # Stream readers look for `error`, and an SSE reader would skip a bare line.
+        body = json.dumps(error_body(failure) | {"error": failure.message}).encode()
+        is_sse = any(value.startswith("text/event-stream") for value in self.jobs[0].headers.values())
+        return b"data: %s\n\n" % body if is_sse else body

@@ -1,0 +1,1 @@
+"""DJL Serving's management API, for models and their adapters."""

@@ -1,0 +1,161 @@
+"""What every typed dialect does first and last: find the model for a JSON body, and queue the requests made of it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from frontend.api.djl import routes as djl
+from frontend.batching.affinity import name_prefixes
+from frontend.failures import ClientError, ModelNotFound, WrongKind
+from frontend.http.bodies import parse_body, work_on_body
+from frontend.http.operation import Endpoint
+from frontend.http.state import state_of
+from frontend.jobs.job import Job
+from frontend.jobs.wakeup import Wakeup
+from frontend.models.handshake import EncoderModel, TextModel
+from frontend.models.model import Kind, ServedModel
+from protocol.chat.conversation import Conversation
+from protocol.chat.pipeline import Chat
+from protocol.chat.template import encode_prompt
+from protocol.errors import InvalidRequest, shorten
+from protocol.json.schema import Schema
+from protocol.lmi import ADAPTER_HEADER, adapter_name, choose_adapter
+from protocol.wire.batch import TENANT
+from protocol.wire.generation import GenerationRequest
+from protocol.wire.messages import Content
+
+Body = TypeVar("Body", bound=Schema)
+Kinds = Sequence[Kind]
+
+ENCODERS: Kinds = "embedding", "reranker", "classifier"
+ANY_KIND: Kinds = "generator", *ENCODERS
+
+_PLACEHOLDER_NAMES = "tgi", "dummy", "lmi"  # sent by clients that assume a server has one model
+_DESCRIPTIONS = {
+    "generator": "a generator",
+    "embedding": "an embedder",
+    "classifier": "a classifier",
+    "reranker": "a reranker",
+}
+
+
+@dataclasses.dataclass
+class ApiCall:
+    request: Request
+    model: ServedModel
+    fields: dict[str, Any]
+    adapter: str | None = None
+    adapted: TextModel | None = None  # the model with that adapter's tokenizer and chat template
+    _changed: Wakeup = dataclasses.field(default_factory=Wakeup)
+
+    @property
+    def generator(self) -> TextModel:
+        if not self.model.text:
+            raise self._wrong_kind(["generator"])
+        return self.adapted or self.model.text
+
+    @property
+    def model_name(self) -> str:
+        return self.adapter or self.model.aliases[0]
+
+    async def find_adapter(self, content: Content) -> None:
+        adapters, header = self.model.ready_pool().adapters, self.request.headers.get(ADAPTER_HEADER)
+        field, given = choose_adapter(header, dict(content).get("adapter"), self.fields, adapters)
+        if name := adapter_name(given):
+            if not (adapter := adapters.get(name)):
+                raise InvalidRequest(field, f"there is no adapter {shorten(repr(name))}")
+            self.adapter, self.adapted = name, await self.generator.through(adapter)
+
+    def encoder(self, *kinds: Kind) -> EncoderModel:
+        if not self.model.encoder or (kinds and self.model.kind not in kinds):
+            raise self._wrong_kind(kinds)
+        return self.model.encoder
+
+    async def parse(self, kind: type[Body]) -> Body:
+        return await work_on_body(self.request, lambda: kind.parse(self.fields))
+
+    def make_job(self, typed: GenerationRequest, waits_indefinitely: bool = False) -> Job:
+        """From any thread. Its time grows with the request."""
+        properties = djl.own_properties(self.request)
+        typed = typed.model_copy(update={"adapter": self.adapter}) if self.adapter else typed
+        job = Job(properties, [("data", typed.encode())], True, self._changed)
+        job.input_tokens, job.waits_indefinitely = typed.input_tokens, waits_indefinitely
+        job.prefixes = name_prefixes(typed.prompt_ids, properties.get(TENANT), typed.adapter)
+        return job
+
+    def submit(self, jobs: list[Job]) -> list[Job]:
+        self.model.submit(*jobs, has_reserved=True)
+        return jobs
+
+    async def encode_chat(self, conversation: Conversation, add_special_tokens: bool) -> list[int]:
+        work = partial(encode_prompt, self.generator.info, conversation, add_special_tokens)
+        return await self.generator.tokenizers.run(None, work)
+
+    async def submit_chat(self, chat: Chat) -> Job:
+        ids = await self.encode_chat(chat.conversation, chat.options.add_special_tokens)
+        return self.submit([await work_on_body(self.request, lambda: self.make_job(chat.to_request(ids)))])[0]
+
+    def _wrong_kind(self, wanted: Kinds) -> WrongKind:
+        needs = " or ".join(_DESCRIPTIONS[kind] for kind in wanted)
+        return WrongKind(
+            f"{self.model.name} is {_DESCRIPTIONS[self.model.kind or 'generator']}, but this route needs {needs}"
+        )
+
+
+def typed_endpoint(
+    serve: Callable[[ApiCall], Awaitable[Response]],
+    kinds: Kinds | Callable[[dict[str, Any]], Kinds],
+    yields_to_formatters: bool = False,
+) -> Endpoint:
+    """`kinds` are those to prefer if the request names no model. They may depend on the body."""
+
+    async def endpoint(request: Request) -> Response:
+        content = await djl.read_content(request)
+        try:
+            fields, fault = await parse_body(request, dict(content).get("data", b"")), None
+        except InvalidRequest as error:
+            fields, fault = {}, error.problem  # a raw handler may take what is not JSON
+        model = find_model(request, content, fields, kinds(fields) if callable(kinds) else kinds)
+        if not model.kind or (yields_to_formatters and model.text and model.text.has_formatters):
+            return await djl.invoke(request, model, content)
+        if fault:
+            raise ClientError(fault)
+        with model.reserving():
+            call = ApiCall(request, model, fields)
+            if model.text:
+                await call.find_adapter(content)
+            return await serve(call)
+
+    return endpoint
+
+
+def find_model(request: Request, content: Content, fields: dict[str, Any], kinds: Kinds) -> ServedModel:
+    registry, (name, version) = state_of(request).registry, djl.read_model_fields(request, content)
+    if name:
+        return registry.find(name, version)
+    if not isinstance(name := fields.get("model"), str | None):
+        raise InvalidRequest("model", "must be a string")
+    try:
+        return registry.find(name, None, kinds)
+    except ModelNotFound:
+        if owners := [model for model in registry if model.pool and name in model.pool.adapters]:
+            return owners[0]
+        # DJL never looks at `model`, so any name reaches a lone handler that gets raw bodies.
+        with contextlib.suppress(ClientError):
+            only = registry.find(None, None, kinds if name in _PLACEHOLDER_NAMES else ())
+            if name in _PLACEHOLDER_NAMES or not only.kind or (only.text and only.text.has_formatters):
+                return only
+        raise
+
+
+async def find_model_without_body(request: Request, kinds: Kinds) -> ApiCall:
+    call = ApiCall(request, find_model(request, await djl.read_content(request), {}, kinds), {})
+    call.model.ready_pool()
+    if not call.model.kind:
+        raise WrongKind(f"The handler of {call.model.name} does not describe its model")
+    return call

@@ -1,0 +1,1 @@
+"""HTTP in any dialect: listeners, middleware, reading a body and streaming a reply."""

@@ -1,0 +1,1 @@
+"""A job is what a request becomes in the queue and the batch."""

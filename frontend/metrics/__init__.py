@@ -1,0 +1,1 @@
+"""What `/metrics` reports."""

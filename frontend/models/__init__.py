@@ -1,0 +1,1 @@
+"""The served models: their registry, and each one's pool of workers and adapters."""

@@ -1,0 +1,1 @@
+"""One worker process: launching it, and the link to it."""

@@ -1,0 +1,1 @@
+"""The chat pipeline that every dialect stands on: a conversation goes in, and answer events come out."""

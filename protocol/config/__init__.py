@@ -1,0 +1,1 @@
+"""Settings that both processes read."""

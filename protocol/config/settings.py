@@ -1,0 +1,186 @@
+"""The options of `serving.properties` that we read, with their types and defaults. Other keys are the handler's."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    Json,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+)
+
+from protocol.errors import InvalidRequest, LoadError
+
+MAX_POSITIONS = 999  # in a batch, whose keys have three digits
+
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+FormatName = Literal["json", "jsonlines", "sse", "json_chat", "jsonlines_chat", "sse_chat", "3p", "3p_stream"]
+
+
+def _lower(value: object) -> str:
+    return str(value).lower()
+
+
+class BadSetting(LoadError):
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}")
+        self.key = key
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
+
+    @classmethod
+    def parse(cls, properties: Mapping[str, object], prefix: str = "") -> Self:
+        """`prefix` completes a key's name in errors."""
+        try:
+            return cls.model_validate(cls.trim(properties))
+        except ValidationError as error:
+            invalid = InvalidRequest.from_validation(error)
+            raise BadSetting(f"{prefix}{error.errors()[0]['loc'][0]}", invalid.problem) from None
+
+    @staticmethod
+    def trim(properties: Mapping[str, object]) -> dict[str, object]:
+        """Stray spaces do not count, and an empty value is none."""
+        values = {key: value.strip() if isinstance(value, str) else value for key, value in properties.items()}
+        return {key: value for key, value in values.items() if value != ""}
+
+    @classmethod
+    def spellings(cls) -> dict[str, list[str]]:
+        """For each field, the keys that set it. The first is the usual one, and wins."""
+        aliases = {name: field.validation_alias or name for name, field in cls.model_fields.items()}
+        return {
+            name: list(map(str, alias.choices if isinstance(alias, AliasChoices) else [alias]))
+            for name, alias in aliases.items()
+        }
+
+
+def keys_of(*kinds: type[Settings]) -> set[str]:
+    """In every spelling."""
+    return {key for kind in kinds for keys in kind.spellings().values() for key in keys}
+
+
+class JsonLimits(Settings):
+    """Server keys, which the built-in handler needs too."""
+
+    max_json_depth: int = Field(200, ge=1, le=200)  # the parser goes no deeper
+    max_json_values: PositiveInt = 2**20
+
+
+class RequestLimits(Settings):
+    """The most that one request may ask of a model."""
+
+    max_prompt_tokens: PositiveInt | None = None
+    max_n: PositiveInt = 128
+    max_stop_sequences: NonNegativeInt = 64
+    max_stop_length: PositiveInt = 1024
+    max_logprobs: int = Field(20, ge=-1)  # -1 is no limit, as in vLLM
+    max_listed_tokens: PositiveInt = 2**18
+
+    def request_limits(self) -> dict[str, object]:
+        return self.model_dump(include=set(RequestLimits.model_fields))
+
+
+class EncoderOptions(Settings):
+    """Apart from `Options`, since handlers of users' own have their own meanings for such names."""
+
+    pooling: Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"] | None = None
+    normalize: bool = True
+    auto_truncate: bool = True
+    max_batch_tokens: int = Field(1024, ge=1, le=2**20)
+    max_client_batch_size: PositiveInt = 32
+
+
+class AdapterOptions(Settings):
+    """Apart for the same reason."""
+
+    enable_lora: Annotated[bool, BeforeValidator(lambda value: False if _lower(value) == "none" else value)] = False
+    max_loras: PositiveInt = 4
+    max_lora_rank: int = Field(16, ge=1, le=4096)
+
+
+class DeviceOptions(Settings):
+    """Apart for the same reason."""
+
+    tensor_parallel_degree: int = Field(1, ge=-1, le=256)  # below 1 it counts as 1. The frontend resolves `max`.
+    dtype: Annotated[str, BeforeValidator(_lower)] = "auto"
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    enforce_eager: bool = False
+
+
+class Options(RequestLimits):
+    """Keys that begin with `option.`."""
+
+    model_id: str | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    served_model_name: str | None = None
+    entry_point: str | None = Field(None, validation_alias="entryPoint")
+    handler: str = "handle"
+    predict_timeout: Seconds = 120
+    hang_timeout: Seconds | None = None
+    model_loading_timeout: Seconds = 240
+    parallel_loading: bool = False
+    python_executable: str = Field("python3", validation_alias="pythonExecutable")
+
+    rolling_batch: Annotated[str, BeforeValidator(_lower)] | None = None
+    max_rolling_batch_size: int = Field(
+        32, ge=1, le=MAX_POSITIONS, validation_alias=AliasChoices("max_rolling_batch_size", "max_num_seqs")
+    )
+    async_mode: bool = False
+    output_formatter: FormatName | None = None
+    tgi_compat: bool = False
+    bedrock_compat: bool = False
+    chat_template: str | None = None
+    stop_sequence: Json[list[str]] | None = None
+    task: str | None = None
+    enable_streaming: Annotated[Literal["false", "true", "huggingface"], BeforeValidator(_lower)] = "false"
+    enable_stateful_sessions: bool = True
+    tool_call_parser: str | None = None
+    grammar_timeout: Seconds = 10
+    tokenizer_pool_size: int = Field(0, ge=0, le=256)  # 0 is the CPU budget
+    tokenizer_pool_type: Annotated[Literal["thread", "process", "ray"], BeforeValidator(_lower)] = "thread"
+    tokenizer_pool_extra_config: Json[dict[str, Any]] | None = None
+    ray_resources: Json[dict[str, Amount]] | None = None
+
+    runner: Literal["auto", "kernels", "transformers", "packed", "own_cache", "device"] = "auto"
+    quantize: str | None = None
+    threads: int | None = Field(None, ge=1, le=1024)
+    max_model_len: int | None = Field(None, ge=2)
+    max_rolling_batch_prefill_tokens: PositiveInt = Field(
+        256, validation_alias=AliasChoices("max_rolling_batch_prefill_tokens", "max_num_batched_tokens")
+    )
+    step_seconds: Seconds = 0.25
+    max_speculative_tokens: int = Field(7, ge=0, le=64)
+    kv_cache_tokens: PositiveInt | None = None
+    enable_prefix_caching: bool = True
+    prefix_cache_tokens: NonNegativeInt = 16384
+
+    @property
+    def is_int8(self) -> bool:
+        return (self.quantize or "").lower() == "int8"
+
+    @property
+    def allows_kernels(self) -> bool:
+        return self.runner in ("auto", "kernels")
+
+    @property
+    def needs_kernels(self) -> bool:
+        return self.runner == "kernels" or self.is_int8
+
+    def forgo_kernels(self, reason: object) -> None:
+        """Raises LoadError if an option needs our kernels, which cannot serve for `reason`."""
+        if self.needs_kernels:
+            demand = "option.quantize=int8 needs the CPU kernels" if self.is_int8 else "option.runner is kernels"
+            raise LoadError(f"{demand}, but {reason}") from None
+
+    @property
+    def is_rolling(self) -> bool:
+        return self.rolling_batch not in (None, "disable")

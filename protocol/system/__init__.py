@@ -1,0 +1,1 @@
+"""What a process needs to know of its machine."""

@@ -1,1 +1,0 @@
-"""Text handling that both processes need, with no torch."""

@@ -1,0 +1,1 @@
+"""The model's tokenizer, with no torch and no transformers."""

@@ -1,0 +1,1 @@
+"""What travels between the frontend and a worker. `docs/protocol.md` describes it."""

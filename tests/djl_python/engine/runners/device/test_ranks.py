@@ -1,0 +1,49 @@
+"""Two ranks on the CPU, in processes of their own, against one whole model."""
+
+import pytest
+
+from tests.djl_python.engine.models import (
+    assert_equals_generate,
+    generate,
+    load_reference,
+    open_engine,
+    random_prompts,
+    save_tiny_model,
+)
+from tests.djl_python.engine.weights.test_lora import check_against_peft, save_four
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+SPLIT = {"tensor_parallel_degree": 2, "threads": 2}
+
+
+def test_each_rank_holds_half_and_adapters_are_split_alike(tmp_path):
+    base = save_tiny_model(tmp_path / "base", "llama", attention_bias=True, mlp_bias=True)
+    with open_engine(base, **SPLIT) as engine:
+        layer = engine.runner.model.module.model.layers[0]
+        assert (layer.self_attn.k_proj.weight.shape, layer.mlp.down_proj.weight.shape) == ((10, 60), (60, 50))
+        assert "2 ranks on the CPU" in engine.runner.name
+        check_against_peft(engine, base, save_four(tmp_path, base, ["k_proj", "up_proj"]))
+
+
+def test_experts_and_gathered_columns(tmp_path):
+    requests = random_prompts(3, new_tokens=6)
+    with open_engine(
+        save_tiny_model(tmp_path, "olmoe", intermediate_size=96, num_experts=4, num_experts_per_tok=2), **SPLIT
+    ) as engine:
+        layer = engine.runner.model.module.model.layers[0]
+        assert (layer.self_attn.q_proj.weight.shape, layer.mlp.experts.down_proj.shape) == ((30, 60), (4, 60, 48))
+        assert_equals_generate(load_reference(tmp_path), requests, generate(engine, requests))
+
+
+@pytest.mark.parametrize(
+    ("options", "config", "reason"),
+    [
+        ({}, {"num_key_value_heads": 3}, "its num_key_value_heads, 3, is no multiple of 2"),
+        ({"threads": 1}, {}, "it has only 1 of the cores"),
+        ({"runner": "kernels"}, {}, "option.quantize or option.runner"),
+    ],
+)
+def test_one_rank_serves_what_cannot_be_split(tmp_path, caplog, options, config, reason):
+    with open_engine(save_tiny_model(tmp_path, "llama", **config), **SPLIT | options) as engine:
+        assert engine.runner.name.startswith("CPU kernels")
+    assert f"option.tensor_parallel_degree is 2, but one rank serves, since {reason}" in caplog.text
