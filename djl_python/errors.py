@@ -3,8 +3,7 @@
 import traceback
 from pathlib import Path
 
-from protocol.errors import LoadError
-from protocol.lmi import PARSE_FAILURE
+from protocol.errors import PARSE_FAILURE, LoadError
 
 _OUT_OF_MEMORY_TYPES = "MemoryError", "OutOfMemoryError"
 _OUT_OF_MEMORY_TEXTS = "CUDA error: out of memory", "No available memory for the cache blocks"

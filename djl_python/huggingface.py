@@ -7,18 +7,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from djl_python.builtin import adapter_calls
+from djl_python.builtin import adapter_calls, tasks
 from djl_python.builtin.embeddings import answer_typed, answer_with_vectors
 from djl_python.builtin.engine_rolling_batch import EngineRollingBatch
 from djl_python.builtin.sessions import answer_session_request
-from djl_python.builtin.tasks import (
-    CLASSIFICATION,
-    EMBEDDING,
-    FEATURES,
-    choose_task,
-    refuse_engine_options,
-    uses_engine,
-)
+from djl_python.builtin.tasks import CLASSIFICATION, EMBEDDING, FEATURES
 from djl_python.engine.encoders.refusals import BadWeights
 from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.engine.weights.mapped import detach_from_files
@@ -38,21 +31,14 @@ from djl_python.session_manager import SessionManager
 from djl_python.utils import rolling_batch_inference
 from protocol.compatibility import review_options
 from protocol.config.settings import EncoderOptions, Options
-from protocol.errors import LoadError
-from protocol.lmi import PARSE_FAILURE
+from protocol.errors import PARSE_FAILURE, LoadError
+from protocol.wire import messages
 from protocol.wire.batch import TYPED
-from protocol.wire.messages import (
-    CAN_CANCEL,
-    CAN_PAUSE,
-    CAN_RESUME,
-    MODEL_FOLDER,
-    TAKES_ENCODINGS,
-    TAKES_TYPED_REQUESTS,
-)
+from protocol.wire.messages import MODEL_FOLDER, TAKES_ENCODINGS
 
 logger = logging.getLogger(__name__)
 
-ROLLSERVE_CAPABILITIES = {TAKES_TYPED_REQUESTS, CAN_CANCEL, CAN_PAUSE, CAN_RESUME}
+ROLLSERVE_CAPABILITIES = {messages.TAKES_TYPED_REQUESTS, messages.CAN_CANCEL, messages.CAN_PAUSE, messages.CAN_RESUME}
 
 
 def get_rolling_batch_class_from_str(rolling_batch_type: str) -> Callable[..., RollingBatch]:
@@ -81,8 +67,8 @@ class HuggingFaceService:
         elif backend:
             self.rolling_batch = backend(configs.model_id_or_path, properties)
         else:
-            refuse_engine_options(configs, configs.enable_lora)
-            if (task := choose_task(configs, Checkpoint(self._folder))) == EMBEDDING:
+            tasks.refuse_engine_options(configs, configs.enable_lora)
+            if (task := tasks.choose_task(configs, Checkpoint(self._folder))) == EMBEDDING:
                 self.encoder = Encoder(self._folder, configs, EncoderOptions.parse(properties, "option."), False)
             else:
                 self._load_pipeline(task)
@@ -246,7 +232,7 @@ def _with_mode_chosen(properties: dict[str, Any]) -> dict[str, Any]:
         return properties  # `initialize` refuses it, with no download first
     folder = _locate(Path(properties["model_dir"]), options)
     rolling = options.rolling_batch if options.is_rolling else "auto"
-    is_rolled = uses_engine(options, Checkpoint(folder))
+    is_rolled = tasks.uses_engine(options, Checkpoint(folder))
     return properties | {"model_id": str(folder), "rolling_batch": rolling if is_rolled else "disable"}
 
 

@@ -1,4 +1,4 @@
-"""Build the reply to a rolling step."""
+"""Build the reply to a batch, rolling or dynamic, from each request's own."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -32,3 +32,14 @@ def add_items(outputs: Output, items: Iterable[dict[str, Any]]) -> Output:
 def take_headers(item: dict[str, Any]) -> dict[str, Any]:
     headers, content_type = item.pop("headers", {}), item.pop("content_type", None)
     return {**headers, "Content-Type": content_type} if content_type else {**headers}
+
+
+def join_answers(answers: list[Output], is_batch: bool) -> Output:
+    if not is_batch:
+        return answers[0]
+    output = Output()
+    for position, answer in enumerate(answers):
+        output.add(answer.content.value_at(0), "data", position)
+        for name, value in (answer.properties | {"status": answer.code}).items():
+            output.add_property(reply_header_key(position, name), value)
+    return output

@@ -1,3 +1,3 @@
-from frontend.cli import main
+from frontend.cli.commands import main
 
 main()

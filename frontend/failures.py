@@ -1,5 +1,7 @@
 """Why a request was not served. Each dialect renders these in its own shape."""
 
+from typing import ClassVar
+
 from protocol.errors import InvalidRequest
 
 SHUTTING_DOWN = "The server is shutting down"
@@ -10,21 +12,12 @@ class Failure(Exception):
 
     status = 500
     djl_type = "InternalServerException"
+    headers: ClassVar[dict[str, str]] = {}
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.message = message
         self.status = status or self.status
-
-    @property
-    def headers(self) -> dict[str, str]:
-        if isinstance(self, BadApiKey):
-            return {"www-authenticate": "Bearer"}
-        if isinstance(self, TooSlow):
-            return {"connection": "close"}
-        if isinstance(self, UnsupportedEncoding):
-            return {"accept-encoding": "gzip"}
-        return {"retry-after": "1"} if isinstance(self, ServiceUnavailable) else {}
 
 
 class ClientError(Failure):
@@ -50,10 +43,12 @@ class TooLarge(ClientError):
 
 class UnsupportedEncoding(ClientError):
     status = 415
+    headers: ClassVar = {"accept-encoding": "gzip"}
 
 
 class TooSlow(ClientError):
     status = 408
+    headers: ClassVar = {"connection": "close"}
 
 
 class ClientLeft(ClientError):
@@ -65,6 +60,7 @@ class ClientLeft(ClientError):
 
 class BadApiKey(ClientError):
     status = 401
+    headers: ClassVar = {"www-authenticate": "Bearer"}
 
 
 class Forbidden(ClientError):
@@ -97,6 +93,7 @@ class ModelNotFound(Failure):
 class ServiceUnavailable(Failure):
     status = 503
     djl_type = "WlmException"
+    headers: ClassVar = {"retry-after": "1"}
 
 
 class Overloaded(ServiceUnavailable):

@@ -4,6 +4,8 @@ from pydantic import ValidationError
 
 from protocol.validation import describe
 
+PARSE_FAILURE = "Input Parsing failed. "  # on DJL's routes, the error for any bad body begins so
+
 
 class LoadError(Exception):
     """A model cannot start, for a reason that its operator can fix."""

@@ -9,7 +9,6 @@ from protocol.chat.options import GenerationOptions
 from protocol.errors import InvalidRequest
 from protocol.wire import generation
 
-PARSE_FAILURE = "Input Parsing failed. "  # how the error for any bad body begins
 ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
 
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from pydantic_core import to_json
 
-from djl_python.builtin.answers import join_answers
 from djl_python.errors import describe_parse_error
 from djl_python.input_parser import parse_request
 from djl_python.inputs import Input
 from djl_python.outputs import Output
 from djl_python.serving.encoder import Abandoned, Encoder
+from djl_python.utils import join_answers
 from protocol.json.schema import parse_json
 from protocol.wire.encoding import TRUNCATED_HEADER, EncodingRequest, is_bare_array, read_texts
 

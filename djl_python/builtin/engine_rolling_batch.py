@@ -25,7 +25,7 @@ from djl_python.serving.preparation import Parsed, Preparer, already_parsed
 from djl_python.serving.replies import Item, ItemWriter, unfinished
 from djl_python.serving.vision.loading import load_image_encoder
 from djl_python.utils import add_items
-from protocol.config.images import ImageLimits
+from protocol.config.media import ImageLimits
 from protocol.config.settings import AdapterOptions, DeviceOptions
 from protocol.lmi import adapter_name
 from protocol.wire import batch
@@ -45,12 +45,10 @@ class EngineRollingBatch(RollingBatch):
         super().__init__(Properties.parse(properties | {"model_id": str(model_id_or_path)}, "option."))
         self.folder = locate_model(Path(self.configs.model_dir or "."), self.configs)
         for_adapters, for_images = AdapterOptions.parse(properties, "option."), ImageLimits.parse(properties, "option.")
-        self.generator, self.info = load_generator(
-            self.folder, self.configs, DeviceOptions.parse(properties, "option.")
-        )
-        if image_encoder := load_image_encoder(
-            Checkpoint(self.folder), for_images, self.generator.engine.thread_pool.active
-        ):
+        for_device = DeviceOptions.parse(properties, "option.")
+        self.generator, self.info = load_generator(self.folder, self.configs, for_device)
+        threads = self.generator.engine.thread_pool.active
+        if image_encoder := load_image_encoder(Checkpoint(self.folder), for_images, threads):
             self.info = self.info.taking_images(image_encoder.placeholder, for_images)
         self.adapters = LoraManager(self.generator, self.info.chat_template, self.configs, for_adapters)
         self._preparer = Preparer(self.generator, self.configs, self.adapters, image_encoder)

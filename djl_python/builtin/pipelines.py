@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 
-from djl_python.builtin.answers import join_answers
 from djl_python.builtin.pipeline_requests.screening import screened
 from djl_python.builtin.pipeline_requests.tasks import task_of
 from djl_python.builtin.pipeline_requests.work import ModelBounds
@@ -22,7 +21,8 @@ from djl_python.outputs import Output
 from djl_python.properties_manager.properties import Properties
 from djl_python.request import Request
 from djl_python.streaming_utils import StreamingUtils
-from protocol.config.pipeline_limits import PipelineLimits
+from djl_python.utils import join_answers
+from protocol.config.media import PipelineLimits
 from protocol.errors import InvalidRequest, LoadError, shorten
 from protocol.system.resources import cpu_budget
 

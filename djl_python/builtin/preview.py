@@ -16,16 +16,11 @@ from djl_python.engine.runners.choice import ONE_RANK, choose_runner, kernel_obs
 from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.serving.hub import locate_model
 from djl_python.worker.handler import MODEL_PY, choose_entry_point
-from protocol.compatibility import (
-    ASYNC_HANDLER,
-    BUILT_IN_HANDLER,
-    Finding,
-    review_options,
-)
-from protocol.config.images import ImageLimits
+from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, Finding, review_options
+from protocol.config.media import ImageLimits
 from protocol.config.settings import AdapterOptions, DeviceOptions, Options
 from protocol.errors import LoadError
-from protocol.system.gpus import visible_gpus
+from protocol.system.resources import visible_gpus
 
 
 def preview(model_dir: Path, properties: dict[str, str]) -> dict[str, Any]:

@@ -5,8 +5,9 @@ import inspect
 import math
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from ssl import SSLContext
-from typing import Any, Self, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from djl_python.client import background, completions
 from djl_python.client.completions import QueryResult, Response
@@ -75,7 +76,7 @@ class _BaseClient:
         return call
 
 
-class Client(_BaseClient):
+class Client(_BaseClient, AbstractContextManager["Client"]):
     """Safe from any thread, and inside any running event loop."""
 
     def query(self, request: Mapping[str, Prompts], **parameters: Any) -> QueryResult:
@@ -102,14 +103,11 @@ class Client(_BaseClient):
     def stream(self, prompt: str, **parameters: Any) -> Stream:
         return Stream(self._streaming(prompt, parameters))
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-class AsyncClient(_BaseClient):
+class AsyncClient(_BaseClient, AbstractAsyncContextManager["AsyncClient"]):
     """It belongs to no event loop, so any number of them can share it."""
 
     async def query(self, request: Mapping[str, Prompts], **parameters: Any) -> QueryResult:
@@ -136,9 +134,6 @@ class AsyncClient(_BaseClient):
 
     def stream(self, prompt: str, **parameters: Any) -> AsyncStream:
         return AsyncStream(self._streaming(prompt, parameters))
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         self.close()

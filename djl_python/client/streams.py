@@ -6,6 +6,7 @@ import queue
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Self
 
 from djl_python.client.completions import Response
@@ -32,7 +33,7 @@ class _Feed:
             self._call.result()
 
 
-class Stream(_Feed):
+class Stream(_Feed, AbstractContextManager["Stream"]):
     def __init__(self, begin: Begin) -> None:
         self._unread: queue.SimpleQueue[Response | None] = queue.SimpleQueue()
         super().__init__(begin, self._unread.put)
@@ -47,14 +48,11 @@ class Stream(_Feed):
             self._finish()
         raise StopIteration
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-class AsyncStream(_Feed):
+class AsyncStream(_Feed, AbstractAsyncContextManager["AsyncStream"]):
     def __init__(self, begin: Begin) -> None:
         self._unread: asyncio.Queue[Response | None] = asyncio.Queue()
         unread, loop = self._unread, asyncio.get_running_loop()
@@ -77,9 +75,6 @@ class AsyncStream(_Feed):
 
     async def aclose(self) -> None:
         self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         self.close()

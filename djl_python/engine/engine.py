@@ -77,9 +77,7 @@ class Engine:
     ) -> list[TokenSequence]:
         """Without `shares_prefill` the sequences may be given different tokens before the next step."""
         self.limits.check(request)
-        first = TokenSequence(
-            request, 0, eos_ids or self.eos_ids, constraint.copy() if constraint else None, lora, images
-        )
+        first = TokenSequence(request, 0, eos_ids or self.eos_ids, constraint and constraint.copy(), lora, images)
         sequences = [first, *map(first.sibling, range(1, request.sequences))]
         if shares_prefill:
             sequences[0].followers = sequences[1:]

@@ -23,6 +23,7 @@ class Executor(Protocol):
 
     def prepare(self, most_sequences: int, context: int) -> None:
         """Called once, when the pool is final."""
+        return
 
     def submit(self, chunks: list[Chunk], rows: list[SampleRow], feeds: list[int] | None = None) -> Future[StepOutput]:
         """With `feeds`, each chunk is one token that nobody has read yet: that sample of the step before."""
@@ -30,15 +31,12 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
-class CpuExecutor:
+class CpuExecutor(Executor):
     runs_ahead = False
 
     def __init__(self, runner: Runner, thread_pool: ThreadPool) -> None:
         self._runner, self._sampler = runner, Sampler(runner.vocab_size, thread_pool)
         self._thread = ThreadPoolExecutor(1, "engine")
-
-    def prepare(self, most_sequences: int, context: int) -> None:
-        pass
 
     def submit(self, chunks: list[Chunk], rows: list[SampleRow], feeds: list[int] | None = None) -> Future[StepOutput]:
         return self._thread.submit(self._compute, chunks, rows)

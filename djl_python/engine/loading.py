@@ -61,16 +61,9 @@ def load_engine(
     except BaseException:
         engine.close()
         raise
-    logger.info(
-        "Runner: %s%s; context of %d tokens; KV cache of %d tokens (up to %d MiB)",
-        *(
-            runner.name,
-            "" if gpus else f"; {thread_pool.active} threads with {UNIT.name}",
-            context,
-            blocks * BLOCK_TOKENS,
-        ),
-        blocks * BLOCK_TOKENS * runner.kv_bytes_per_token >> 20,
-    )
+    threads, tokens = "" if gpus else f"; {thread_pool.active} threads with {UNIT.name}", blocks * BLOCK_TOKENS
+    cache = f"KV cache of {tokens} tokens (up to {tokens * runner.kv_bytes_per_token >> 20} MiB)"
+    logger.info("Runner: %s%s; context of %d tokens; %s", runner.name, threads, context, cache)
     return engine
 
 

@@ -34,7 +34,8 @@ class Runner(Protocol):
         """Make room for a pool of this many blocks. Whatever was computed before is lost."""
 
     def give_back(self, block: int) -> None:
-        """Free the memory of an empty block, until it is next written."""
+        """Free the memory of an empty block, until it is next written, if the runner can."""
+        return
 
     def fork(self, leader: TokenSequence, follower: TokenSequence) -> None:
         """Give `follower` whatever it does not yet share of the state that `leader` has computed."""

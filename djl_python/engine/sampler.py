@@ -120,10 +120,8 @@ class Sampler:
         self._logits = allocate(0, self._width)
         self._adjusted = allocate(_ROWS_AT_ONCE, self._width)
         self._masks = allocate(_ROWS_AT_ONCE, self._width // 8, dtype=np.uint8)
-        self._candidates = sampling.Candidates(
-            allocate(thread_pool.size, self._width, dtype=np.int64),
-            *(allocate(thread_pool.size, self._width) for _ in range(3)),
-        )
+        kinds = np.int64, np.float32, np.float32, np.float32
+        self._candidates = sampling.Candidates(*(allocate(thread_pool.size, self._width, dtype=each) for each in kinds))
 
     def logits_buffer(self, rows: int) -> Floats:
         """Where a runner writes its logits. Columns past the vocabulary are padding."""

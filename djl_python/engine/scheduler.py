@@ -62,9 +62,8 @@ class Scheduler:
         self._grow_running(in_turn := self._rank())
         placed, token_limit = pace(self._give_places(in_turn))
         budget = min(self.step_tokens, token_limit or self.step_tokens)
-        shares = dict.fromkeys(
-            [each for each in placed if each.blocks and each.num_uncomputed == 1][:budget], 1
-        )  # decodes first
+        decodes = [each for each in placed if each.blocks and each.num_uncomputed == 1]
+        shares = dict.fromkeys(decodes[:budget], 1)  # they go first
         if len(shares) < min(len(placed), budget):
             self._share_among_prompts(placed, budget - len(shares), shares)
         return [

@@ -5,8 +5,9 @@ import os
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
@@ -35,7 +36,7 @@ class Pipeline:
         return TextGeneration(model_path=model_path, **options)
 
 
-class TextGeneration(Pipeline):
+class TextGeneration(Pipeline, AbstractContextManager["TextGeneration"]):
     """Safe from any thread. Calls that overlap share the batch."""
 
     def __init__(
@@ -91,9 +92,6 @@ class TextGeneration(Pipeline):
         """End the engine's threads. Dropping the pipeline does so too."""
         self._engine.close()
         self._engine.thread.join()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

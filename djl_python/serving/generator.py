@@ -47,9 +47,8 @@ class Generator:
     def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
         self.engine = engine
         self.tokenizer = tokenizer
-        self.variant = ModelVariant(
-            tokenizer, Grammars(tokenizer, engine.limits.vocab_size, engine.eos_ids), engine.eos_ids
-        )
+        grammars = Grammars(tokenizer, engine.limits.vocab_size, engine.eos_ids)
+        self.variant = ModelVariant(tokenizer, grammars, engine.eos_ids)
         self._owners: dict[TokenSequence, Generation] = {}
 
     def start(
@@ -63,9 +62,8 @@ class Generator:
         """`delivered` are the events that another worker has already sent."""
         variant, shares_prefill = variant or self.variant, all(event.in_prompt for event in delivered)
         sequences = self.engine.add(request, constraint, shares_prefill, variant.lora, images, variant.eos_ids)
-        generation = Generation(
-            {each: OutputProcessor(variant.tokenizer, request, each.index) for each in sequences}, variant
-        )
+        processors = {each: OutputProcessor(variant.tokenizer, request, each.index) for each in sequences}
+        generation = Generation(processors, variant)
         self._owners |= dict.fromkeys(sequences, generation)
         if request.score_prompt:
             generation.events.append(generation.unfinished[sequences[0]].prompt_event(request.prompt_ids[0]))

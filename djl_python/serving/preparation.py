@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from djl_python.engine.sequence import ImageEmbeddings
 from djl_python.errors import describe_parse_error, explain
 from djl_python.serving import generator as serving
-from djl_python.serving.adapters import LoraAdapter, LoraManager
+from djl_python.serving.adapters import LoraManager
 from djl_python.serving.replies import Item, ItemWriter, ResumeState, failed_item
 from djl_python.serving.text.grammars import Matcher
 from djl_python.serving.timed_executor import TimedExecutor
@@ -25,10 +25,6 @@ Result = TypeVar("Result")
 Parsed = Future[ItemWriter | Item]
 # It yields each future that it waits for, and is resumed once that is done.
 Waiting = Generator[Future[Any], None, Result]
-
-
-class _CannotResume(Exception):
-    """Through no fault of the request's, which may be sent again."""
 
 
 class Started(NamedTuple):
@@ -63,8 +59,6 @@ class Preparer:
             if isinstance(writer := parsed.result(), dict):
                 return writer
             return (yield from self._start(writer, journal))
-        except _CannotResume as error:
-            return failed_item(str(error), 503)
         except Exception as error:
             # For a typed request, bad input is 400 and begins with its field. LMI's is 424.
             if isinstance(writer, ItemWriter) and writer.is_typed:
@@ -76,15 +70,19 @@ class Preparer:
         if journal:
             writer.keep_journal(resume)
         request, variant = writer.request, self.generator.variant
-        if request.adapter and self._adapters:
-            adapter = _find_adapter(self._adapters, request.adapter, resume)
+        if (name := request.adapter) and self._adapters:
+            # A request goes on only with the weights that it began with.
+            adapter, began_with = self._adapters.registered.get(name), resume.notes.get("adapter")
+            if began_with and not (adapter and adapter.digest == began_with):
+                problem = f"The request's worker was lost, and the adapter {name!r} has changed since it began"
+                return failed_item(problem, 503)
+            resume.notes["adapter"] = (adapter := self._adapters.find(name)).digest
             variant = adapter.kept or (yield from _on(self._loaders, partial(self._adapters.variant_of, adapter)))
         constraint: Matcher | None = None
         if grammar := request.grammar:
             try:
-                constraint = yield from _on(
-                    self._compilers, partial(variant.grammars.compile, grammar, request.sequences)
-                )
+                compiling = partial(variant.grammars.compile, grammar, request.sequences)
+                constraint = yield from _on(self._compilers, compiling)
             except TimeoutError as error:
                 raise InvalidRequest(grammar.field, f"cannot be compiled: {error}") from None
         images: tuple[ImageEmbeddings, ...] = ()
@@ -101,15 +99,6 @@ class Preparer:
             self.generator.cancel(generation)
             return item
         return Started(writer, generation)
-
-
-def _find_adapter(adapters: LoraManager, name: str, resume: ResumeState) -> LoraAdapter:
-    """A request goes on only with the weights that it began with."""
-    adapter, began_with = adapters.registered.get(name), resume.notes.get("adapter")
-    if began_with and not (adapter and adapter.digest == began_with):
-        raise _CannotResume(f"The request's worker was lost, and the adapter {name!r} has changed since it began")
-    resume.notes["adapter"] = (adapter := adapters.find(name)).digest
-    return adapter
 
 
 def _on(threads: TimedExecutor, work: Callable[[], Result]) -> Waiting[Result]:

@@ -17,7 +17,7 @@ from djl_python.worker.import_path import add_model_folder
 from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, RETIRED_HANDLERS
 from protocol.config.settings import Options
 from protocol.errors import LoadError
-from protocol.system.gpus import visible_gpus
+from protocol.system.resources import visible_gpus
 from protocol.wire.messages import HAS_FORMATTERS, IS_CONCURRENT, TAKES_ADAPTERS
 
 logger = logging.getLogger(__name__)

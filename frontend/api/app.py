@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 
 from frontend.api import health, openapi, shared_paths
 from frontend.api.djl import routes as djl
+from frontend.api.djl.errors import DJL
 from frontend.api.management import adapters as adapter_management
 from frontend.api.management import models as management
 from frontend.api.openai import embeddings, tokens
@@ -28,12 +29,8 @@ _INFERENCE = djl, openai, embeddings, tokens, tgi, tei, shared_paths, ui
 
 
 def route_table(serves_inference: bool = True, serves_management: bool = True) -> list[Operation]:
-    modules = [
-        *(_INFERENCE if serves_inference else ()),
-        health,
-        *([adapter_management, management] * serves_management),
-        openapi,
-    ]
+    managing = [adapter_management, management] if serves_management else []
+    modules = [*(_INFERENCE if serves_inference else ()), health, *managing, openapi]
     return [operation for module in modules for operation in module.ROUTES]
 
 
@@ -71,6 +68,6 @@ async def _respond_with_error(request: Request, error: Exception) -> Response:
 def _dialect_of(request: Request) -> Dialect:
     """On a path that several dialects share, the endpoint says which one it found."""
     path = request.scope["path"]
-    by_path = request.app.state.dialects.get(path, OPENAI if path.startswith("/v1/") else djl.DJL)
+    by_path = request.app.state.dialects.get(path, OPENAI if path.startswith("/v1/") else DJL)
     dialect: Dialect = request.scope["state"].get("dialect", by_path)
     return dialect

@@ -11,8 +11,8 @@ from pydantic import BeforeValidator
 from pydantic_core import to_json
 from starlette.requests import Request
 
-from frontend.failures import ClientLeft, Failure
-from frontend.http.framing import JSON_HEADERS
+from frontend.failures import ClientLeft
+from frontend.http.framing import JSON_HEADERS, json_array
 from frontend.http.job_response import JobResponse
 from frontend.jobs.job import Job
 from frontend.jobs.wakeup import Wakeup
@@ -139,19 +139,6 @@ class EncodingResponse(JobResponse):
         return self._render(
             array("f", matrix[at : at + size]) for matrix in self._matrices for at in range(0, len(matrix), size)
         )
-
-    def render_late_failure(self, failure: Failure) -> bytes:
-        raise failure  # nothing is sent before the end, so no failure is late
-
-
-def json_array(values: Iterable[bytes | Iterable[bytes]]) -> Iterator[bytes]:
-    """A value is JSON, or the parts of it."""
-    yield b"["
-    for index, value in enumerate(values):
-        if index:
-            yield b","
-        yield from [value] if isinstance(value, bytes) else value
-    yield b"]"
 
 
 def render_vectors(rows: Rows) -> Iterator[bytes]:

@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from frontend.api.djl.routes import DJL
+from frontend.api.djl.errors import DJL
 from frontend.failures import SHUTTING_DOWN
 from frontend.http.framing import ReplySchema
 from frontend.http.operation import Operation
@@ -61,19 +61,12 @@ class Liveness(ReplySchema):
     error: str | None = None
 
 
-_probe = partial(Operation, needs_key=False, is_monitoring=True)
 _PROBES = DJL._replace(name="Health", error_shape=dict[str, Any])
+_probe = partial(Operation, _PROBES, needs_key=False, is_monitoring=True)
 ROUTES = [
-    _probe(
-        _PROBES,
-        "GET POST",
-        "/ping",
-        ping,
-        "Readiness: 200 when every start-up model can serve",
-        reply=dict[str, ModelHealth],
-    ),
-    _probe(_PROBES, "GET", "/live", live, "Liveness: 200 unless the server needs a restart", reply=Liveness),
-    *(_probe(_PROBES, "GET", path, health, "Readiness, as TGI and TEI give it") for path in ("/health", "/")),
+    _probe("GET POST", "/ping", ping, "Readiness: 200 once the start-up models serve", reply=dict[str, ModelHealth]),
+    _probe("GET", "/live", live, "Liveness: 200 unless the server needs a restart", reply=Liveness),
+    *(_probe("GET", path, health, "Readiness, as TGI and TEI give it") for path in ("/health", "/")),
     *(
         Operation(_PROBES, "GET", path, metrics, "Metrics, as Prometheus text", is_monitoring=True)
         for path in ("/metrics", "/server/metrics")

@@ -6,7 +6,7 @@ from pydantic import TypeAdapter
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
-from frontend.api.djl.routes import DJL
+from frontend.api.djl.errors import DJL
 from frontend.http.operation import Operation
 from frontend.http.state import state_of
 from protocol import RELEASE

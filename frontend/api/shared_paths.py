@@ -12,11 +12,12 @@ from frontend.api.openai.errors import OPENAI, OpenAiError
 from frontend.api.tei import routes as tei
 from frontend.api.tei import schema as tei_schema
 from frontend.api.tei.errors import TEI, TeiError
+from frontend.api.tei.schema import RankedText
 from frontend.api.tgi import routes as tgi
 from frontend.api.tgi import shapes as tgi_shapes
 from frontend.api.tgi.errors import TGI, TgiError
 from frontend.api.tgi.schema import Generate
-from frontend.api.typed_request import ANY_KIND, ENCODERS, ApiCall, Kinds, find_model_without_body, typed_endpoint
+from frontend.api.typed_request import ANY_KIND, ENCODERS, ApiCall, Kinds, find_model_without_body, typed_route
 from frontend.http.framing import json_response
 from frontend.http.operation import Operation
 from protocol import RELEASE
@@ -67,28 +68,13 @@ async def _info(request: Request) -> Response:
 
 
 _SHARED = TGI._replace(error_shape=TgiError | TeiError | OpenAiError)
+_AnyTask = Generate | tei_schema.Embed | tei_schema.Similarity | tei_schema.Rerank | tei_schema.Predict
+_AnyResult = list[tgi_shapes.GenerateReply] | list[list[float]] | list[float] | list[RankedText] | tei.Predictions
+_AnyText = Generate | tei_schema.TokenizeTexts | openai.TokenizePrompt
+_AnyTokens = list[tgi_shapes.TokenSpan] | list[list[tei_schema.EncoderToken]] | openai_shapes.TokenList
+_AnyInfo = tgi_shapes.GeneratorInfo | tei_schema.EncoderServerInfo
 ROUTES = [
-    Operation(
-        *(_SHARED, "POST", "/", typed_endpoint(_root, _kinds_for), "Generate, embed, rerank or classify, by the model"),
-        body=Generate | tei_schema.Embed | tei_schema.Similarity | tei_schema.Rerank | tei_schema.Predict,
-        reply=list[tgi_shapes.GenerateReply]
-        | list[list[float]]
-        | list[float]
-        | list[tei_schema.RankedText]
-        | tei.Predictions,
-        event=tgi_shapes.StreamEvent,
-    ),
-    Operation(
-        *(_SHARED, "POST", "/tokenize", typed_endpoint(_tokenize, ANY_KIND), "Turn text into tokens"),
-        body=Generate | tei_schema.TokenizeTexts | openai.TokenizePrompt,
-        reply=list[tgi_shapes.TokenSpan] | list[list[tei_schema.EncoderToken]] | openai_shapes.TokenList,
-    ),
-    Operation(
-        _SHARED,
-        "GET",
-        "/info",
-        _info,
-        "Describe the model and its limits",
-        reply=tgi_shapes.GeneratorInfo | tei_schema.EncoderServerInfo,
-    ),
+    typed_route(_SHARED, "/", _root, _kinds_for, "Do the model's task", _AnyTask, _AnyResult, tgi_shapes.StreamEvent),
+    typed_route(_SHARED, "/tokenize", _tokenize, ANY_KIND, "Turn text into tokens", _AnyText, _AnyTokens),
+    Operation(_SHARED, "GET", "/info", _info, "Describe the model and its limits", reply=_AnyInfo),
 ]

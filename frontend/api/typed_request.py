@@ -13,7 +13,7 @@ from frontend.api.djl import routes as djl
 from frontend.batching.affinity import name_prefixes
 from frontend.failures import ClientError, ModelNotFound, WrongKind
 from frontend.http.bodies import parse_body, work_on_body
-from frontend.http.operation import Endpoint
+from frontend.http.operation import Dialect, Operation
 from frontend.http.state import state_of
 from frontend.jobs.job import Job
 from frontend.jobs.wakeup import Wakeup
@@ -30,8 +30,13 @@ from protocol.wire.generation import GenerationRequest
 from protocol.wire.messages import Content
 
 Body = TypeVar("Body", bound=Schema)
+Result = TypeVar("Result")
 Kinds = Sequence[Kind]
+KindsFor = Kinds | Callable[[dict[str, Any]], Kinds]  # they may depend on the body
+Serve = Callable[["ApiCall"], Awaitable[Response]]
 
+CHAT_PATH = "/v1/chat/completions"  # a model's formatters apply here too, so the worker then reads the chat
+GENERATORS: Kinds = ["generator"]
 ENCODERS: Kinds = "embedding", "reranker", "classifier"
 ANY_KIND: Kinds = "generator", *ENCODERS
 
@@ -77,7 +82,10 @@ class ApiCall:
         return self.model.encoder
 
     async def parse(self, kind: type[Body]) -> Body:
-        return await work_on_body(self.request, lambda: kind.parse(self.fields))
+        return await self.work(lambda: kind.parse(self.fields))
+
+    async def work(self, function: Callable[[], Result]) -> Result:
+        return await work_on_body(self.request, function)
 
     def make_job(self, typed: GenerationRequest, waits_indefinitely: bool = False) -> Job:
         """From any thread. Its time grows with the request."""
@@ -98,7 +106,7 @@ class ApiCall:
 
     async def submit_chat(self, chat: Chat) -> Job:
         ids = await self.encode_chat(chat.conversation, chat.options.add_special_tokens)
-        return self.submit([await work_on_body(self.request, lambda: self.make_job(chat.to_request(ids)))])[0]
+        return self.submit([await self.work(lambda: self.make_job(chat.to_request(ids)))])[0]
 
     def _wrong_kind(self, wanted: Kinds) -> WrongKind:
         needs = " or ".join(_DESCRIPTIONS[kind] for kind in wanted)
@@ -107,12 +115,10 @@ class ApiCall:
         )
 
 
-def typed_endpoint(
-    serve: Callable[[ApiCall], Awaitable[Response]],
-    kinds: Kinds | Callable[[dict[str, Any]], Kinds],
-    yields_to_formatters: bool = False,
-) -> Endpoint:
-    """`kinds` are those to prefer if the request names no model. They may depend on the body."""
+def typed_route(
+    dialect: Dialect, path: str, serve: Serve, kinds: KindsFor, summary: str, body: Any, reply: Any, event: Any = None
+) -> Operation:
+    """`kinds` are the models to prefer if the request names none. The last three are for the OpenAPI document."""
 
     async def endpoint(request: Request) -> Response:
         content = await djl.read_content(request)
@@ -121,7 +127,7 @@ def typed_endpoint(
         except InvalidRequest as error:
             fields, fault = {}, error.problem  # a raw handler may take what is not JSON
         model = find_model(request, content, fields, kinds(fields) if callable(kinds) else kinds)
-        if not model.kind or (yields_to_formatters and model.text and model.text.has_formatters):
+        if not model.kind or (path == CHAT_PATH and model.text and model.text.has_formatters):
             return await djl.invoke(request, model, content)
         if fault:
             raise ClientError(fault)
@@ -131,7 +137,7 @@ def typed_endpoint(
                 await call.find_adapter(content)
             return await serve(call)
 
-    return endpoint
+    return Operation(dialect, "POST", path, endpoint, summary, body=body, reply=reply, event=event)
 
 
 def find_model(request: Request, content: Content, fields: dict[str, Any], kinds: Kinds) -> ServedModel:

@@ -73,22 +73,15 @@ class Dispatcher:
         return max(1, self._cpus // max(1, sum(batcher.load > 0 for batcher in self.batchers)))
 
     def put(self, job: Job) -> None:
-        self.queue.put(
-            job,
-            QueueTimeout(
-                self.options.predict_timeout,
-                "option.predict_timeout",
-                lambda: job.waits_indefinitely and self.accepting,
-            ),
-        )
+        timeout = QueueTimeout(self.options.predict_timeout, "option.predict_timeout")
+        self.queue.put(job, timeout._replace(is_renewed=lambda: job.waits_indefinitely and self.accepting))
 
     def put_back(self, jobs: list[Job], running: list[Job], cause: Failure) -> None:
         """Interrupted jobs go first, in their old order. Any of those that were `running` may be to blame."""
         for job in running:
             job.record.note_failure(isinstance(cause, WorkerKilled))
-        timeout = QueueTimeout(
-            self.options.model_loading_timeout, "option.model_loading_timeout"
-        )  # a worker may have to load
+        # A worker may have to load first.
+        timeout = QueueTimeout(self.options.model_loading_timeout, "option.model_loading_timeout")
         for job in reversed(jobs):
             if job.record.is_to_blame:
                 self.metrics.count("BlamedRequests")

@@ -36,7 +36,7 @@ class EncoderCalls(PlainCalls):
             counts = (job.headers.get(TRUNCATED_HEADER, "") for job in self.jobs)
             self.dispatcher.metrics.note_truncated(sum(int(count) for count in counts if count.isdecimal()))
             return
-        self.dispatcher.metrics.observe_dynamic_batch(len(self.jobs))
+        self.dispatcher.metrics.set("DynamicBatchSize", len(self.jobs))
         properties = {batch.TYPED: batch.join_positions(list(range(len(self.jobs))))}
         reply = await worker.call(properties, [job.content[0] for job in self.jobs], self.dispatcher.hang_timeout)
         if reply.code != 200 or len(reply.content) != len(self.jobs):

@@ -49,7 +49,7 @@ class PlainCalls(Batcher):
     async def serve(self, worker: Worker) -> None:
         dispatcher = self.dispatcher
         if self.jobs and self.capacity > 1:
-            dispatcher.metrics.observe_dynamic_batch(len(self.jobs))
+            dispatcher.metrics.set("DynamicBatchSize", len(self.jobs))
         if len(self.jobs) == 1:
             await _relay(self.jobs[0], worker, dispatcher.hang_timeout)
         elif self.jobs:

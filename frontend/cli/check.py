@@ -13,7 +13,7 @@ from protocol.compatibility import Finding
 from protocol.config.properties import OPTION, Entries, Entry
 from protocol.config.settings import Options, Settings
 from protocol.errors import LoadError
-from protocol.system.gpus import GPUS_VARIABLE
+from protocol.system.resources import GPUS_VARIABLE
 
 _SECRET_WORDS = {"pass", "password", "secret", "token", "key"}
 

@@ -21,8 +21,7 @@ from frontend.config.server import Cluster
 from frontend.loading.launch import Launch
 from frontend.workers.launcher import LaunchedWorker
 from protocol.errors import LoadError
-from protocol.system.gpus import GPUS_VARIABLE
-from protocol.system.resources import CPU_BUDGET_VARIABLE
+from protocol.system.resources import CPU_BUDGET_VARIABLE, GPUS_VARIABLE
 
 _SECONDS_TO_KILL = 1
 _HOST = ray.remote(Host)

@@ -15,17 +15,9 @@ from frontend.config.near_misses import find_meant
 from frontend.config.server import MODEL_DEFAULTS, ServerConfig, ServerSettings
 from frontend.config.urls import hub_id
 from protocol.compatibility import FOREIGN_OPTIONS, Finding
-from protocol.config.images import ImageLimits
-from protocol.config.pipeline_limits import PipelineLimits
-from protocol.config.properties import (
-    OPTION,
-    Entries,
-    Entry,
-    options_from_environment,
-    read_properties,
-    with_prefix,
-    without_prefix,
-)
+from protocol.config import properties
+from protocol.config.media import PipelineLimits
+from protocol.config.properties import OPTION, Entries, Entry
 from protocol.config.settings import (
     MAX_POSITIONS,
     AdapterOptions,
@@ -37,7 +29,7 @@ from protocol.config.settings import (
     keys_of,
 )
 from protocol.errors import LoadError
-from protocol.system.gpus import visible_gpus
+from protocol.system.resources import visible_gpus
 
 MAX_WORKERS = 256
 MAX_UNREAD_BYTES = 16 * 2**20
@@ -46,7 +38,8 @@ MODEL_ID = "option.model_id"
 
 _PYTHON_ENGINES = "Python", "MPI", "DeepSpeed", "FasterTransformer"
 _ROLLING_BATCH_NAMES = "auto", "disable", "vllm", "trtllm", "lmi-dist", "scheduler", "deepspeed", "tnx"
-_OPTION_KINDS = Options, AdapterOptions, DeviceOptions, EncoderOptions, ImageLimits, PipelineLimits
+
+_OPTION_KINDS = Options, AdapterOptions, DeviceOptions, EncoderOptions, PipelineLimits
 
 WorkerCount = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
 
@@ -102,19 +95,19 @@ class ModelConfig:
     def handler_properties(self) -> dict[str, str]:
         """The keys as a handler sees them. A Hub URL becomes the plain id."""
         name = hub_id(self.options.model_id or "")
-        return without_prefix(self.entries) | ({"model_id": name} if name else {})
+        return properties.without_prefix(self.entries) | ({"model_id": name} if name else {})
 
 
 def read_model_config(source: ModelSource, folder: Path, server: ServerConfig) -> ModelConfig:
     environment = server.environment
-    file = read_properties(folder / "serving.properties")
+    file = properties.read_properties(folder / "serving.properties")
     if "option.s3url" in file:
         file.setdefault(MODEL_ID, file["option.s3url"])
     entries = layer(
         [ModelSettings, Options],
         {key: server.entries[key] for key in MODEL_DEFAULTS if key in server.entries},
         variables.model_fallbacks(environment) | source.fallbacks,
-        with_prefix(environment, "ARGS_") | options_from_environment(environment),
+        properties.with_prefix(environment, "ARGS_") | properties.options_from_environment(environment),
         {key: entry for key, entry in file.items() if entry.value.strip() or key != MODEL_ID},
         variables.model_overrides(environment),
         {MODEL_ID: Entry(named, "the model's name")} if (named := hub_id(source.url)) else {},

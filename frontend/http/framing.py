@@ -61,3 +61,13 @@ async def long_json_response(value: Any) -> Response:
 
 def json_response(value: Any, status: int = 200) -> Response:
     return Response(dump(value), status, JSON_HEADERS)
+
+
+def json_array(values: Iterable[bytes | Iterable[bytes]]) -> Iterator[bytes]:
+    """A value is JSON, or the parts of it."""
+    yield b"["
+    for index, value in enumerate(values):
+        if index:
+            yield b","
+        yield from [value] if isinstance(value, bytes) else value
+    yield b"]"

@@ -45,11 +45,12 @@ class JobResponse(Response, ABC):
     @abstractmethod
     def render_chunk(self, job_index: int, chunk: bytes) -> Rendered: ...
 
-    @abstractmethod
-    def render_end(self) -> Rendered: ...
+    def render_end(self) -> Rendered:
+        return b""
 
-    @abstractmethod
-    def render_late_failure(self, failure: Failure) -> bytes: ...
+    def render_late_failure(self, failure: Failure) -> bytes:
+        """Only a response that sends something before its end can have one."""
+        raise failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send_head, self._send_body = send, scope.get(SERVER_SEND, send)

@@ -16,6 +16,8 @@ from frontend.http.job_response import SERVER_SEND
 from frontend.http.operation import Operation
 from frontend.http.state import AppState
 
+Refuse = Callable[[Request, Failure], Awaitable[Response]]
+
 _SPARE_SLASH = re.compile(rb"(?<!/models)(?<!/predictions)/(?=/)")  # a model's id may be an absolute path
 _PREFLIGHT = JSONResponse({})
 _TO_THE_PAGE = RedirectResponse("../ui")  # its links are relative, so it cannot be served at `/ui/` too
@@ -24,13 +26,7 @@ _TO_THE_PAGE = RedirectResponse("../ui")  # its links are relative, so it cannot
 class Middleware:
     """Checks the API key before any routing, so that no route can forget to."""
 
-    def __init__(
-        self,
-        app: Starlette,
-        routes: list[Operation],
-        app_state: AppState,
-        refuse: Callable[[Request, Failure], Awaitable[Response]],
-    ) -> None:
+    def __init__(self, app: Starlette, routes: list[Operation], app_state: AppState, refuse: Refuse) -> None:
         self._app, self._state, self._refuse = app, app_state, refuse
         self._monitoring = _addresses(route for route in routes if route.is_monitoring)
         self._open = _addresses(route for route in routes if not route.needs_key)

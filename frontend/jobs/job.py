@@ -68,11 +68,8 @@ class Job:
             return
         if self._unread_bytes > self.unread_limit:
             self.take()
-            self.end(
-                ServiceUnavailable(
-                    f"The client fell more than {self.unread_limit} bytes behind the reply (max_unread_size)"
-                )
-            )
+            problem = f"The client fell more than {self.unread_limit} bytes behind the reply (max_unread_size)"
+            self.end(ServiceUnavailable(problem))
             return
         self._unread.append(chunk)
         self._unread_bytes += len(chunk)

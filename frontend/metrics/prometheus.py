@@ -195,9 +195,6 @@ class ModelMetrics:
                 self._label,
             )
 
-    def observe_dynamic_batch(self, size: int) -> None:
-        self.set("DynamicBatchSize", size)
-
     def observe_step(self, size: int, reply_properties: dict[str, str]) -> None:
         self._observe("RollingBatchSize", size)
         for name, key in (

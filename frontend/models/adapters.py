@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from frontend.failures import AdapterRefused, Conflict, Failure, ServiceUnavailable, WorkerLost
-from frontend.tokenizer_pool import tokenizer_set
+from frontend.tokenizer_pool.tokenizer_set import AdapterTokenizer
 from frontend.workers.worker import Worker, error_text
 from protocol.errors import LoadError, shorten
 from protocol.wire.messages import ADAPTER_DIGEST, ADAPTER_TEMPLATE, ADAPTER_TOKENIZER, FilesChanged, Reply
@@ -31,7 +31,7 @@ class RegisteredAdapter:
     is_bundled: bool = False  # it came from the model's `adapters/`
     # What the handler said that it brings.
     digest: str | None = None
-    tokenizer: tokenizer_set.AdapterTokenizer | None = None
+    tokenizer: AdapterTokenizer | None = None
     chat_template: ChatTemplate | None = None
 
 
@@ -120,9 +120,7 @@ class AdapterRegistry:
         self._registered[adapter.name] = replace(
             adapter,
             digest=digest,
-            tokenizer=tokenizer_set.AdapterTokenizer(adapter.name, Path(folder), None, version, digest)
-            if folder
-            else None,
+            tokenizer=AdapterTokenizer(adapter.name, Path(folder), None, version, digest) if folder else None,
             chat_template=ChatTemplate.model_validate_json(template) if template else None,
         )
 

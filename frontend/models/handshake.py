@@ -9,16 +9,10 @@ from frontend.tokenizer_pool.pool import TokenizerPool
 from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, RETIRED_HANDLERS
 from protocol.config.settings import Options
 from protocol.errors import LoadError
+from protocol.wire import messages
 from protocol.wire.encoder_info import EncoderInfo
 from protocol.wire.generation import ModelLimits
-from protocol.wire.messages import (
-    CAN_RESUME,
-    HAS_FORMATTERS,
-    MODEL_FOLDER,
-    TAKES_ENCODINGS,
-    TAKES_TYPED_REQUESTS,
-    Ready,
-)
+from protocol.wire.messages import MODEL_FOLDER, TAKES_ENCODINGS, TAKES_TYPED_REQUESTS, Ready
 from protocol.wire.model_info import ModelInfo
 
 Info = TypeVar("Info", bound=ModelLimits)
@@ -64,13 +58,9 @@ def read_text_model(ready: Ready, options: Options, has_ray: bool) -> TextModel 
     if TAKES_TYPED_REQUESTS not in ready.capabilities:
         return None
     info = _read_info(ready, ModelInfo, "model_info").model_copy(update=options.request_limits())
-    is_built_in = CAN_RESUME in ready.capabilities and MODEL_FOLDER in ready.properties
-    return TextModel(
-        info,
-        _start_tokenizers(ready, info.max_input_tokens, options, has_ray),
-        HAS_FORMATTERS in ready.capabilities,
-        is_built_in,
-    )
+    is_built_in = messages.CAN_RESUME in ready.capabilities and MODEL_FOLDER in ready.properties
+    tokenizers = _start_tokenizers(ready, info.max_input_tokens, options, has_ray)
+    return TextModel(info, tokenizers, messages.HAS_FORMATTERS in ready.capabilities, is_built_in)
 
 
 def read_encoder_model(ready: Ready, config: ModelConfig, has_ray: bool) -> EncoderModel | None:

@@ -129,10 +129,8 @@ class ServedModel:
     def check_room(self, count: int = 1) -> None:
         pool = self.ready_pool()
         # A job that a free slot awaits is in the queue only until the next step, so it does not count.
-        if (
-            pool.dispatcher.queue.requests + pool.dispatcher.reserved + count
-            > pool.settings.job_queue_size + pool.free_slots
-        ):
+        waiting = pool.dispatcher.queue.requests + pool.dispatcher.reserved
+        if waiting + count > pool.settings.job_queue_size + pool.free_slots:
             raise Overloaded(f"Worker queue capacity exceeded for model: {self.name}")
 
     @contextlib.contextmanager

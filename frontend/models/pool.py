@@ -56,7 +56,7 @@ class WorkerPool:
         self.max_workers = max(settings.max_workers or 1, settings.min_workers) * self.copies
         self.changed_files = ""  # why no worker like the first can start, while that is so
         self.reload: Callable[[], Awaitable[None]] | None = None  # it puts a new load in this one's place
-        self._on_crash = on_crash
+        self.note_crash = on_crash
         self._launch = launch
         self._launcher = launcher
         self._on_progress = on_progress
@@ -193,9 +193,6 @@ class WorkerPool:
             size = _RAW_CALLS_IN_A_BATCH if size == 1 and encoder.batches_raw_calls else size
             return EncoderCalls(size, self.dispatcher, delay, encoder.max_batch_tokens)
         return PlainCalls(size, self.dispatcher, delay)
-
-    def note_crash(self, cause: str) -> None:
-        self._on_crash(cause)
 
     async def note_changed_files(self, cause: str, replica: Replica | None = None) -> None:
         """A worker could not start. Only a model that is short of workers is reloaded unasked."""

@@ -5,6 +5,7 @@ import datetime
 import itertools
 import logging
 import time
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
@@ -27,12 +28,11 @@ _IDS = itertools.count(1)
 class Owner(Protocol):
     name: str
     dispatcher: Dispatcher
+    note_crash: Callable[[str], None]
 
     def run_worker(self) -> AbstractAsyncContextManager[Worker]: ...
 
     def make_batcher(self, ready: Ready) -> Batcher: ...
-
-    def note_crash(self, cause: str) -> None: ...
 
     async def note_changed_files(self, cause: str, replica: "Replica") -> None: ...
 

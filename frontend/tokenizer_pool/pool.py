@@ -32,8 +32,8 @@ class TokenizerPool:
         self, definition: bytes, max_input_len: int, options: Options, on_ray: MakeWorker | None = None
     ) -> None:
         self.pool_size = options.tokenizer_pool_size or cpu_budget()
-        self._max_input_len = max_input_len
-        self._adapter: AdapterTokenizer | None = None  # for calls that name none
+        self.max_input_len = max_input_len
+        self._adapter: AdapterTokenizer | None = None
         self._tokenizers = TokenizerSet(definition, options.max_rolling_batch_size)
         self.special_ids = self._tokenizers.base.special_ids
         self._workers = _make_workers(self._tokenizers, self.pool_size, options, on_ray)
@@ -62,54 +62,29 @@ class TokenizerPool:
     def ping(self) -> bool:
         return not any(probe.exception() for probe in self._probe_each())
 
-    def get_max_input_len(self, adapter: AdapterTokenizer | None = None) -> int:
-        return (adapter and adapter.max_input_len) or self._max_input_len
-
-    def get_lora_tokenizer(self, adapter: AdapterTokenizer | None = None) -> Tokenizer:
-        return self._tokenizers.of(adapter)
-
-    async def get_lora_tokenizer_async(self, adapter: AdapterTokenizer | None = None) -> Tokenizer:
-        return await asyncio.to_thread(self.get_lora_tokenizer, adapter)
-
     async def bound_to(self, adapter: AdapterTokenizer) -> "TokenizerPool":
-        """The same workers, with the adapter's tokenizer for every call."""
+        """The same workers, with the adapter's tokenizer and length limit for every call."""
         bound = copy.copy(self)
-        bound._adapter, bound.special_ids = adapter, (await self.get_lora_tokenizer_async(adapter)).special_ids
+        bound._adapter, bound.max_input_len = adapter, adapter.max_input_len or self.max_input_len
+        bound.special_ids = (await asyncio.to_thread(self._tokenizers.of, adapter)).special_ids
         return bound
 
-    def encode(
-        self,
-        prompt: str,
-        add_special_tokens: bool = True,
-        adapter: AdapterTokenizer | None = None,
-        field: str | None = None,
-    ) -> list[int]:
+    def encode(self, prompt: str, add_special_tokens: bool = True, field: str | None = None) -> list[int]:
         """With the name of a `field`, a prompt past the maximum is refused. A caller that truncates gives none."""
-        return self._submit(self._encoding(prompt, add_special_tokens, adapter, field), adapter).result()
+        return self._submit(partial(_encode, prompt, add_special_tokens, field, self.max_input_len)).result()
 
-    async def encode_async(
-        self,
-        prompt: str,
-        add_special_tokens: bool = True,
-        adapter: AdapterTokenizer | None = None,
-        field: str | None = None,
-    ) -> list[int]:
-        return await self.run(len(prompt), self._encoding(prompt, add_special_tokens, adapter, field), adapter)
+    async def encode_async(self, prompt: str, add_special_tokens: bool = True, field: str | None = None) -> list[int]:
+        return await self.run(len(prompt), partial(_encode, prompt, add_special_tokens, field, self.max_input_len))
 
     async def decode_async(self, ids: list[int]) -> str:
         return await self.run(len(ids), partial(Tokenizer.decode_long, ids=ids))
 
-    async def run(self, characters: int | None, work: Work[Result], adapter: AdapterTokenizer | None = None) -> Result:
+    async def run(self, characters: int | None, work: Work[Result]) -> Result:
         """`characters` is how much text the work covers, or None if that says nothing of its time."""
-        if (
-            self._inline
-            and not (adapter or self._adapter)
-            and characters is not None
-            and characters <= _INLINE_CHARACTERS
-        ):
+        if self._inline and not self._adapter and characters is not None and characters <= _INLINE_CHARACTERS:
             with contextlib.suppress(TokenizerLost):
                 return self._inline.call(work, None)
-        return await asyncio.wrap_future(self._submit(work, adapter))
+        return await asyncio.wrap_future(self._submit(work))
 
     def close(self) -> None:
         self._closed.set()
@@ -117,35 +92,30 @@ class TokenizerPool:
         for worker in self._workers:
             worker.close()
 
-    def _encoding(
-        self, prompt: str, adds_special: bool, adapter: AdapterTokenizer | None, field: str | None
-    ) -> Work[list[int]]:
-        return partial(_encode, prompt, adds_special, field, self.get_max_input_len(adapter))
-
-    def _submit(self, work: Work[Result], adapter: AdapterTokenizer | None = None) -> Future[Result]:
+    def _submit(self, work: Work[Result]) -> Future[Result]:
         try:
-            return self._threads.submit(self._call_idle_worker, work, adapter or self._adapter)
+            return self._threads.submit(self._call_idle_worker, work)
         except RuntimeError:
             raise ServiceUnavailable("The model was stopped") from None
 
-    def _call_idle_worker(self, work: Work[Result], adapter: AdapterTokenizer | None) -> Result:
+    def _call_idle_worker(self, work: Work[Result]) -> Result:
         worker = self._idle.get()
         try:
-            result = self._call_twice(worker, work, adapter)
+            result = self._call_twice(worker, work)
             self._broken.pop(worker, None)
             return result
         finally:
             self._idle.put(worker)
 
-    def _call_twice(self, worker: TokenizerWorker, work: Work[Result], adapter: AdapterTokenizer | None) -> Result:
+    def _call_twice(self, worker: TokenizerWorker, work: Work[Result]) -> Result:
         try:
-            return worker.call(work, adapter)
+            return worker.call(work, self._adapter)
         except TokenizerLost as lost:
             if self._closed.is_set():
                 raise ServiceUnavailable("The model was stopped") from None
             logger.warning("A tokenizer is replaced, since %s", cause := lost)
         try:
-            return worker.call(work, adapter)
+            return worker.call(work, self._adapter)
         except TokenizerLost:
             if self._broken.setdefault(worker, cause) is cause:
                 threading.Thread(target=self._probe_while_broken, args=[worker], daemon=True).start()

@@ -40,7 +40,7 @@ class ThreadTokenizer:
 
 
 class ProcessTokenizer:
-    """Exchanges pickles with `worker_process.py`, over a socket that no other process has."""
+    """Exchanges pickles with `main`, over a socket that no other process has."""
 
     def __init__(self, tokenizers: TokenizerSet, timeout: float) -> None:
         self._tokenizers, self._timeout = tokenizers, timeout
@@ -72,7 +72,7 @@ class ProcessTokenizer:
             raise OSError("the pool is closed")
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(self._timeout)
-        command = sys.executable, "-P", "-m", "frontend.tokenizer_pool.worker_process"
+        command = sys.executable, "-P", "-m", __name__
         with theirs:  # in a session of its own, it does not see the terminal's Ctrl-C
             self._process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
         self._socket.sendall(pickle.dumps(self._tokenizers))
@@ -90,3 +90,16 @@ class ProcessTokenizer:
         if isinstance(error, TimeoutError):
             return f"its process gave no answer in {self._timeout:g} s (option.predict_timeout)"
         return f"its process ended with status {status}"
+
+
+def main() -> None:
+    """The far end of a `ProcessTokenizer`. It ends when the frontend's side of the socket closes."""
+    connection = socket.socket(fileno=sys.stdin.fileno())
+    with connection.makefile("rb") as calls, contextlib.suppress(EOFError, ConnectionError, pickle.UnpicklingError):
+        tokenizers = pickle.load(calls)
+        while True:
+            connection.sendall(pickle.dumps(tokenizers.outcome_of(*pickle.load(calls))))
+
+
+if __name__ == "__main__":
+    main()

@@ -11,8 +11,7 @@ from frontend.config.devices import Devices
 from frontend.loading.launch import Launch
 from frontend.workers.link import WorkerLink
 from frontend.workers.process import ChildProcess, Process
-from protocol.system.gpus import GPUS_VARIABLE
-from protocol.system.resources import CPU_SHARE_VARIABLE, cpu_budget
+from protocol.system.resources import CPU_SHARE_VARIABLE, GPUS_VARIABLE, cpu_budget
 from protocol.wire.messages import FilesChanged
 
 

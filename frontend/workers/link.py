@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Self
 
 import zmq
@@ -83,14 +84,11 @@ class WorkerLink:
         self._loop.call_soon(self._drain)
 
 
-class OpenCall:
+class OpenCall(AbstractContextManager["OpenCall"]):
     def __init__(self, link: WorkerLink, call_id: int, inbox: asyncio.Queue[Message | WorkerLost]) -> None:
         self.id = call_id
         self._link = link
         self._inbox = inbox
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._link.close_call(self.id)

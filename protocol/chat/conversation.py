@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field, ValidationInfo, field_serializer, field_validator, model_validator
 
 from protocol.chat.tools import ToolOffer
-from protocol.config.images import ImageSource
+from protocol.config.media import ImageSource
 from protocol.config.settings import JsonLimits
 from protocol.errors import InvalidRequest, shorten
 from protocol.json.limits import count_values

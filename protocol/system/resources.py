@@ -1,14 +1,18 @@
 """How much of the machine this process may use. In a container that is less than it can see."""
 
 import contextlib
+import itertools
 import os
 import resource
-from collections.abc import Iterator
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
 import psutil
 
+GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 CPU_BUDGET_VARIABLE = "ROLLSERVE_CPUS"
 CPU_SHARE_VARIABLE = "ROLLSERVE_CPU_SHARE"  # the frontend sets it for each of several workers
 
@@ -88,3 +92,17 @@ def _count_in(variable: str) -> int:
 
 def _words(path: Path) -> list[str]:
     return path.read_text().split() if path.is_file() else []
+
+
+def visible_gpus(environment: Mapping[str, str]) -> list[str]:
+    """Found without torch. They are named as for `GPUS_VARIABLE`: by numbers, or UUIDs if it gives such."""
+    chosen, program = environment.get(GPUS_VARIABLE), shutil.which("nvidia-smi", path=environment.get("PATH"))
+    if chosen == "" or not program:
+        return []
+    listing = subprocess.run([program, "--query-gpu=index", "--format=csv,noheader"], capture_output=True, text=True)
+    present = [] if listing.returncode else listing.stdout.split()
+    if chosen is None or not present:
+        return present
+    # CUDA stops at the first name that it does not know.
+    names = map(str.strip, chosen.split(","))
+    return list(itertools.takewhile(lambda name: name in present or name.startswith(("GPU-", "MIG-")), names))

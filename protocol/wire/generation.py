@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 import msgpack
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetPydanticSchema, TypeAdapter
 
-from protocol.config.images import ImageSource
+from protocol.config.media import ImageSource
 from protocol.config.settings import RequestLimits
 from protocol.errors import InvalidRequest, shorten
 from protocol.json.schema import as_list

@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel, Field
 
-from protocol.config.images import ImageLimits, ImageSource
+from protocol.config.media import ImageLimits, ImageSource
 from protocol.errors import InvalidRequest
 from protocol.wire.generation import ModelLimits
 from protocol.wire.grammar import Grammar

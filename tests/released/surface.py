@@ -15,8 +15,8 @@ from pathlib import Path
 import typer
 
 import protocol
-from frontend import cli
 from frontend.api.app import route_table
+from frontend.cli import commands
 from frontend.cli.bench.summary import Spread, Summary
 from frontend.config import model, server, variables
 from protocol.config.settings import keys_of
@@ -84,10 +84,12 @@ def parameters(value):
 
 
 def flags():
-    for name, command in typer.main.get_command(cli.app).commands.items():
+    for name, command in typer.main.get_command(commands.app).commands.items():
         options = [each for each in command.params if each.param_type_name == "option"]
         yield f"rollserve {name}", [flag for each in options for flag in (*each.opts, *each.secondary_opts)]
-    usage = subprocess.check_output([sys.executable, "-c", f"from {cli.__name__} import *; djl_main()", "-h"], cwd=ROOT)
+    usage = subprocess.check_output(
+        [sys.executable, "-c", f"from {commands.__name__} import *; djl_main()", "-h"], cwd=ROOT
+    )
     yield "djl-serving", sorted(set(re.findall(r"(?<= )--?[a-z][a-z-]*", usage.decode())))
 
 

@@ -13,8 +13,7 @@ from PIL import Image
 from djl_python.builtin.pipeline_requests.audio import decode_audio
 from djl_python.builtin.pipeline_requests.tasks import MediaKind
 from djl_python.serving.vision.sources import FORMATS, decode, fetch
-from protocol.config.images import ImageSource
-from protocol.config.pipeline_limits import PipelineLimits
+from protocol.config.media import ImageSource, PipelineLimits
 from protocol.errors import InvalidRequest
 
 _IMAGE_FORMATS = *FORMATS, "BMP", "PPM", "AVIF", "JPEG2000"

@@ -6,7 +6,7 @@ from typing import Any
 
 from djl_python.builtin.pipeline_requests.inputs import refuse_addresses
 from djl_python.builtin.pipeline_requests.tasks import MediaKind, Task
-from protocol.config.pipeline_limits import PipelineLimits
+from protocol.config.media import PipelineLimits
 from protocol.errors import InvalidRequest, shorten
 
 MEDIA: dict[str, MediaKind] = {"images": "image", "audio": "audio", "videos": "video"}

@@ -8,7 +8,7 @@ from typing import Any
 
 from djl_python.builtin.pipeline_requests.tasks import Task
 from djl_python.builtin.tasks import FEATURES
-from protocol.config.pipeline_limits import PipelineLimits
+from protocol.config.media import PipelineLimits
 from protocol.errors import InvalidRequest
 
 _DEFAULT_TOKENS = 2**15

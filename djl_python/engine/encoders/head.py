@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.weights.checkpoint import Checkpoint, list_tensors
+from djl_python.engine.weights.checkpoint import Checkpoint, list_tensors, read_json
 from protocol.errors import LoadError
 
 # Each takes the states, and how many leading ones belong to a prompt that does not count.
@@ -53,7 +53,7 @@ def read_sentence_head(checkpoint: Checkpoint, pooling: str | None) -> Head:
     """As sentence-transformers saved it. `pooling` is the operator's choice. With neither, the first token's state."""
     stored: dict[str, Any] = {}
     layers = []
-    modules = checkpoint.read_json_as(list, "modules.json")
+    modules = read_json(list, checkpoint.folder / "modules.json")
     for module in modules:
         kind, path = str(module.get("type")).rpartition(".")[2], module.get("path", "")
         if kind == "Pooling":

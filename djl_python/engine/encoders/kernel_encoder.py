@@ -71,7 +71,7 @@ class KernelEncoder:
     def _reserve(self, rows: int, blocks: int) -> None:
         shape = self._shape
         widths = shape.width, 3 * shape.width, shape.width, shape.inner_width
-        self._state = encoder.EncoderActivations(*(allocate_rows(rows, round_up(width, PANEL)) for width in widths))
+        self._state = encoder.EncoderBuffers(*(allocate_rows(rows, round_up(width, PANEL)) for width in widths))
         self._pages = attention.allocate_pages(blocks, 1, shape.heads, shape.width // shape.heads)
 
     def _pack(self, packer: Packer) -> encoder.EncoderWeights:

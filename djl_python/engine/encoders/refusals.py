@@ -10,7 +10,7 @@ from collections.abc import Collection
 from pathlib import PurePath
 from typing import Any
 
-from djl_python.engine.weights.checkpoint import Checkpoint
+from djl_python.engine.weights.checkpoint import Checkpoint, read_json
 from protocol.errors import LoadError
 
 _SPARSE_MODULES = {"MLMTransformer", "SpladePooling", "SparseStaticEmbedding", "SparseAutoEncoder"}
@@ -24,7 +24,7 @@ class BadWeights(LoadError):
 
 def refuse_misread_folder(checkpoint: Checkpoint, classifies: bool) -> None:
     saved = checkpoint.read_json("config_sentence_transformers.json")
-    types = [str(module.get("type")) for module in checkpoint.read_json_as(list, "modules.json")]
+    types = [str(module.get("type")) for module in read_json(list, checkpoint.folder / "modules.json")]
     kinds = [each.rpartition(".")[2] for each in types]
 
     if sign := _sign_of_colbert(checkpoint, saved, types):

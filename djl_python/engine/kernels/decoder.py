@@ -45,7 +45,7 @@ class DecoderWeights(NamedTuple):
     down: Matrices
 
 
-class DecoderActivations(NamedTuple):
+class DecoderBuffers(NamedTuple):
     """Each array is `[rows, width]`, but `spare`, which has one such for each thread."""
 
     hidden: Floats
@@ -81,7 +81,7 @@ def _normalize(thread: PoolThread, hidden: Floats, weight: Floats, epsilon: floa
 
 
 @kernel
-def _embed(thread: PoolThread, model: DecoderWeights, batch: PagedBatch, state: DecoderActivations) -> None:
+def _embed(thread: PoolThread, model: DecoderWeights, batch: PagedBatch, state: DecoderBuffers) -> None:
     half = len(model.rotary_frequencies)
     for row in phase(thread, len(batch.tokens)):
         token = batch.tokens[row]
@@ -108,7 +108,7 @@ def _rotate(head: Floats, norm: Floats, epsilon: float, rotation: Floats, scale:
 
 @kernel
 def _place(
-    thread: PoolThread, model: DecoderWeights, layer: int, pages: Pages, batch: PagedBatch, state: DecoderActivations
+    thread: PoolThread, model: DecoderWeights, layer: int, pages: Pages, batch: PagedBatch, state: DecoderBuffers
 ) -> None:
     """Give queries and keys their positions, and write keys and values to their pages."""
     kv_heads, size = pages.keys.shape[2], pages.keys.shape[4]
@@ -141,7 +141,7 @@ def forward(
     batch: PagedBatch,
     adapters: LowRank,
     logit_adapters: LowRank,
-    state: DecoderActivations,
+    state: DecoderBuffers,
     scratch: Scratch,
     logits: Floats,
 ) -> None:

@@ -38,7 +38,7 @@ class EncoderBatch(NamedTuple):
     span_starts: Integers  # first row of each attention span, then the row count
 
 
-class EncoderActivations(NamedTuple):
+class EncoderBuffers(NamedTuple):
     hidden: Floats
     qkv: Floats
     attended: Floats
@@ -67,7 +67,7 @@ def encode(
     model: EncoderWeights,
     pages: Pages,
     batch: EncoderBatch,
-    state: EncoderActivations,
+    state: EncoderBuffers,
     scratch: Scratch,
 ) -> None:
     """From summed embeddings in `state.hidden` to the last layer's output there. Each layer overwrites the pages."""

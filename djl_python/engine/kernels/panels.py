@@ -11,20 +11,12 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
+from djl_python.engine.kernels import tiles
 from djl_python.engine.kernels.compiler import instruction, kernel
 from djl_python.engine.kernels.emitter import ADDRESS, FLOAT, INT64, Emitter
 from djl_python.engine.kernels.host import LANES, UNIT
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.kernels.tiles import (
-    STRIPES,
-    UNROLL,
-    Format,
-    Operands,
-    emit_tile,
-    emit_widen,
-    heights,
-    step_bytes,
-)
+from djl_python.engine.kernels.tiles import STRIPES, UNROLL, Format, Operands
 
 _FORMATS: dict[Any, Format] = {
     types.float32: "float32",
@@ -49,8 +41,8 @@ def address(_: Any, array: Any) -> Any:
 def _tile_shape(_: Any, panel: Any) -> Any:
     """The tallest tile, a bit for each height, the panel's stripes, and the bytes of each read per iteration."""
     form, stripes = _FORMATS[panel.dtype], STRIPES if panel.ndim == 3 else 1
-    tiles = heights(UNIT, form)
-    shape = tiles[-1], sum(1 << rows for rows in tiles), stripes, UNROLL // stripes * step_bytes(UNIT, form)
+    heights = tiles.heights(UNIT, form)
+    shape = heights[-1], sum(1 << rows for rows in heights), stripes, UNROLL // stripes * tiles.step_bytes(UNIT, form)
     kind = types.UniTuple(types.int64, 4)
     return kind(panel), lambda context, builder, *_: context.make_tuple(builder, kind, list(map(INT64, shape)))
 
@@ -61,7 +53,7 @@ def _tile(_: Any, panel: Any, operands: Any) -> Any:
         values = Operands(*(builder.extract_value(arguments[1], index) for index in range(len(operands))))
         names = "inputs", "panel", "scales", "outputs", "upcoming"
         values = values._replace(**{name: builder.inttoptr(getattr(values, name), ADDRESS) for name in names})
-        emit_tile(builder, UNIT, _FORMATS[panel.dtype], STRIPES if panel.ndim == 3 else 1, values)
+        tiles.emit_tile(builder, UNIT, _FORMATS[panel.dtype], STRIPES if panel.ndim == 3 else 1, values)
 
     return types.void(panel, operands), emit
 
@@ -74,8 +66,8 @@ def widen(_: Any, panel: Any, index: Any, target: Any) -> Any:
         emitter, form = Emitter(builder), _FORMATS[panel.dtype]
         weights = context.make_array(panel)(context, builder, arguments[0]).data
         place = context.make_array(target)(context, builder, arguments[2]).data
-        step = emitter.offset(weights, (arguments[1], step_bytes(UNIT, form)))
-        for half, vector in enumerate(emit_widen(emitter, LANES, form, step)):
+        step = emitter.offset(weights, (arguments[1], tiles.step_bytes(UNIT, form)))
+        for half, vector in enumerate(tiles.emit_widen(emitter, LANES, form, step)):
             emitter.store(vector, place, 4 * LANES * half)
 
     return types.void(panel, types.int64, target), emit

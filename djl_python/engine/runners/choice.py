@@ -14,8 +14,7 @@ from djl_python.engine.runners.kernel_runner import KernelRunner
 from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.progress import Report
 from protocol.config.settings import DeviceOptions, Options
-from protocol.system.gpus import visible_gpus
-from protocol.system.resources import cpu_budget
+from protocol.system.resources import cpu_budget, visible_gpus
 
 logger = logging.getLogger(__name__)
 

@@ -23,17 +23,12 @@ class KernelRunner(Runner):
     splits_prompts = True
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        thread_pool: ThreadPool,
-        step_tokens: int,
-        report: Report,
-        quantizes: bool = False,
+        self, checkpoint: Checkpoint, thread_pool: ThreadPool, step_tokens: int, report: Report, quantizes: bool = False
     ) -> None:
         stored = find_decoder(checkpoint)
         self._shape = shape = read_architecture(stored.config)
         self._model = pack_model(stored.tensors, shape, quantizes, report)
-        self._thread_pool = thread_pool
+        self._threads = thread_pool
         self._quantizes = quantizes
         self.vocab_size = shape.vocab_size
         self.context_length = shape.context_length
@@ -45,7 +40,7 @@ class KernelRunner(Runner):
 
         queries = shape.query_heads * shape.head_size
         quantized_bytes = round_up(max(shape.hidden_size, queries, shape.mlp_size), GROUP) // GROUP * GROUP_BYTES
-        self._activations = decoder.DecoderActivations(
+        self._activations = decoder.DecoderBuffers(
             hidden=rows(shape.hidden_size),
             normed=rows(shape.hidden_size),
             rotation=allocate(step_tokens, shape.head_size),
@@ -63,7 +58,7 @@ class KernelRunner(Runner):
 
     @property
     def progress(self) -> int:
-        return self._thread_pool.tasks_done
+        return self._threads.tasks_done
 
     def reserve(self, blocks: int) -> None:
         shape = self._shape
@@ -84,6 +79,4 @@ class KernelRunner(Runner):
             self._sites.lay_out((chunk.sequence.lora, chunk.rows) for chunk in chunks),
             self._sites.lay_out((chunk.sequence.lora, len(chunk.logit_positions)) for chunk in chunks),
         )
-        self._thread_pool.run(
-            decoder.forward, self._model, self._pages, *step, self._activations, self._scratch, logits
-        )
+        self._threads.run(decoder.forward, self._model, self._pages, *step, self._activations, self._scratch, logits)

@@ -62,14 +62,12 @@ class AdapterSites:
         self._updates: WeakKeyDictionary[Lora, tuple[Integers, int]] = WeakKeyDictionary()  # with the highest rank
 
     def lay_out(self, runs: Iterable[tuple[Lora | None, int]]) -> LowRank:
-        """`runs` are an adapter and a count of rows, in the order of the rows."""
         numbers: dict[Lora, int] = {}
-        tiles, end = [], 0
-        for lora, group in itertools.groupby(runs, key=lambda run: run[0]):
-            start, end = end, end + sum(rows for _, rows in group)
-            if lora:
-                number = numbers.setdefault(lora, len(numbers))
-                tiles += [(first, min(first + TILE_ROWS, end), number) for first in range(start, end, TILE_ROWS)]
+        tiles = [
+            (first, min(first + TILE_ROWS, rows.stop), numbers.setdefault(lora, len(numbers)))
+            for lora, rows in adapter_rows(runs)
+            for first in rows[::TILE_ROWS]
+        ]
         if not tiles:
             return NO_ADAPTERS
         updates, ranks = zip(*map(self._updates_of, numbers), strict=True)
@@ -84,3 +82,12 @@ class AdapterSites:
                     entries[index] = lora.factors[module].at(site[module][0])
             self._updates[lora] = updates, lora.rank
         return self._updates[lora]
+
+
+def adapter_rows(runs: Iterable[tuple[Lora | None, int]]) -> Iterator[tuple[Lora, range]]:
+    """`runs` are an adapter and a count of rows, in the order of the rows. Neighbours with one adapter are joined."""
+    end = 0
+    for lora, group in itertools.groupby(runs, key=lambda run: run[0]):
+        start, end = end, end + sum(rows for _, rows in group)
+        if lora:
+            yield lora, range(start, end)

@@ -82,10 +82,7 @@ class Checkpoint:
         return {name: tensor for file in sorted(files) for name, tensor in list_tensors(self.folder / file).items()}
 
     def read_json(self, name: str) -> dict[str, Any]:
-        return self.read_json_as(dict, name)
-
-    def read_json_as(self, kind: type[Container], name: str) -> Container:
-        return read_json(kind, self.folder / name)
+        return read_json(dict, self.folder / name)
 
 
 def read_json(kind: type[Container], path: Path) -> Container:

@@ -1,8 +1,7 @@
 """The text side of one sequence: each token that the engine samples becomes a token event."""
 
 from djl_python.engine.sampler import SampledToken
-from djl_python.serving.text.detokenizer import Detokenizer
-from djl_python.serving.text.stop_strings import StopStrings
+from djl_python.serving.text.detokenizer import Detokenizer, StopStrings
 from protocol.tokenizer.tokenizer import Tokenizer
 from protocol.wire.generation import Alternative, FinishReason, GenerationRequest, TokenEvent
 

@@ -16,7 +16,7 @@ from djl_python.engine.runners.transformers.checkpoint import check_finite
 from djl_python.engine.sequence import ImageEmbeddings
 from djl_python.engine.weights.mapped import detach_from_files
 from djl_python.serving.vision.sources import decode, fetch
-from protocol.config.images import ImageLimits, ImageSource
+from protocol.config.media import ImageLimits, ImageSource
 from protocol.errors import InvalidRequest, shorten
 from protocol.wire.generation import GenerationRequest, ModelLimits
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from djl_python.engine.models.vision_language import DECODER_MODULES
 from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.progress import report_progress
-from protocol.config.images import ImageLimits
+from protocol.config.media import ImageLimits
 from protocol.errors import LoadError
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import aiohttp
 from PIL import Image, ImageOps, UnidentifiedImageError
 from yarl import URL
 
-from protocol.config.images import ImageLimits, ImageSource
+from protocol.config.media import ImageLimits, ImageSource
 from protocol.errors import InvalidRequest, shorten
 
 FORMATS = "PNG", "JPEG", "GIF", "WEBP", "TIFF"

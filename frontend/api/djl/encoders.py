@@ -17,7 +17,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from frontend.api.encoding import Encoding, EncodingResponse, render_vectors
-from frontend.failures import Failure
 from frontend.http.bodies import work_on_body
 from frontend.http.framing import JSON_HEADERS
 from frontend.http.job_response import JobResponse
@@ -26,10 +25,9 @@ from frontend.jobs.job import Job
 from frontend.jobs.wakeup import Wakeup
 from frontend.models.handshake import EncoderModel
 from frontend.models.model import ServedModel
-from protocol.config.pipeline_limits import PipelineLimits
-from protocol.errors import InvalidRequest
+from protocol.config.media import PipelineLimits
+from protocol.errors import PARSE_FAILURE, InvalidRequest
 from protocol.json.schema import parse_json, parse_json_object
-from protocol.lmi import PARSE_FAILURE
 from protocol.wire.encoding import MAX_INPUTS, is_bare_array, read_texts
 
 _INPUTS_IN_A_PART = 4  # a pipeline reads them one by one
@@ -151,6 +149,3 @@ class _JoinedResponse(JobResponse):
         for index, body in enumerate(self._bodies):
             yield (b"," if index else b"[") + body.removeprefix(b"[").removesuffix(b"\n]")
         yield b"\n]"
-
-    def render_late_failure(self, failure: Failure) -> bytes:
-        raise failure  # nothing is sent before the end, so no failure is late

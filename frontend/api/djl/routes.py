@@ -1,36 +1,27 @@
 """DJL Serving's inference routes. The body goes to the handler untouched, and its reply comes back the same way."""
 
 import json
-from typing import Any
+from functools import partial
 
-from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import Response
 
 from frontend.api.djl.encoders import serve_in_parts
+from frontend.api.djl.errors import DJL, error_body
 from frontend.batching.affinity import name_prefixes
-from frontend.config.server import ServerSettings
-from frontend.failures import (
-    BatchFailed,
-    ClientError,
-    Failure,
-    ItemFailed,
-    Overloaded,
-    ServiceUnavailable,
-    Unprocessable,
-)
+from frontend.failures import ClientError, Failure, ItemFailed
 from frontend.http.bodies import parse_body, read_body, work_on_body
 from frontend.http.forms import MAX_FIELDS, is_form, read_form
 from frontend.http.job_response import JobResponse
-from frontend.http.operation import Dialect, Operation
+from frontend.http.operation import Operation
 from frontend.http.state import state_of
 from frontend.jobs.job import Job
 from frontend.models.model import ServedModel
 from protocol.chat.conversation import Conversation
 from protocol.chat.template import check_size
-from protocol.errors import InvalidRequest
+from protocol.errors import PARSE_FAILURE, InvalidRequest
 from protocol.json.schema import Schema
-from protocol.lmi import ADAPTER_HEADER, PARSE_FAILURE, LmiParameters
+from protocol.lmi import ADAPTER_HEADER, LmiParameters
 from protocol.wire import batch
 from protocol.wire.messages import Content
 from protocol.wire.model_info import ModelInfo
@@ -64,29 +55,6 @@ async def predictions(request: Request) -> Response:
     return await invoke(request, registry.find(*address), content)  # found again, since a reload may have come between
 
 
-def _render_error(failure: Failure, settings: ServerSettings) -> tuple[int, dict[str, Any]]:
-    status = failure.status
-    if isinstance(failure, ServiceUnavailable):
-        status = settings.throttle_error_http_code if isinstance(failure, Overloaded) else settings.wlm_error_http_code
-    elif type(failure) in (ClientError, Unprocessable):
-        status = settings.bad_request_http_code
-    elif type(failure) is Failure and status == 500:
-        status = settings.server_error_http_code
-    return status, error_body(failure) | {"code": status}
-
-
-class DjlError(BaseModel):
-    """The server's own errors have a `type` and a `message`, and a handler's an `error`."""
-
-    code: int | None = None
-    type: str | None = None
-    message: str | None = None
-    error: str | None = None
-
-
-DJL = Dialect("DJL", DjlError, _render_error)
-
-
 class Invocation(Schema):
     """The built-in handler's body. A handler of your own takes whatever it reads."""
 
@@ -96,20 +64,12 @@ class Invocation(Schema):
 
 
 _METHODS = "POST GET PUT PATCH DELETE"
+_route = partial(Operation, DJL, body=Invocation)
 ROUTES = [
-    Operation(DJL, _METHODS, "/invocations", invocations, "Call the model's handler", body=Invocation),
-    Operation(DJL, _METHODS, "/predictions/{name}", predictions, "Call a model by name", body=Invocation),
-    Operation(
-        DJL, _METHODS, "/predictions/{name}/{version}", predictions, "Call one version of a model", body=Invocation
-    ),
-    Operation(
-        DJL,
-        "POST GET",
-        "/models/{name}/invoke",
-        predictions,
-        "Call a model by name, as SageMaker does",
-        body=Invocation,
-    ),
+    _route(_METHODS, "/invocations", invocations, "Call the model's handler"),
+    _route(_METHODS, "/predictions/{name}", predictions, "Call a model by name"),
+    _route(_METHODS, "/predictions/{name}/{version}", predictions, "Call one version of a model"),
+    _route("POST GET", "/models/{name}/invoke", predictions, "Call a model by name, as SageMaker does"),
 ]
 
 
@@ -180,24 +140,12 @@ def own_properties(request: Request) -> dict[str, str]:
     return {"requestId": state["request_id"]} | ({batch.TENANT: state["tenant"]} if state["tenant"] else {})
 
 
-def error_body(failure: Failure) -> dict[str, Any]:
-    if isinstance(failure, ItemFailed):
-        return {"code": failure.status, "error": failure.message}
-    if isinstance(failure, BatchFailed):
-        empty = {"properties": {}, "content": {"keys": [], "values": []}, "cancelled": False}
-        return {"code": failure.status, "message": failure.title, "error": failure.message} | empty
-    return {"code": failure.status, "type": failure.djl_type, "message": failure.message}
-
-
 class _HandlerResponse(JobResponse):
     def head(self) -> tuple[int, dict[str, str]]:
         return self.jobs[0].status, self.jobs[0].headers
 
     def render_chunk(self, job_index: int, chunk: bytes) -> bytes:
         return chunk
-
-    def render_end(self) -> bytes:
-        return b""
 
     def render_late_failure(self, failure: Failure) -> bytes:
         # Stream readers look for `error`, and an SSE reader would skip a bare line.

@@ -101,13 +101,7 @@ ROUTES = [
         route("POST", path, _between_reloads(register), "Register an adapter", AdapterRegistration),
         route("GET", path + "/{adapter}", describe, "Describe an adapter"),
         route("DELETE", path + "/{adapter}", _between_reloads(unregister), "Unregister an adapter"),
-        route(
-            "POST",
-            path + "/{adapter}/update",
-            _between_reloads(update),
-            "Read an adapter anew, or pin it",
-            AdapterChange,
-        ),
+        route("POST", path + "/{adapter}/update", _between_reloads(update), "Update an adapter", AdapterChange),
     )
 ]
 

@@ -10,7 +10,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from frontend.api.djl.routes import DJL
+from frontend.api.djl.errors import DJL
 from frontend.api.management.access import check_access, check_model_url
 from frontend.api.management.schema import Address, Page, Registration, Scaling
 from frontend.config.model import ModelSource
@@ -24,7 +24,7 @@ from frontend.models.model import ServedModel
 from protocol.config.properties import Entries, Entry
 from protocol.errors import InvalidRequest, LoadError
 from protocol.json.schema import Schema
-from protocol.system.gpus import visible_gpus
+from protocol.system.resources import visible_gpus
 
 logger = logging.getLogger(__name__)
 
@@ -102,13 +102,7 @@ async def unregister(request: Request, fields: dict[str, Any]) -> Response:
     return status(f'Model or workflow "{models[0].name}" unregistered')
 
 
-def route(
-    methods: str,
-    path: str,
-    handle: Served,
-    summary: str,
-    schema: type[Schema] | None = None,
-) -> Operation:
+def route(methods: str, path: str, handle: Served, summary: str, schema: type[Schema] | None = None) -> Operation:
     async def endpoint(request: Request) -> Response:
         check_access(request)
         body = await read_body(request, _MAX_BODY)
@@ -118,16 +112,9 @@ def route(
         except LoadError as error:
             raise (ModelNotFound if error.status == 404 else Failure)(str(error), error.status) from None
 
-    return Operation(
-        _MANAGEMENT,
-        methods,
-        path,
-        endpoint,
-        summary,
-        body=None if methods == "GET" else schema,
-        query=schema,
-        reply=list[dict[str, Any]] if handle is describe else dict[str, Any],
-    )
+    in_body = None if methods == "GET" else schema
+    reply = list[dict[str, Any]] if handle is describe else dict[str, Any]
+    return Operation(_MANAGEMENT, methods, path, endpoint, summary, body=in_body, query=schema, reply=reply)
 
 
 ROUTES = [

@@ -9,12 +9,11 @@ from pydantic import Field
 from pydantic_core import to_json
 from starlette.responses import Response
 
-from frontend.api.encoding import Encoding, EncodingResponse, Rows, Sources, json_array
+from frontend.api.encoding import Encoding, EncodingResponse, Rows, Sources
 from frontend.api.openai.errors import OPENAI
 from frontend.api.openai.shapes import EmbeddingList
-from frontend.api.typed_request import ApiCall, typed_endpoint
-from frontend.http.framing import dump
-from frontend.http.operation import Operation
+from frontend.api.typed_request import ApiCall, typed_route
+from frontend.http.framing import dump, json_array
 from protocol.json.schema import Schema
 from protocol.wire.encoding import MAX_INPUTS
 
@@ -46,8 +45,6 @@ async def embed(call: ApiCall) -> Response:
 
 
 ROUTES = [
-    Operation(
-        OPENAI, "POST", path, typed_endpoint(embed, ["embedding"]), "Embed texts", body=Embeddings, reply=EmbeddingList
-    )
+    typed_route(OPENAI, path, embed, ["embedding"], "Embed texts", Embeddings, EmbeddingList)
     for path in ("/v1/embeddings", "/embeddings")
 ]

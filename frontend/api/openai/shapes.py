@@ -42,7 +42,7 @@ class CompletionChoice(_ChoiceFields):
     logprobs: CompletionLogprobs | None
 
 
-class CompletionReply(_Envelope):
+class TextReply(_Envelope):
     object: Literal["text_completion"]
     choices: list[CompletionChoice]
 

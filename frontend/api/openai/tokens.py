@@ -8,8 +8,7 @@ from starlette.responses import Response
 
 from frontend.api.openai.errors import OPENAI
 from frontend.api.openai.shapes import TokenizerInfo
-from frontend.api.typed_request import ANY_KIND, ApiCall, find_model_without_body, typed_endpoint
-from frontend.http.bodies import work_on_body
+from frontend.api.typed_request import ANY_KIND, ApiCall, find_model_without_body, typed_route
 from frontend.http.framing import json_response, long_json_response
 from frontend.http.operation import Operation
 from protocol.chat.conversation import Conversation, Message
@@ -39,7 +38,7 @@ async def tokenize(call: ApiCall) -> Response:
         typed.info.check_length("prompt", len(body.prompt))
         ids = await typed.tokenizers.encode_async(body.prompt, body.add_special_tokens is not False)
     else:
-        conversation = await work_on_body(call.request, lambda: Conversation.read(call.fields))
+        conversation = await call.work(lambda: Conversation.read(call.fields))
         ids = await call.encode_chat(conversation, bool(body.add_special_tokens))
     names = await typed.tokenizers.run(len(ids), partial(_spell, ids)) if body.return_token_strs else None
     return await long_json_response(
@@ -53,7 +52,7 @@ def _spell(ids: list[int], tokenizer: Tokenizer) -> list[str]:
 
 async def detokenize(call: ApiCall) -> Response:
     typed, body = call.adapted or call.model.text or call.encoder(), await call.parse(Detokenize)
-    await work_on_body(call.request, lambda: typed.info.check_ids("tokens", body.tokens))
+    await call.work(lambda: typed.info.check_ids("tokens", body.tokens))
     return await long_json_response({"prompt": await typed.tokenizers.decode_async(body.tokens)})
 
 
@@ -64,14 +63,6 @@ async def describe_tokenizer(request: Request) -> Response:
 
 
 ROUTES = [
-    Operation(
-        OPENAI,
-        "POST",
-        "/detokenize",
-        typed_endpoint(detokenize, ANY_KIND),
-        "Turn token ids into text",
-        body=Detokenize,
-        reply=dict[str, str],
-    ),
+    typed_route(OPENAI, "/detokenize", detokenize, ANY_KIND, "Turn token ids into text", Detokenize, dict[str, str]),
     Operation(OPENAI, "GET", "/tokenizer_info", describe_tokenizer, "Describe the tokenizer", reply=TokenizerInfo),
 ]

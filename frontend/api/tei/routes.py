@@ -3,7 +3,7 @@
 import math
 import operator
 from array import array
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -16,17 +16,15 @@ from frontend.api.encoding import (
     Entry,
     Rows,
     count_characters,
-    json_array,
     map_in_slices,
     render_vectors,
 )
 from frontend.api.tei import schema
 from frontend.api.tei.errors import TEI
 from frontend.api.tgi.errors import COMPUTE_TYPE
-from frontend.api.typed_request import ENCODERS, ApiCall, Kinds, typed_endpoint
+from frontend.api.typed_request import ENCODERS, ApiCall, typed_route
 from frontend.failures import WrongKind
-from frontend.http.framing import JSON_HEADERS, dump, dump_each
-from frontend.http.operation import Operation
+from frontend.http.framing import JSON_HEADERS, dump, dump_each, json_array
 from protocol.errors import InvalidRequest
 from protocol.tokenizer.tokenizer import Span, Tokenizer
 from protocol.wire.encoder_info import EncoderInfo, Source
@@ -176,12 +174,7 @@ def describe(call: ApiCall) -> dict[str, Any]:
     }
 
 
-def _route(
-    path: str, serve: Callable[[ApiCall], Awaitable[Response]], kinds: Kinds, summary: str, body: Any, reply: Any
-) -> Operation:
-    return Operation(TEI, "POST", path, typed_endpoint(serve, kinds), summary, body=body, reply=reply)
-
-
+_route = partial(typed_route, TEI)
 Predictions = list[schema.Prediction] | list[list[schema.Prediction]]
 ROUTES = [
     _route("/embed", embed, ["embedding"], "Embed texts", schema.Embed, list[list[float]]),

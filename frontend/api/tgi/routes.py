@@ -10,10 +10,8 @@ from frontend.api.tgi import shapes
 from frontend.api.tgi.errors import TGI
 from frontend.api.tgi.replies import GenerateResponse
 from frontend.api.tgi.schema import Generate
-from frontend.api.typed_request import ApiCall, typed_endpoint
-from frontend.http.bodies import work_on_body
+from frontend.api.typed_request import GENERATORS, ApiCall, typed_route
 from frontend.http.framing import JSON_HEADERS, dump_each
-from frontend.http.operation import Operation
 from protocol.tokenizer.tokenizer import Tokenizer
 
 
@@ -25,10 +23,10 @@ async def generate(call: ApiCall, stream: bool | None = None) -> Response:
     if body.parameters.return_full_text is None:
         body.parameters.return_full_text = stream is None
     body.check(info, [*call.model.aliases, *(adapter.name for adapter in call.model.adapters)])
-    text, images = await work_on_body(call.request, lambda: body.read_inputs(info))
+    text, images = await call.work(lambda: body.read_inputs(info))
     ids = await tokenizers.encode_async(text)
-    typed = await work_on_body(call.request, lambda: body.to_generation_request(ids, images, info))
-    (job,) = call.submit([await work_on_body(call.request, lambda: call.make_job(typed, waits_indefinitely=True))])
+    typed = await call.work(lambda: body.to_generation_request(ids, images, info))
+    (job,) = call.submit([await call.work(lambda: call.make_job(typed, waits_indefinitely=True))])
     return GenerateResponse(job, body, typed, tokenizers.special_ids, call.request.state.arrived_at, stream is None)
 
 
@@ -59,8 +57,8 @@ def describe(call: ApiCall) -> dict[str, Any]:
     }
 
 
-_whole, _streamed = (typed_endpoint(partial(generate, stream=stream), ["generator"]) for stream in (False, True))
+_whole, _streamed = partial(generate, stream=False), partial(generate, stream=True)
 ROUTES = [
-    Operation(TGI, "POST", "/generate", _whole, "Generate text", body=Generate, reply=shapes.GenerateReply),
-    Operation(TGI, "POST", "/generate_stream", _streamed, "Stream tokens", body=Generate, event=shapes.StreamEvent),
+    typed_route(TGI, "/generate", _whole, GENERATORS, "Generate text", Generate, shapes.GenerateReply),
+    typed_route(TGI, "/generate_stream", _streamed, GENERATORS, "Stream tokens", Generate, None, shapes.StreamEvent),
 ]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from protocol.config.images import ImageSource
+from protocol.config.media import ImageSource
 from protocol.errors import InvalidRequest, shorten
 from protocol.json.schema import Schema
 from protocol.wire import generation

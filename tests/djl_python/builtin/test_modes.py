@@ -102,6 +102,30 @@ def test_a_template_gets_no_second_bos_and_no_way_out_of_its_sandbox(server, reg
     )
 
 
+def test_a_formatter_changes_nothing_of_a_chat_but_its_format(server, register, tmp_path, tiny_folder):
+    code = """
+        from djl_python.input_parser import input_formatter
+
+        @input_formatter
+        def rename(decoded_payload, tokenizer=None):
+            return decoded_payload | {"messages": [{"role": "user", "content": decoded_payload["question"]}]}
+    """
+    folder = shutil.copytree(tiny_folder, tmp_path / "tiny")
+    (folder / "generation_config.json").write_text('{"top_k": 1, "max_new_tokens": 5, "eos_token_id": 2}')
+    assert register(code, model_id=folder).is_success
+
+    def ask(**fields):
+        return server.http.post("/v1/chat/completions", json={"question": "Hi"} | fields)
+
+    greedy = ask(temperature=0).json()
+    assert (ask().json()["choices"], greedy["usage"]["completion_tokens"]) == (greedy["choices"], 5)
+    assert ask(top_k=0, typical_p=0.01, seed=1).json()["choices"] != ask(top_k=0, seed=1).json()["choices"]
+    assert ask(logit_bias={2: 100}, min_tokens=3).json()["usage"]["completion_tokens"] == 4
+    assert [len(ask(best_of=3, n=n, top_k=0).json()["choices"]) for n in (1, 2)] == [1, 2]
+    *chunks, last = json_lines(ask(stream=True, stream_options={"include_usage": True}))
+    assert (last["choices"], last["usage"], [each["usage"] for each in chunks]) == ([], greedy["usage"], [None] * 5)
+
+
 def test_a_wrapper_with_a_legacy_formatter_and_its_own_parse_input(server, register):
     code = """
         from djl_python.huggingface import HuggingFaceService

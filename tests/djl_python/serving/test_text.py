@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tokenizers import decoders
 
 from djl_python.engine.sampler import SampledToken
+from djl_python.serving.text.detokenizer import StopStrings
 from djl_python.serving.text.output_processor import OutputProcessor
-from djl_python.serving.text.stop_strings import StopStrings
 from protocol.tokenizer.tokenizer import Tokenizer
 from protocol.wire.generation import GenerationRequest
 

@@ -7,7 +7,7 @@ import transformers
 from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.serving.vision.loading import load_image_encoder
 from djl_python.serving.vision.sources import decode, fetch
-from protocol.config.images import ImageLimits, ImageSource
+from protocol.config.media import ImageLimits, ImageSource
 from protocol.errors import InvalidRequest
 from tests.djl_python.engine.models import TINY, assert_equals_generate, greedy, open_engine, randomize
 from tests.pictures import data_url, drawing, saved
@@ -66,7 +66,7 @@ def test_prompts_with_images_among_others(tmp_path, smol_folder, family, runner)
             (request,) = greedy([processor.tokenizer.encode(text)], 6)
             sources = [ImageSource("image", data_url(saved(image))) for image in images]
             request, pictures = (
-                image_encoder.look(request.model_copy(update={"images": sources}), engine.limits)
+                image_encoder.encode(request.model_copy(update={"images": sources}), engine.limits)
                 if images
                 else (request, ())
             )

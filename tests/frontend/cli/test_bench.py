@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from frontend.cli import app
 from frontend.cli.bench.plan import Level
 from frontend.cli.bench.request import Fault, RequestResult
 from frontend.cli.bench.summary import summarize
+from frontend.cli.commands import app
 from tests.mock_server import mock_server, skipped_sleeps
 from tests.support import MINILM, Server, wait_until
 

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from typer.testing import CliRunner
 
-from frontend.cli import app
+from frontend.cli.commands import app
 from tests.support import HANDLERS, ROLLSERVE, Server, is_gone, wait_until
 
 

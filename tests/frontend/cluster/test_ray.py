@@ -148,5 +148,5 @@ def test_a_bad_address_is_named(address):
 
 
 def test_nothing_else_imports_ray():
-    code = "import sys, frontend.cli, frontend.cli.server, frontend.api.app; sys.exit('ray' in sys.modules)"
+    code = "import sys, frontend.cli.commands, frontend.cli.server, frontend.api.app; sys.exit('ray' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

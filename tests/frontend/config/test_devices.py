@@ -11,7 +11,7 @@ from frontend.config.model import ModelSource, read_model_config
 from frontend.config.server import Cluster, read_server_config
 from protocol.config.properties import Entry
 from protocol.errors import LoadError
-from protocol.system.gpus import visible_gpus
+from protocol.system.resources import visible_gpus
 
 DEGREE = "option.tensor_parallel_degree"
 

@@ -22,7 +22,7 @@ H2C = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: A
 PING = b"GET /ping HTTP/1.1\r\n\r\n"
 GZIP = {"Content-Encoding": "gzip"}
 # The keep-alive time is no setting, and is ten minutes.
-SHORT_KEEP_ALIVE = "from frontend import cli, listener; listener._KEEP_ALIVE_SECONDS = 2; cli.main()"
+SHORT_KEEP_ALIVE = "from frontend.http import listener; listener._KEEP_ALIVE_SECONDS = 2; import frontend.__main__"
 
 
 @pytest.fixture(scope="module")

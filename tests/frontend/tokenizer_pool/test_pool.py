@@ -63,7 +63,7 @@ both_kinds = pytest.mark.parametrize("kind", ["thread", "process"])
 
 
 @both_kinds
-def test_more_callers_than_members_all_get_their_own_ids(make_pool, kind):
+def test_more_callers_than_workers_all_get_their_own_ids(make_pool, kind):
     pool = make_pool(kind, 2)
     texts = ["a b c " * count for count in range(1, 200, 10)]
 
@@ -85,16 +85,15 @@ def test_adapters_and_length_limits(make_pool, kind, tmp_path):
         adapter.folder.mkdir()
         (adapter.folder / "tokenizer.json").write_bytes(content)
 
-    assert [pool.encode("a c", adapter=each) for each in (None, own, plain)] == [[1, 3], [2, 0], [1, 3]]
-    assert [pool.get_max_input_len(each) for each in (None, own, plain)] == [5, 9, 5]
-    assert pool.get_lora_tokenizer(plain) is pool.get_lora_tokenizer()
-    assert asyncio.run(pool.get_lora_tokenizer_async(own)) is pool.get_lora_tokenizer(own)
-    assert len(pool.encode("a " * 6, adapter=own, field="inputs")) == 6
+    pools = pool, *(asyncio.run(pool.bound_to(each)) for each in (own, plain))
+    assert [each.encode("a c") for each in pools] == [[1, 3], [2, 0], [1, 3]]
+    assert [each.max_input_len for each in pools] == [5, 9, 5]
+    assert len(pools[1].encode("a " * 6, field="inputs")) == 6
     with pytest.raises(InvalidRequest, match="inputs: has 6 tokens; the limit is 5") as refusal:
         pool.encode("a " * 6, field="inputs")
     assert refusal.value.code == "context_length_exceeded"
     with pytest.raises(InvalidRequest, match="the tokenizer of b"):
-        pool.encode("a", adapter=broken)
+        asyncio.run(pool.bound_to(broken))
     pool.check_health()
 
 
@@ -116,7 +115,7 @@ def test_one_death_is_retried_and_two_fail_the_call_until_a_fresh_member_answers
 def test_a_process_that_hangs_is_replaced(make_pool):
     pool = make_pool("process")
     os.kill(stopped := run(pool, process_id), signal.SIGSTOP)
-    pool._members[0]._socket.settimeout(0.1)  # as an option, it would also be too short for a process to start
+    pool._workers[0]._socket.settimeout(0.1)  # as an option, it would also be too short for a process to start
     assert run(pool, process_id) != stopped
     with pytest.raises(ProcessLookupError):
         os.kill(stopped, 0)
@@ -139,7 +138,7 @@ def test_a_cancelled_call_keeps_its_member_until_the_work_ends(make_pool, tmp_pa
 
 def test_closing_ends_the_processes_and_leaves_nobody_waiting(make_pool, tmp_path):
     pool = make_pool("process")
-    member = run(pool, process_id)
+    worker = run(pool, process_id)
 
     async def close_while_busy():
         calls = asyncio.gather(
@@ -151,6 +150,6 @@ def test_closing_ends_the_processes_and_leaves_nobody_waiting(make_pool, tmp_pat
 
     assert [type(outcome) for outcome in asyncio.run(close_while_busy())] == [ServiceUnavailable] * 2
     with pytest.raises(ProcessLookupError):
-        os.kill(member, 0)
+        os.kill(worker, 0)
     with pytest.raises(ServiceUnavailable):
         pool.encode("a")

@@ -24,7 +24,7 @@ def members(server):
     found = []
     for child in server.workers:
         with contextlib.suppress(psutil.Error):
-            found += [child] * ("frontend.tokenizer_pool.worker_process" in child.cmdline())
+            found += [child] * ("frontend.tokenizer_pool.workers" in child.cmdline())
     return found
 
 

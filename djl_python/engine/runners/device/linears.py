@@ -1,7 +1,6 @@
 """A model's linear layers on a device, with hooks through which adapters add to them."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from djl_python.engine.runners.device.sharding import Cut
+from djl_python.engine.runners.step_layout import adapter_rows
 from djl_python.engine.runners.transformers.linear_survey import survey_linears, weight_of
 from djl_python.engine.weights.lora import LinearShape, Lora
 
@@ -31,13 +31,11 @@ class DeviceLinears:
                 linear.register_forward_hook(functools.partial(self._add, name), prepend=True)
 
     def adapt(self, runs: Iterable[tuple[Lora | None, int]]) -> None:
-        self._runs, end = [], 0
-        for lora, group in itertools.groupby(runs, key=lambda run: run[0]):
-            start, end = end, end + sum(rows for _, rows in group)
-            if lora:
-                if lora not in self._uploaded:
-                    self._uploaded[lora] = {name: self._upload(lora, name) for name in lora.factors}
-                self._runs.append((slice(start, end), self._uploaded[lora]))
+        self._runs = []
+        for lora, rows in adapter_rows(runs):
+            if lora not in self._uploaded:
+                self._uploaded[lora] = {name: self._upload(lora, name) for name in lora.factors}
+            self._runs.append((slice(rows.start, rows.stop), self._uploaded[lora]))
 
     def _upload(self, lora: Lora, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         (down, up), cut = lora.factors[name].unpack(self.shapes[name]), self._cuts.get(name, Cut())

@@ -20,6 +20,7 @@ from djl_python.engine.runners.device.plan import StepPlan, lay_out_for_device, 
 from djl_python.engine.runners.device.rank import Rank
 from djl_python.engine.runners.device.transfers import Download
 from djl_python.engine.runners.step_layout import image_rows
+from djl_python.engine.runners.transformers.model import TorchRunner
 from djl_python.engine.sampler import MIN_LOGPROB, SampledToken, SampleRow
 from djl_python.engine.sequence import Chunk, TokenSequence
 from djl_python.engine.weights.lora import Lora
@@ -29,18 +30,15 @@ from protocol.wire.generation import GenerationRequest, Sampling
 logger = logging.getLogger(__name__)
 
 
-class DeviceRunner:
-    """A `Runner`, and its own `Executor`. One thread queues steps on the device, and another waits for their tokens."""
+class DeviceRunner(TorchRunner):
+    """It is its own `Executor`. One thread queues steps on the device, and another waits for their tokens."""
 
-    shares_blocks = True
-    splits_prompts = True
     runs_ahead = True
 
     def __init__(self, rank: Rank, followers: Followers | None = None) -> None:
         """Raises Unsupported if a packed batch does not give the model's logits."""
-        self.rank, self.model, self._followers = rank, rank.model, followers
-        self.vocab_size, self.context_length = self.model.vocab_size, self.model.context_length
-        self.adaptable, self.kv_bytes_per_token = self.model.adaptable, rank.kv_bytes_per_token
+        super().__init__(rank.model)
+        self.rank, self._followers, self.kv_bytes_per_token = rank, followers, rank.kv_bytes_per_token
         self._launcher, self._reader = ThreadPoolExecutor(1, "engine"), ThreadPoolExecutor(1, "engine-reader")
         self._adapters: WeakValueDictionary[bytes, Lora] = WeakValueDictionary()  # those that the ranks have
         self._finished_at = 0.0
@@ -58,10 +56,6 @@ class DeviceRunner:
     def name(self) -> str:
         means = "CUDA graphs" if self.rank.graphs else "Triton" if self.rank.has_kernels else "plain torch"
         return f"transformers, packed, on {self.rank.place}, with {means}"
-
-    @property
-    def progress(self) -> int:
-        return self.model.progress
 
     def gpu_room(self, step_tokens: int) -> int | None:
         """What is left after the costliest step: all of its tokens yield logits, and all are sampled from."""
@@ -92,17 +86,10 @@ class DeviceRunner:
     def prepare(self, most_sequences: int, context: int) -> None:
         self._call("capture", most_sequences, context).result()
 
-    def check_device(self) -> None:
-        self.model.check_device()
-
-    def give_back(self, block: int) -> None:
-        """The pool is one allocation."""
-
     def fork(self, leader: TokenSequence, follower: TokenSequence) -> None:
-        if leader.num_computed % BLOCK_TOKENS:
-            self._call(
-                "copy_block", *(each.blocks[leader.num_computed // BLOCK_TOKENS] for each in (leader, follower))
-            ).result()
+        index, filled = divmod(leader.num_computed, BLOCK_TOKENS)
+        if filled:
+            self._call("copy_block", leader.blocks[index], follower.blocks[index]).result()
 
     def forward(self, chunks: list[Chunk], logits: Floats) -> None:
         logits[:, : self.vocab_size] = self._call("compute", self._plan(chunks)).result().float().cpu().numpy()
@@ -161,10 +148,8 @@ def read_samples(download: Download, rows: list[SampleRow]) -> list[SampledToken
     samples: list[SampledToken | None] = []
     for row, kept, token, logprob, *best in zip(rows, logits, *(each.tolist() for each in columns), strict=True):
         top = _list_best(row, *best) if row.alternatives and token >= 0 else []
-        sampled = SampledToken(
-            token, max(logprob, MIN_LOGPROB), top, kept.copy() if row.sequence.request.keeps_logits else None
-        )
-        samples.append(sampled if token >= 0 else None)
+        own_logits = kept.copy() if row.sequence.request.keeps_logits else None
+        samples.append(SampledToken(token, max(logprob, MIN_LOGPROB), top, own_logits) if token >= 0 else None)
     return samples
 
 

@@ -10,16 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from djl_python.engine.kernels.sampling import (
-    IS_FILTERED,
-    MIN_P,
-    SOURCE,
-    TEMPERATURE,
-    TOP_K,
-    TOP_P,
-    TYPICAL_P,
-    UNIFORM,
-)
+from djl_python.engine.kernels.sampling import IS_FILTERED, MIN_P, SOURCE, TEMPERATURE, TOP_K, TOP_P, TYPICAL_P, UNIFORM
 from djl_python.engine.runners.device.plan import SamplingInputs
 from djl_python.engine.runners.device.transfers import upload
 from djl_python.engine.sampler import Edits, Shift

@@ -41,10 +41,8 @@ class BatchingCheck:
         """Raises Unsupported unless two prompts in one step, and then their decodes, give the same logits."""
         if self._counts_cached_tokens:
             raise Unsupported("it takes a token's position from the length of its cache")
-        sequences = [
-            TokenSequence(GenerationRequest(prompt_ids=text[:-_DECODES], max_new_tokens=_DECODES))
-            for text in self._texts
-        ]
+        requests = (GenerationRequest(prompt_ids=text[:-_DECODES], max_new_tokens=_DECODES) for text in self._texts)
+        sequences = list(map(TokenSequence, requests))
         runner.reserve(len(sequences))
         for block, sequence in enumerate(sequences):
             sequence.blocks = [block]

@@ -11,6 +11,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from djl_python.engine.errors import DeviceLost
 from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.models.vision_language import DECODER_MODULES
+from djl_python.engine.runner import Runner
 from djl_python.engine.runners.step_layout import image_rows
 from djl_python.engine.sequence import Chunk
 from djl_python.engine.weights.lora import LinearShape, Lora
@@ -90,14 +91,6 @@ class TorchModel:
                 return original
         return 0
 
-    def check_device(self) -> None:
-        """After a fault such as a bad address, CUDA fails every call."""
-        try:
-            if self.device.type == "cuda":
-                torch.cuda.synchronize(self.device)
-        except RuntimeError as error:
-            raise DeviceLost(f"The GPU has failed: {error}") from error
-
     def tensor(self, values: Any) -> torch.Tensor:
         return torch.tensor(values, device=self.device)
 
@@ -130,3 +123,24 @@ class TorchModel:
 
 def cache_of(output: Any) -> Any:
     return next((output[name] for name in _CACHE_ARGUMENTS if name in output), None)
+
+
+class TorchRunner(Runner):
+    shares_blocks = True
+    splits_prompts = True
+
+    def __init__(self, model: TorchModel) -> None:
+        self.model = model
+        self.vocab_size, self.context_length, self.adaptable = model.vocab_size, model.context_length, model.adaptable
+
+    @property
+    def progress(self) -> int:
+        return self.model.progress
+
+    def check_device(self) -> None:
+        """After a fault such as a bad address, CUDA fails every call."""
+        try:
+            if self.model.device.type == "cuda":
+                torch.cuda.synchronize(self.model.device)
+        except RuntimeError as error:
+            raise DeviceLost(f"The GPU has failed: {error}") from error

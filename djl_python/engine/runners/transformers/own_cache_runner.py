@@ -9,22 +9,21 @@ from typing import Any
 import torch
 
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.runner import Runner
 from djl_python.engine.runners.transformers import native_caches
-from djl_python.engine.runners.transformers.model import Extras, TorchModel, cache_of
+from djl_python.engine.runners.transformers.model import Extras, TorchModel, TorchRunner, cache_of
 from djl_python.engine.sequence import Chunk, TokenSequence
 
 _MOST_PADDING = 2  # a joined cache holds at most this many times its tokens
 _FREE_PADDING = 64  # tokens for each sequence that do not count
 
 
-class OwnCacheRunner(Runner):
+class OwnCacheRunner(TorchRunner):
     name = "transformers, own cache"
     shares_blocks = False
 
     def __init__(self, model: TorchModel, room: Callable[[], int | None] = lambda: None) -> None:
-        self.model, self._room = model, room
-        self.vocab_size, self.context_length, self.adaptable = model.vocab_size, model.context_length, model.adaptable
+        super().__init__(model)
+        self._room = room
         self.kv_bytes_per_token = _estimate_kv_values(model.config) * model.dtype.itemsize
         # Recurrent layers take one token at a time once they have a state.
         self.splits_prompts = model.caches_only_attention and not model.rope_switch
@@ -32,24 +31,14 @@ class OwnCacheRunner(Runner):
         # Those that decoded together in the last step. All have the joined cache as their `native_cache`.
         self._groups: list[tuple[TokenSequence, ...]] = []
 
-    @property
-    def progress(self) -> int:
-        return self.model.progress
-
     def gpu_room(self, step_tokens: int) -> int | None:
         """Joined caches are padded, and each step copies them."""
         room = self._room()
         return None if room is None else room // (2 * _MOST_PADDING)
 
-    def check_device(self) -> None:
-        self.model.check_device()
-
     def reserve(self, blocks: int) -> None:
         """Blocks only count tokens here. That is enough to bound the native caches."""
         self._groups = []
-
-    def give_back(self, block: int) -> None:
-        """A native cache goes with its sequence."""
 
     @torch.inference_mode()
     def fork(self, leader: TokenSequence, follower: TokenSequence) -> None:

@@ -8,25 +8,17 @@ import numpy as np
 import torch
 
 from djl_python.engine.errors import Unsupported
-from djl_python.engine.kernels import layers
-from djl_python.engine.kernels.attention import (
-    NO_WINDOW,
-    SPAN_ROWS,
-    Pages,
-    SoftmaxOptions,
-    allocate_pages,
-    allocate_scratch,
-)
+from djl_python.engine.kernels import attention, layers
+from djl_python.engine.kernels.attention import Pages, SoftmaxOptions
 from djl_python.engine.kernels.compiler import specialize
 from djl_python.engine.kernels.host import HAS_VECTOR_UNIT, PANEL
 from djl_python.engine.kernels.memory import Floats, allocate
 from djl_python.engine.kernels.paged import AttentionSpec, PagedBatch
 from djl_python.engine.kernels.thread_pool import ANY_THREAD, ThreadPool
-from djl_python.engine.runner import Runner
 from djl_python.engine.runners.step_layout import lay_out
 from djl_python.engine.runners.transformers.attention_interface import Attention, attending
 from djl_python.engine.runners.transformers.batching_check import survey_attention
-from djl_python.engine.runners.transformers.model import Extras, TorchModel
+from djl_python.engine.runners.transformers.model import Extras, TorchModel, TorchRunner
 from djl_python.engine.sequence import Chunk, TokenSequence
 
 
@@ -43,31 +35,26 @@ class _Layer(NamedTuple):
     softmax: SoftmaxOptions
 
 
-class PackedRunner(Runner):
+class PackedRunner(TorchRunner):
     name = "transformers, packed"
-    shares_blocks = True
-    splits_prompts = True
 
     def __init__(self, model: TorchModel, thread_pool: ThreadPool) -> None:
-        self.model, self._thread_pool = model, thread_pool
-        self.vocab_size, self.context_length, self.adaptable = model.vocab_size, model.context_length, model.adaptable
+        super().__init__(model)
+        self._threads = thread_pool
         self._layers = _describe_layers(model)
         self._group = max(layer.spec.query_heads // layer.heads.number for layer in self._layers)
-        self._scratch = allocate_scratch(thread_pool.size, self._group, max(layer.heads.size for layer in self._layers))
+        widest = max(layer.heads.size for layer in self._layers)
+        self._scratch = attention.allocate_scratch(thread_pool.size, self._group, widest)
         self.reserve(1)
         self.kv_bytes_per_token = sum(pages.bytes_per_token for pages in self._pages.values())
         (heads, spec, softmax), rows = self._layers[0], allocate(1, 1)
         examples = self._pages[heads], spec, softmax, lay_out([], 1), rows, rows, self._scratch
         self._kernel = specialize(layers.attention, ANY_THREAD, *examples)
 
-    @property
-    def progress(self) -> int:
-        return self.model.progress
-
     def reserve(self, blocks: int) -> None:
         counts = {layer.heads: layer.spec.layer + 1 for layer in self._layers}
         self._pages: dict[_Heads, Pages] = {
-            heads: allocate_pages(blocks, count, *heads) for heads, count in counts.items()
+            heads: attention.allocate_pages(blocks, count, *heads) for heads, count in counts.items()
         }
 
     def give_back(self, block: int) -> None:
@@ -79,7 +66,7 @@ class PackedRunner(Runner):
             pages.copy_unshared(leader.blocks, follower.blocks, leader.num_computed)
 
     def forward(self, chunks: list[Chunk], logits: Floats) -> None:
-        batch = lay_out(chunks, max(1, SPAN_ROWS // self._group))
+        batch = lay_out(chunks, max(1, attention.SPAN_ROWS // self._group))
         tokens, positions, wanted = torch.from_numpy(batch.tokens), torch.from_numpy(batch.positions), batch.logit_rows
         kept = {"logits_to_keep": torch.from_numpy(wanted)} if "logits_to_keep" in self.model.accepted else {}
         with attending(self.model.config, functools.partial(self._attend, batch, iter(self._layers))):
@@ -99,7 +86,7 @@ class PackedRunner(Runner):
         qkv[:, first_value : first_value + heads.number, : values.shape[2]] = values
         attended = np.empty((rows, spec.query_heads, heads.size), np.float32)
         arrays = qkv.reshape(rows, -1), attended.reshape(rows, -1), self._scratch
-        self._thread_pool.run(self._kernel, self._pages[heads], spec, softmax, batch, *arrays)
+        self._threads.run(self._kernel, self._pages[heads], spec, softmax, batch, *arrays)
         return torch.from_numpy(np.ascontiguousarray(attended[None, :, :, : values.shape[2]]))
 
 
@@ -110,7 +97,7 @@ def _describe_layers(model: TorchModel) -> list[_Layer]:
     for call in survey_attention(model):
         heads = _Heads(call.keys.shape[1], max(call.keys.shape[3], call.values.shape[3]))
         spec = AttentionSpec(
-            sum(layer.heads == heads for layer in found), call.queries.shape[1], call.window or NO_WINDOW
+            sum(layer.heads == heads for layer in found), call.queries.shape[1], call.window or attention.NO_WINDOW
         )
         sinks = np.array([] if call.sinks is None else call.sinks.flatten().tolist(), np.float32)
         found.append(_Layer(heads, spec, SoftmaxOptions(np.float32(call.cap or 0), sinks)))

@@ -9,7 +9,7 @@ import torch
 from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.engine.weights.peft import PeftAdapter
 from djl_python.serving.vision.loading import load_image_encoder
-from protocol.config.images import ImageLimits
+from protocol.config.media import ImageLimits
 from protocol.errors import LoadError
 from tests.adapters import save_adapter
 from tests.djl_python.engine.models import (

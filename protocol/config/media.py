@@ -1,11 +1,11 @@
-"""The images of a request, as URLs, and the limits that can be checked without opening them."""
+"""The media of a request, as URLs, and the limits that can be checked without opening them."""
 
 import re
 from typing import Any, NamedTuple
 
 from pydantic import Field, Json, NonNegativeInt, PositiveInt
 
-from protocol.config.settings import Settings
+from protocol.config.settings import JsonLimits, RequestLimits, Seconds, Settings
 from protocol.errors import InvalidRequest
 
 _MARKUP_START = "![]("
@@ -63,3 +63,11 @@ class ImageLimits(Settings):
             self.check(images)
             end = close + 1
         return "".join([*pieces, text[end:]]), images
+
+
+class PipelineLimits(RequestLimits, ImageLimits, JsonLimits):
+    """For a request to a transformers pipeline. The limits on images hold for audio and video too."""
+
+    max_pipeline_inputs: PositiveInt = 2048
+    max_pipeline_tokens: PositiveInt | None = None  # by default 32,768, or the model's context if that is more
+    max_audio_seconds: Seconds = 600
