@@ -31,15 +31,15 @@ def misspell(paragraph, chance):
 
 def time_in_pairs(model, path, bodies):
     """Each body's seconds and reply with lookup and without. Which of the two goes first alternates."""
-    with Server(model) as guessing, Server(model, settings={"option.max_speculative_tokens": 0}) as plain:
-        runs = {guessing: [], plain: []}
+    with Server(model) as drafting, Server(model, settings={"option.max_speculative_tokens": 0}) as plain:
+        runs = {drafting: [], plain: []}
         for index, body in enumerate(bodies):
-            for server in (guessing, plain) if index % 2 else (plain, guessing):
+            for server in (drafting, plain) if index % 2 else (plain, drafting):
                 start = time.perf_counter()
                 reply = server.http.post(path, json=body).raise_for_status()
                 runs[server].append((time.perf_counter() - start, reply))
-        drafted, right = (guessing.metric(f"{name}SpeculatedTokens_total") for name in ("", "Accepted"))
-    print(f"{model}: {right:.0f} of {drafted:.0f} guesses were right")
+        drafted, right = (drafting.metric(f"{name}SpeculatedTokens_total") for name in ("", "Accepted"))
+    print(f"{model}: {right:.0f} of {drafted:.0f} draft tokens were accepted")
     return [list(zip(*each, strict=True)) for each in runs.values()]
 
 
