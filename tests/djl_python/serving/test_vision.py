@@ -70,7 +70,7 @@ def test_prompts_with_images_among_others(tmp_path, smol_folder, family, runner)
                 if images
                 else (request, ())
             )
-            picks[engine.add(request, pictures=pictures)[0]] = []
+            picks[engine.add(request, images=pictures)[0]] = []
         while not engine.is_idle:
             for result in engine.step():
                 picks[result.sequence].append(result.sampled)
