@@ -15,9 +15,12 @@ from pathlib import Path
 
 from frontend.config.model import ModelConfig
 from protocol.errors import LoadError
+from protocol.system.disk_cache import hold, make_room
 from protocol.system.resources import cache_root
 
 logger = logging.getLogger(__name__)
+
+_HELD: dict[Path, int] = {}  # until the server ends, since a worker may restart at any time
 
 # Run by the base interpreter, which may not be ours.
 _CREATE_OVERLAY = """
@@ -48,12 +51,16 @@ async def prepare_interpreter(config: ModelConfig, offline: bool, report: Callab
     if offline:
         flags += ["--no-index"] if wheels.is_dir() else ["--no-deps"]
 
+    if overlay not in _HELD:
+        with contextlib.suppress(OSError):  # creating it fails too, and says why
+            _HELD[overlay] = await asyncio.to_thread(hold, overlay)
     if problem := await _run(config.folder, base, "-P", "-c", _CREATE_OVERLAY, str(overlay)):
         raise LoadError(f"Cannot create an environment in {overlay}: {problem.splitlines()[-1]}")
     if problem := await _run(
         config.folder, python, "-P", "-m", "pip", "install", "-q", "-r", str(requirements), *flags
     ):
         logger.warning("Going on, although pip could not install %s:\n%s", requirements, problem)
+    await asyncio.to_thread(make_room)
     return python
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from protocol.errors import LoadError
+from protocol.system.disk_cache import mark_used
 from protocol.system.resources import cache_root
 
 SMALL_FILE_BYTES = 2**20  # hashed in less than a millisecond
@@ -57,6 +58,7 @@ def recall_digest(stamp: str) -> str:
     """Of a large file as it was under this stamp, or empty if this machine never finished hashing it."""
     with contextlib.suppress(OSError, ValueError):
         if len(digest := (cache_root() / _CACHE / stamp).read_text()) == 64:
+            mark_used(cache_root() / _CACHE / stamp)
             return digest
     return ""
 

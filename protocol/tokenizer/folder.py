@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from protocol.errors import LoadError, shorten
+from protocol.system.disk_cache import make_room, mark_used
 from protocol.system.resources import cache_root
 
 logger = logging.getLogger(__name__)
@@ -105,12 +106,14 @@ def _convert_cached(files: dict[str, bytes]) -> bytes:
     with contextlib.suppress(OSError):
         stored = entry.read_bytes()
         if stored[:_DIGEST_BYTES] == _digest(key, answer := stored[_DIGEST_BYTES:]):
+            mark_used(entry)
             return answer
 
     with tempfile.TemporaryDirectory() as copy:  # so that nothing outside the key has a say
         for name, data in files.items():
             Path(copy, name).write_bytes(data)
         answer = _convert(Path(copy), False)
+    make_room(len(answer))
     try:
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         entry.write_bytes(_digest(key, answer) + answer)  # whoever reads half of it finds the digest wrong

@@ -7,7 +7,8 @@ import logging
 import mmap
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from djl_python.engine.kernels.compiler import KERNELS_VERSION
 from djl_python.engine.kernels.host import LANES
 from djl_python.engine.kernels.memory import allocate, prefer_huge_pages, round_up
+from protocol.system.disk_cache import hold, make_room
 from protocol.system.resources import cache_root
 
 logger = logging.getLogger(__name__)
@@ -41,29 +43,31 @@ class WeightCache:
 
     def get(self, identity: object, size: int, fill: Callable[[Bytes], None]) -> Bytes:
         """Read-only bytes. Unless a sound file has them, `fill` writes them over zeros."""
-        path, padded = self._folder / _name(identity), round_up(size, _PAGE)
-        if (data := _read(path, padded)) is None:
-            try:
-                with self._locked():
-                    if (data := _read(path, padded)) is None:  # else another worker was faster
-                        data = _write(path, padded, lambda whole: fill(whole[:size]))
-            except OSError as error:
-                if not self._has_warned:
-                    logger.warning("Weights will be packed at every start, and workers cannot share them: %s", error)
-                self._has_warned = True
-                fill(data := allocate(size, dtype=np.uint8))
+        try:
+            with contextlib.ExitStack() as held:
+                held.callback(os.close, hold(self._folder))
+                data = self._find_or_write(self._folder / _name(identity), size, fill)
+                weakref.finalize(data, held.pop_all().close)  # so that later workers share this copy
+        except OSError as error:
+            if not self._has_warned:
+                logger.warning("Weights will be packed at every start, and workers cannot share them: %s", error)
+            self._has_warned = True
+            fill(data := allocate(size, dtype=np.uint8))
         data.flags.writeable = False
         return data[:size]
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # the weights may be private
+    def _find_or_write(self, path: Path, size: int, fill: Callable[[Bytes], None]) -> Bytes:
+        if (data := _read(path, padded := round_up(size, _PAGE))) is not None:
+            return data
         with (self._folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not (source := self._folder / "source").is_symlink():
                 source.symlink_to(self._sources[0])
                 self._remove_outdated()
-            yield
+            if (data := _read(path, padded)) is not None:  # another worker was faster
+                return data
+            make_room(padded)
+            return _write(path, padded, lambda whole: fill(whole[:size]))
 
     def _remove_outdated(self) -> None:
         """Workers that still map these files keep their pages."""
