@@ -63,7 +63,7 @@ def main(peer_flags):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     rate_of_generate(model, tokenizer, solo._replace(requests=1))
-    with Server(folder, settings=NO_GUESSES) as ours:
+    with Server(folder, settings=NO_GUESSES | {"option.runner": "packed"}) as ours:
         assert "transformers, packed" in ours.log
         print_ratio("solo", [(rate(ours, solo), rate_of_generate(model, tokenizer, solo)) for _ in range(ROUNDS)])
         with peer_server(folder, *peer_flags) as peer:

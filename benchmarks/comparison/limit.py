@@ -10,8 +10,11 @@ from djl_python.engine.kernels.host import LANES, UNIT
 from djl_python.engine.kernels.memory import allocate
 from djl_python.engine.kernels.thread_pool import ThreadPool, join, phase
 from djl_python.engine.kernels.vectors import broadcast, fma, lane_sum, load
-from djl_python.engine.models.llama import read_architecture
+from djl_python.engine.models.description import Attention, Experts, Recurrence, find_all
+from djl_python.engine.models.families import describe
 from djl_python.engine.weights.checkpoint import Checkpoint
+from djl_python.engine.weights.linear import Linear
+from protocol.config.settings import Options
 from protocol.system.resources import cpu_budget
 
 _TASKS, _TURNS = 256, 2**18
@@ -64,21 +67,37 @@ class Machine(NamedTuple):
 
     def rate(self, checkpoint, bits, workload):
         """Prompts are bound by arithmetic. Each later step is bound by that or by memory, whichever is slower."""
-        shape = read_architecture(Checkpoint(checkpoint).config)
-        queries, keys = shape.query_heads * shape.head_size, shape.kv_heads * shape.head_size
-        layers = shape.layers * shape.hidden_size * (2 * queries + 2 * keys + 3 * shape.mlp_size)
-        weights = layers + shape.vocab_size * shape.hidden_size
+        model = describe(Checkpoint(checkpoint).config, Options()).decoder
+        mixers, experts = list(find_all(Attention, model.layers)), list(find_all(Experts, model.layers))
+        queries, keys = (
+            sum(each.head_size * getattr(each, heads) for each in mixers) for heads in ("heads", "kv_heads")
+        )
+        state = sum(each.value_heads * each.value_size * each.key_size for each in find_all(Recurrence, model.layers))
+
+        def touched(rows):
+            """The layers' weights that so many rows need, if each picks its experts at random."""
+            idle = sum(_weights(each.mlp) * (1 - each.router.choices / each.mlp.up.count) ** rows for each in experts)
+            return _weights(model.layers) - idle
+
+        layers, head = touched(1), _weights(model.head)
         speedup = _BYTE_PRODUCTS_PER_FLOAT_PRODUCT[UNIT.byte_dot] if bits == 8 else 1
 
         def computing(positions, products):
-            attention = 2 * shape.layers * queries * sum(positions)
+            attention = 2 * queries * sum(positions) + 4 * state * len(positions)
             return (len(positions) * products / speedup + attention) / self.products
 
         shared, length = workload.shared_words, workload.shared_words + workload.own_words
         seconds = computing(range(shared), layers) + workload.requests * computing(range(shared, length), layers)
         for position in range(length, length + workload.new_tokens - 1):
-            cached = 2 * shape.layers * keys * (shared + workload.clients * (position - shared))
-            reading = (weights + 2 * cached) * bits / 8 / self.bytes  # keys and values are twice as wide as weights
-            step = max(reading, computing([position] * workload.clients, weights))
+            cached = 2 * keys * (shared + workload.clients * (position - shared))
+            weights = touched(workload.clients) + head + 2 * cached  # keys and values are twice as wide as weights
+            reading = (
+                weights * bits / 8 + 2 * 4 * state * workload.clients
+            ) / self.bytes  # a state is written back too
+            step = max(reading, computing([position] * workload.clients, layers + head))
             seconds += step * workload.requests / workload.clients
         return workload.tokens / seconds
+
+
+def _weights(part):
+    return sum(each.count * each.inputs * each.outputs for each in find_all(Linear, part))

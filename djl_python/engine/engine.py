@@ -179,8 +179,12 @@ class Engine:
 
     def _give_memory_back(self, most_while_busy: int) -> None:
         """Freeing gigabytes at once would hold up the streams."""
-        for block in self.scheduler.pool.trim(None if self.is_idle else most_while_busy):
+        most = None if self.is_idle else most_while_busy
+        for block in self.scheduler.pool.trim(most):
             self.runner.give_back(block)
+        for cache in self.scheduler.layer_caches:
+            for block in cache.pool.trim(most):
+                cache.memory.give_back(block)
 
     def _fork(self, leader: TokenSequence) -> None:
         while leader.followers:
@@ -192,7 +196,8 @@ class Engine:
     def _record(self, row: SampleRow, sampled: SampledToken | None) -> TokenOutput:
         if row.draft_tokens:
             self.speculator.accepted += 1
-            self.scheduler.complete(Chunk(row.sequence, row.position - 1, row.position, row.position - 1))
+            start = row.position - 1
+            self.scheduler.complete(Chunk(row.sequence, start, start + 1, start, is_accepted_draft=True))
         finish_reason = row.sequence.append(sampled.token) if sampled and not row.in_prompt else None
         if finish_reason or not sampled:
             self.remove(row.sequence)

@@ -2,8 +2,13 @@
 
 import logging
 import sys
+from collections.abc import Iterator
 
-from djl_python.engine.blocks import BlockPool
+from djl_python.engine.caches.blocks import BlockPool
+from djl_python.engine.caches.layer_cache import LayerCache
+from djl_python.engine.caches.sizing import BlockBytes, PoolSizes, size_pools
+from djl_python.engine.caches.states import StateCache
+from djl_python.engine.caches.windows import WindowCache
 from djl_python.engine.engine import Engine
 from djl_python.engine.kernels.attention import BLOCK_TOKENS
 from djl_python.engine.kernels.host import UNIT
@@ -39,19 +44,19 @@ def load_engine(
     context = options.max_model_len or runner.context_length
     if context > runner.context_length:
         raise LoadError(f"option.max_model_len is {context}, but the model's context is {runner.context_length} tokens")
-    blocks = _count_blocks(runner, options, context)
+    sizes = _size_pools(runner, options, context)
+    blocks = sizes.pages
     if context > blocks * BLOCK_TOKENS:
         context = blocks * BLOCK_TOKENS
         logger.warning(
             "The context is lowered to the %d tokens that the KV cache holds (option.kv_cache_tokens)", context
         )
+    step_tokens = options.max_rolling_batch_prefill_tokens
+    layer_caches = tuple(_reserve_layer_caches(runner, sizes, step_tokens))
     runner.reserve(blocks)
 
-    reuses = options.enable_prefix_caching and runner.shares_blocks
-    pool = BlockPool(blocks, BLOCK_TOKENS, -(-options.prefix_cache_tokens // BLOCK_TOKENS) if reuses else 0)
-    scheduler = Scheduler(
-        pool, options.max_rolling_batch_prefill_tokens, options.max_rolling_batch_size, runner.splits_prompts
-    )
+    pool = BlockPool(blocks, BLOCK_TOKENS, sizes.cached_blocks if runner.shares_blocks else 0)
+    scheduler = Scheduler(pool, step_tokens, options.max_rolling_batch_size, runner.splits_prompts, layer_caches)
     limits = ModelLimits(max_model_len=context, vocab_size=runner.vocab_size)
     engine = Engine(runner, scheduler, thread_pool, limits, frozenset(checkpoint.eos_ids(runner.vocab_size)), options)
 
@@ -62,7 +67,10 @@ def load_engine(
         engine.close()
         raise
     threads, tokens = "" if gpus else f"; {thread_pool.active} threads with {UNIT.name}", blocks * BLOCK_TOKENS
-    cache = f"KV cache of {tokens} tokens (up to {tokens * runner.kv_bytes_per_token >> 20} MiB)"
+    memory = tokens * runner.kv_bytes_per_token + sum(
+        each.pool.capacity * each.memory.block_bytes for each in layer_caches
+    )
+    cache = f"KV cache of {tokens} tokens (up to {memory >> 20} MiB)"
     logger.info("Runner: %s%s; context of %d tokens; %s", runner.name, threads, context, cache)
     return engine
 
@@ -78,12 +86,23 @@ def _warm_up(engine: Engine) -> None:
         )
 
 
-def _count_blocks(runner: Runner, options: Options, context: int) -> int:
-    if options.kv_cache_tokens:
-        return -(-options.kv_cache_tokens // BLOCK_TOKENS)
-    if (room := runner.gpu_room(options.max_rolling_batch_prefill_tokens)) is None:
-        affordable = int(memory_budget() * _KV_SHARE_OF_MEMORY) // runner.kv_bytes_per_token
-        return -(-min(affordable, context * options.max_rolling_batch_size) // BLOCK_TOKENS)
-    if not (blocks := room // (runner.kv_bytes_per_token * BLOCK_TOKENS)):
+def _size_pools(runner: Runner, options: Options, context: int) -> PoolSizes:
+    others = (memory.block_bytes if memory else 0 for memory in (runner.window_memory, runner.state_memory))
+    cost = BlockBytes(runner.kv_bytes_per_token * BLOCK_TOKENS, *others)
+    sizes = size_pools(cost, runner.window, int(memory_budget() * _KV_SHARE_OF_MEMORY), context, options)
+    if options.kv_cache_tokens or (room := runner.gpu_room(options.max_rolling_batch_prefill_tokens)) is None:
+        return sizes
+    if room < cost.pages:
         raise LoadError("The model leaves the GPU no room for a KV cache within option.gpu_memory_utilization", 507)
-    return blocks
+    return sizes._replace(pages=room // cost.pages)
+
+
+def _reserve_layer_caches(runner: Runner, sizes: PoolSizes, step_tokens: int) -> Iterator[LayerCache]:
+    if memory := runner.window_memory:
+        memory.reserve(sizes.windows)
+        yield WindowCache(
+            BlockPool(sizes.windows, BLOCK_TOKENS, sizes.cached_blocks), memory, runner.window, step_tokens
+        )
+    if memory := runner.state_memory:
+        memory.reserve(sizes.states)
+        yield StateCache(BlockPool(sizes.states, BLOCK_TOKENS, sizes.cached_states), memory, sizes.snapshot_interval)

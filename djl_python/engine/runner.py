@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from djl_python.engine.caches.layer_cache import PoolMemory
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.sequence import Chunk, TokenSequence
 from djl_python.engine.weights.lora import LinearShape
@@ -10,10 +11,14 @@ from djl_python.engine.weights.lora import LinearShape
 class Runner(Protocol):
     vocab_size: int
     context_length: int
-    kv_bytes_per_token: int
+    kv_bytes_per_token: int  # in the main pool
     shares_blocks: bool  # keys and values are in the pool, so a prefix can be reused and a rejected draft dropped
     splits_prompts: bool  # a prompt may be computed in several chunks
     adaptable: dict[str, LinearShape]  # the modules that a LoRA adapter may change
+    # Pools beside the main one, which are reserved before it.
+    window_memory: PoolMemory | None = None
+    window: int = 0  # the most positions that those layers see
+    state_memory: PoolMemory | None = None
 
     @property
     def name(self) -> str: ...

@@ -8,10 +8,12 @@ in the batch and for blocks. So a request with many prompts or answers gets what
 """
 
 from collections import deque
-from collections.abc import Callable
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import product, starmap, takewhile
+from operator import attrgetter, eq, methodcaller
 
-from djl_python.engine.blocks import BlockPool, hash_block
+from djl_python.engine.caches.blocks import BlockPool, hash_block
+from djl_python.engine.caches.layer_cache import LayerCache
 from djl_python.engine.sequence import Chunk, TokenSequence
 from djl_python.engine.weights.lora import Lora
 
@@ -21,8 +23,16 @@ _RANK = attrgetter("rank")
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, step_tokens: int, max_sequences: int, splits_prompts: bool = True) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        step_tokens: int,
+        max_sequences: int,
+        splits_prompts: bool = True,
+        layer_caches: tuple[LayerCache, ...] = (),
+    ) -> None:
         self.pool = pool
+        self.layer_caches = layer_caches
         self.waiting: deque[TokenSequence] = deque()  # these hold no blocks
         self.running: list[TokenSequence] = []  # oldest first
         self.preemptions = 0
@@ -45,10 +55,10 @@ class Scheduler:
         """
         can_wait = shares_blocks and self.pool.cache_blocks and leader.rank + follower.index >= self._max_sequences
         shared = leader.blocks[: leader.num_computed // self.pool.block_tokens if shares_blocks else 0]
-        if can_wait or (blocks := self.pool.acquire(shared, self._blocks_needed(follower) - len(shared))) is None:
+        if can_wait or not self._start(follower, shared, lambda cache: cache.fork(leader, follower)):
             self.add(follower)
             return False
-        follower.blocks, follower.num_computed = blocks, leader.num_computed
+        follower.num_computed = leader.num_computed
         self.running.insert(self.running.index(leader) + 1, follower)
         return True
 
@@ -66,16 +76,21 @@ class Scheduler:
         shares = dict.fromkeys(decodes[:budget], 1)  # they go first
         if len(shares) < min(len(placed), budget):
             self._share_among_prompts(placed, budget - len(shares), shares)
-        return [
+        chunks = [
             Chunk(each, each.num_computed, each.num_computed + count, each.first_unread)
             for each, count in shares.items()
         ]
+        if self.layer_caches:
+            self._prepare_layer_caches(chunks, placed)
+        return chunks
 
     def make_room(self, sequence: TokenSequence, more_tokens: int) -> bool:
-        """Give a running sequence blocks for tokens that it may get, if that costs no other sequence its own."""
-        blocks = self.pool.acquire([], max(0, self._blocks_needed(sequence, more_tokens) - len(sequence.blocks)))
-        sequence.blocks += blocks or []
-        return blocks is not None
+        """Give a running sequence room for its tokens and for more, if that costs no other sequence its own."""
+        if (missing := self._blocks_needed(sequence, more_tokens) - len(sequence.blocks)) > 0:
+            if not (blocks := self.pool.acquire([], missing)):
+                return False
+            sequence.blocks += blocks
+        return all(cache.grow(sequence, more_tokens) for cache in self.layer_caches)
 
     def complete(self, chunk: Chunk) -> None:
         """Record that a chunk was computed."""
@@ -85,6 +100,8 @@ class Scheduler:
         filled = self._hashes(sequence, chunk.start, chunk.end)
         for index, name in enumerate(filled, start=chunk.start // self.pool.block_tokens):
             self.pool.publish(sequence.blocks[index], name)
+        for cache in self.layer_caches:
+            cache.complete(chunk, filled)
 
     def _rank(self) -> list[TokenSequence]:
         """Those that are not paused: by rank, then the running before the waiting, then by age."""
@@ -123,10 +140,10 @@ class Scheduler:
                 if tokens <= 0:
                     break
                 if not sequence.blocks:
-                    cached = self._find_cached(sequence)
-                    if not has_blocks or self._awaits_prefix(sequence, len(cached), placed, shares):
+                    before = *placed[: placed.index(sequence)], *shares
+                    if not has_blocks or any(self._computing_prefix(sequence, before)):
                         continue
-                    has_blocks = self._admit(sequence, cached)  # else later ones must not take what it waits for
+                    has_blocks = self._admit(sequence)  # else later ones must not take what it waits for
                     for preempted in [each for each in shares if not each.blocks]:
                         del shares[preempted]
                 if sequence.blocks and (missing := sequence.num_uncomputed - shares.get(sequence, 0)):
@@ -143,57 +160,84 @@ class Scheduler:
             spend(sorted(prompts, key=left_to_compute), left)
 
     def _find_cached(self, sequence: TokenSequence) -> list[int]:
-        return self.pool.find(self._hashes(sequence, 0, sequence.first_unread))
+        """The blocks of the longest prefix for which every layer has what it needs."""
+        found = self.pool.find(names := self._hashes(sequence, 0, sequence.first_unread))
+        usable = len(found)
+        while usable and not all(cache.can_resume(names, usable) for cache in self.layer_caches):
+            usable -= 1
+        if usable < len(found):  # then a third prompt will find the rest too
+            sequence.branch_points.add(len(found) * self.pool.block_tokens)
+        return found[:usable]
 
-    def _awaits_prefix(
-        self, sequence: TokenSequence, index: int, placed: list[TokenSequence], shares: dict[TokenSequence, int]
-    ) -> bool:
-        """Whether the block at `index`, its first uncached one, will be computed by one that goes before it."""
-        start, end = index * self.pool.block_tokens, (index + 1) * self.pool.block_tokens
-        if not (name := self._hashes(sequence, start, min(end, sequence.first_unread))):
-            return False
-        return any(
-            other.blocks and other.num_computed < end <= len(other.tokens) and self._hashes(other, start, end) == name
-            for other in (*placed[: placed.index(sequence)], *shares)
-        )
+    def _computing_prefix(
+        self, sequence: TokenSequence, others: Iterable[TokenSequence]
+    ) -> Iterator[tuple[TokenSequence, int]]:
+        """Those that are about to compute more of its prompt than is cached, each with the tokens that they share."""
+        size = self.pool.block_tokens
+        cached = len(self._find_cached(sequence)) * size
+        names = self._hashes(sequence, cached, sequence.first_unread)
+        for other in others:
+            if other.blocks and other.num_computed < cached + len(names) * size:
+                pairs = zip(names, self._hashes(other, cached, len(other.tokens)), strict=False)
+                shared = cached + size * sum(takewhile(bool, starmap(eq, pairs)))
+                if shared > max(cached, other.num_computed):
+                    yield other, shared
+
+    def _prepare_layer_caches(self, chunks: list[Chunk], placed: list[TokenSequence]) -> None:
+        for waiting in (each for each in placed if not each.blocks):
+            for other, shared in self._computing_prefix(waiting, (chunk.sequence for chunk in chunks)):
+                other.branch_points.add(shared)
+        for cache, chunk in product(self.layer_caches, chunks):
+            cache.prepare(chunk)
 
     def _grow_running(self, in_turn: list[TokenSequence]) -> None:
-        """Give each running sequence blocks for all its tokens. If they run out, the last in turn gives way."""
+        """Give each running sequence room for all its tokens. If that runs out, the last in turn gives way."""
         for sequence in in_turn:
-            while sequence.blocks and (missing := self._blocks_needed(sequence) - len(sequence.blocks)) > 0:
-                if blocks := self._acquire([], missing, sequence.rank):
-                    sequence.blocks += blocks
-                else:
+            while sequence.blocks and not self.make_room(sequence, 0):
+                if not self._preempt_spare(sequence.rank):
                     self._preempt(max(reversed(self.running), key=_RANK))
 
-    def _acquire(self, cached: list[int], new: int, rank: int) -> list[int] | None:
+    def _preempt_spare(self, rank: int) -> bool:
         """Paused sequences keep their blocks only while nobody needs them, and later ranks while no first one does."""
-        while (blocks := self.pool.acquire(cached, new)) is None:
-            if not (spare := [each for each in self.running if each.is_paused or each.rank > rank == 0]):
-                break
+        if spare := [each for each in self.running if each.is_paused or each.rank > rank == 0]:
             self._preempt(max(reversed(spare), key=attrgetter("is_paused", "rank")))
-        return blocks
+        return bool(spare)
 
     def _preempt(self, sequence: TokenSequence) -> None:
         self.waiting.appendleft(sequence)
         self._vacate(sequence)
         self.preemptions += 1
 
-    def _admit(self, sequence: TokenSequence, cached: list[int]) -> bool:
-        # Reserving the whole prompt now means that no prefill is abandoned for lack of its own space.
-        blocks = self._acquire(cached, self._blocks_needed(sequence) - len(cached), sequence.rank)
-        if blocks is None:
-            return False
-        sequence.blocks, sequence.num_computed = blocks, len(cached) * self.pool.block_tokens
+    def _admit(self, sequence: TokenSequence) -> bool:
+        while True:  # an attempt that fails may have evicted what it found
+            cached = self._find_cached(sequence)
+            names = sequence.block_hashes[: len(cached)]
+            if self._start(sequence, cached, methodcaller("admit", sequence, names)):
+                break
+            if not self._preempt_spare(sequence.rank):
+                return False
+        sequence.num_computed = len(cached) * self.pool.block_tokens
         self.tokens_admitted += len(sequence.tokens)
         self.tokens_reused += sequence.num_computed
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True
 
+    def _start(self, sequence: TokenSequence, shared: list[int], start: Callable[[LayerCache], bool]) -> bool:
+        """Take room in every pool, or in none. With that of a whole prompt, no prefill is abandoned for its lack."""
+        sequence.blocks = self.pool.acquire(shared, self._blocks_needed(sequence) - len(shared)) or []
+        if sequence.blocks and not all(map(start, self.layer_caches)):
+            self._release(sequence)
+        return bool(sequence.blocks)
+
     def _vacate(self, sequence: TokenSequence) -> None:
         self.running.remove(sequence)
+        self._release(sequence)
+
+    def _release(self, sequence: TokenSequence) -> None:
         self.pool.release(sequence.blocks)
+        for cache in self.layer_caches:
+            cache.vacate(sequence)
         sequence.blocks, sequence.num_computed, sequence.native_cache = [], 0, None
 
     def _blocks_needed(self, sequence: TokenSequence, more_tokens: int = 0) -> int:

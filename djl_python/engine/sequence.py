@@ -1,7 +1,7 @@
 """A sequence of tokens being extended, and the part of it that one step computes."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -53,6 +53,28 @@ class NamedTokens:
         return np.fromiter(self._biases, np.int64), np.fromiter(self._biases.values(), np.float32)
 
 
+class Window(NamedTuple):
+    """A sequence's blocks in the pool of the windowed layers."""
+
+    first: int  # how many blocks lie before them
+    blocks: list[int]
+
+
+@dataclass
+class StateSlots:
+    """A sequence's slots of recurrent state."""
+
+    source: int = -1  # the next chunk starts from it: `own`, or a snapshot
+    own: int = -1
+    drafts: list[int] = field(default_factory=list)  # for the state after each draft token
+    snapshots: dict[int, int] = field(default_factory=dict)  # about to be taken, by the tokens before them
+    latest: bytes = b""  # the name of its latest snapshot inside the answer
+
+    def saves(self, end: int, drafts: int) -> list[tuple[int, int]]:
+        """For a chunk that ends at `end`: counts of tokens, rising, each with a slot for the state after them."""
+        return sorted([*enumerate([self.own, *self.drafts[:drafts]], start=end), *self.snapshots.items()])
+
+
 class TokenSequence:
     def __init__(
         self,
@@ -84,6 +106,8 @@ class TokenSequence:
         self.first_unread = 0 if request.score_prompt and index == 0 else len(self.tokens) - 1
         self.blocks: list[int] = []
         self.block_hashes: list[bytes] = []
+        self.window, self.slots = Window(0, []), StateSlots()
+        self.branch_points: set[int] = set()  # counts of tokens after which another prompt went another way
         self.native_cache: Any = None  # for a runner that does not use the blocks
 
     @property
@@ -104,6 +128,7 @@ class TokenSequence:
         other.index, other.tokens, other.first_unread = index, list(self.tokens), len(self.tokens) - 1
         other.constraint = self.constraint.copy() if self.constraint else None
         other.followers, other.blocks, other.block_hashes = [], [], []
+        other.window, other.slots, other.branch_points = Window(0, []), StateSlots(), set()
         return other
 
     def append(self, token: int) -> FinishReason | None:
@@ -128,6 +153,7 @@ class Chunk:
     end: int
     first_logit: int
     draft_tokens: tuple[int, ...] = ()  # of the tokens after `end`, computed along
+    is_accepted_draft: bool = False  # then it was computed as part of the chunk before
 
     @property
     def tokens(self) -> list[int]:

@@ -9,10 +9,12 @@ from djl_python.engine.encoders.head import Dense, Head
 from djl_python.engine.errors import Unsupported
 from djl_python.engine.kernels import attention, encoder
 from djl_python.engine.kernels.host import PANEL
-from djl_python.engine.kernels.memory import Floats, allocate_rows, round_up
+from djl_python.engine.kernels.memory import Floats, allocate, allocate_rows, round_up
+from djl_python.engine.kernels.projection import BLOCK_ROWS, Product
 from djl_python.engine.kernels.thread_pool import ThreadPool
 from djl_python.engine.models.bert import first_position, read_architecture, with_berts_names
 from djl_python.engine.weights.checkpoint import Checkpoint, Tensor
+from djl_python.engine.weights.linear import Linear, Module
 from djl_python.engine.weights.packing import Packer
 from djl_python.progress import Report
 from protocol.wire.encoding import EncoderInput
@@ -24,7 +26,7 @@ class KernelEncoder:
     def __init__(self, checkpoint: Checkpoint, threads: int, classifies: bool, report: Report) -> None:
         self._shape = shape = read_architecture(checkpoint.config)
         self._tensors = with_berts_names(checkpoint.tensors)
-        packer = Packer(self._tensors, [f"encoder.layer.{layer}." for layer in range(shape.layers)], report)
+        packer = Packer(self._tensors, report)
         self._first_position = first_position(checkpoint.config)
         kinds = ["word", "position"] + ["token_type"] * ("embeddings.token_type_embeddings.weight" in self._tensors)
         tables = [self._matrix(packer, f"embeddings.{kind}_embeddings") for kind in kinds]
@@ -71,36 +73,34 @@ class KernelEncoder:
     def _reserve(self, rows: int, blocks: int) -> None:
         shape = self._shape
         widths = shape.width, 3 * shape.width, shape.width, shape.inner_width
-        self._state = encoder.EncoderBuffers(*(allocate_rows(rows, round_up(width, PANEL)) for width in widths))
+        hidden, qkv, attended, inner = (allocate_rows(rows, round_up(width, PANEL)) for width in widths)
+        spare = allocate(self._thread_pool.size, BLOCK_ROWS, PANEL)
+        self._state = encoder.EncoderBuffers(hidden, qkv, attended, inner, spare)
         self._pages = attention.allocate_pages(blocks, 1, shape.heads, shape.width // shape.heads)
 
     def _pack(self, packer: Packer) -> encoder.EncoderWeights:
-        width, inner = self._shape.width, self._shape.inner_width
+        layers, width, inner = self._shape.layers, self._shape.width, self._shape.inner_width
 
         def norm(module: str) -> Floats:
             return np.stack([packer.tensor(f"{module}.{part}", width).floats() for part in ("weight", "bias")])
 
-        qkv = {
-            f"attention.self.{part}": np.arange(width) + at * width for at, part in enumerate(("query", "key", "value"))
-        }
-        out, up, down = (
-            {name: np.arange(size)}
-            for name, size in (
-                ("attention.output.dense", width),
-                ("intermediate.dense", inner),
-                ("output.dense", width),
-            )
+        def stack(inputs: int, outputs: int, *names: str) -> Linear:
+            modules = tuple(Module(f"encoder.layer.{{}}.{name}", outputs, has_bias=True) for name in names)
+            return Linear(modules, inputs, layers)
+
+        linears = (
+            stack(width, width, "attention.self.query", "attention.self.key", "attention.self.value"),
+            stack(width, width, "attention.output.dense"),
+            stack(width, inner, "intermediate.dense"),
+            stack(inner, width, "output.dense"),
         )
-        return encoder.EncoderWeights(
-            self._shape.epsilon,
-            norm("embeddings.LayerNorm"),
-            packer.matrices(qkv, width),
-            packer.matrices(out, width),
-            np.stack([norm(f"{layer}attention.output.LayerNorm") for layer in packer.layers]),
-            packer.matrices(up, width),
-            packer.matrices(down, inner),
-            np.stack([norm(f"{layer}output.LayerNorm") for layer in packer.layers]),
+        qkv, out, up, down = map(Product.by, packer.pack(linears).values())
+        attention_norm, mlp_norm = (
+            np.stack([norm(f"encoder.layer.{layer}.{module}.LayerNorm") for layer in range(layers)])
+            for module in ("attention.output", "output")
         )
+        first_norm = norm("embeddings.LayerNorm")
+        return encoder.EncoderWeights(self._shape.epsilon, first_norm, qkv, out, attention_norm, up, down, mlp_norm)
 
     def _matrix(self, packer: Packer, module: str) -> Tensor:
         """One with any number of rows."""

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from djl_python.engine.kernels.activations import soft_cap
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats, Integers, allocate, give_back, round_up
 from djl_python.engine.kernels.panels import ADD, OVERWRITE, address, multiply, narrow
-from djl_python.engine.kernels.vectors import broadcast, exp, lane_max, lane_sum, load, maximum, store, where_less
+from djl_python.engine.kernels.vectors import broadcast, exp, lane_max, lane_sum, load, maximum, store
 
 BLOCK_TOKENS = 32
 STRETCH = 8 * BLOCK_TOKENS
@@ -59,8 +60,9 @@ class Scratch(NamedTuple):
 class SoftmaxOptions(NamedTuple):
     """What some models do to a softmax."""
 
-    cap: np.float32  # a score becomes `cap * tanh(score / cap)`, unless this is 0
+    cap: float  # a score becomes `cap * tanh(score / cap)`, unless this is 0
     sinks: Floats  # for each query head, the score of a position that has no value; or empty
+    slopes: Floats  # ALiBi: for each query head, what a score loses with each position of distance; or empty
 
 
 def allocate_pages(blocks: int, layers: int, heads: int, head_size: int, is_float16: bool = False) -> Pages:
@@ -76,6 +78,11 @@ def allocate_scratch(threads: int, group: int, head_size: int) -> Scratch:
     return Scratch(*(allocate(threads, rows, size) for size in (width, STRETCH, width, LANES, 1)))
 
 
+def first_block_read(position: int, window: int) -> int:
+    """By a token that sees `window` positions. Those before it in the same stretch are read too, and masked."""
+    return max(0, position + 1 - window) // STRETCH * STRETCH // BLOCK_TOKENS
+
+
 @kernel
 def write_kv(pages: Pages, layer: int, head: int, table: Integers, position: int, key: Floats, value: Floats) -> None:
     block, slot = table[position // BLOCK_TOKENS], position % BLOCK_TOKENS
@@ -89,12 +96,15 @@ def write_kv(pages: Pages, layer: int, head: int, table: Integers, position: int
 
 
 @kernel
-def _cap(scores: Floats, cap: np.float32) -> None:
-    for index in range(0, len(scores), LANES):
-        score = load(scores, index)
-        falling = exp(maximum(score, 0.0 - score) * (-2.0 / cap))
-        size = (1.0 - falling) / (1.0 + falling) * cap
-        store(scores, index, where_less(score, 0.0, 0.0 - size, size))
+def _adjust(scores: Floats, softmax: SoftmaxOptions, head: int, own: int) -> None:
+    """`own` is the index that the query's own position has."""
+    if softmax.cap:
+        for index in range(0, len(scores), LANES):
+            store(scores, index, soft_cap(load(scores, index), softmax.cap))
+    if len(softmax.slopes):
+        slope = softmax.slopes[head]
+        for index in range(len(scores)):
+            scores[index] += slope * np.float32(index - own)
 
 
 @kernel
@@ -169,9 +179,8 @@ def attend(
         width = (length + LANES - 1) // LANES * LANES
         for row in range(rows):
             seen = max(position + row // group + 1, visible) - start
-            if softmax is not None:  # noqa: SIM102
-                if softmax.cap:
-                    _cap(scores[row, :width], softmax.cap)
+            if softmax is not None:
+                _adjust(scores[row, :width], softmax, head * group + row % group, seen - 1)
             _weigh(scores[row, :width], seen - window, seen, peaks[row], totals[row], weighted[row])
         for offset in range(0, length, BLOCK_TOKENS):
             values = pages.values[table[(start + offset) // BLOCK_TOKENS], layer, head]

@@ -15,6 +15,7 @@ from numba.core import caching, compiler, serialize
 from numba.extending import intrinsic
 
 from djl_python.engine.kernels.host import UNIT
+from protocol.system.disk_cache import mark_used
 from protocol.system.resources import cache_root
 
 logger = logging.getLogger(__name__)
@@ -24,9 +25,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # No fastmath: it would let LLVM reorder sums. No runtime: kernels never allocate, so views need no reference counts.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
+_ROUTINES: list[object] = []  # they own the machine code
+
 # Changes with any kernel, and so with any layout that kernels read.
 KERNELS_VERSION = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))) + repr(UNIT).encode()
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))) + repr(UNIT).encode()
 ).hexdigest()[:16]
 
 
@@ -41,6 +44,7 @@ class _CodeCache(caching.NullCache):  # type: ignore[misc]
         with contextlib.suppress(OSError):
             stored = self._path(signature, context).read_bytes()
             if stored[:32] == hashlib.sha256(stored[32:]).digest():
+                mark_used(self._folder)
                 return compiler.CompileResult._rebuild(context, *pickle.loads(stored[32:]))
         return None
 
@@ -54,8 +58,12 @@ class _CodeCache(caching.NullCache):  # type: ignore[misc]
             logger.warning("The kernel %s will be compiled at every start: %s", self._name, error)
 
     def _path(self, signature: Any, context: Any) -> Path:
-        identity = repr((signature, numba.__version__, sys.version, context.codegen().magic_tuple()))
-        return self._folder / f"{self._name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+        identity = signature, numba.__version__, sys.version, context.codegen().magic_tuple()
+        return self._folder / f"{self._name}-{fingerprint(identity)}"
+
+
+def fingerprint(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 def kernel(function: Function) -> Function:
@@ -68,6 +76,15 @@ def entry_point(function: Function) -> Function:
     dispatcher = numba.njit(function, **_OPTIONS)
     dispatcher._cache = _CodeCache(function.__name__)
     return cast(Function, dispatcher)
+
+
+def routine(function: Callable[..., None], kinds: tuple[Any, ...]) -> int:
+    """Compile a kernel that others call by its address, which this returns. It is cached as an entry point is."""
+    _ROUTINES.append(dispatcher := cast(Any, kernel(function)))
+    dispatcher._cache = _CodeCache(function.__name__)
+    dispatcher.compile(kinds)
+    (compiled,) = dispatcher.overloads.values()
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
 
 
 def specialize(function: Any, *examples: Any) -> Callable[..., None]:

@@ -5,26 +5,28 @@ from typing import NamedTuple
 
 import numpy as np
 
+from djl_python.engine.kernels.activations import GELU, Activation
 from djl_python.engine.kernels.attention import Pages, Scratch, attend, write_kv
 from djl_python.engine.kernels.compiler import entry_point, kernel
-from djl_python.engine.kernels.host import LANES
 from djl_python.engine.kernels.memory import Floats, Integers
+from djl_python.engine.kernels.norms import layer_norm
 from djl_python.engine.kernels.panels import ADD, OVERWRITE
-from djl_python.engine.kernels.projection import Matrices, project, project_gelu
+from djl_python.engine.kernels.projection import NO_CODES, Product, project, project_activated
 from djl_python.engine.kernels.thread_pool import PoolThread, join, phase
-from djl_python.engine.kernels.vectors import broadcast, fma, lane_sum, load
+
+_GELU = Activation(GELU)
 
 
 class EncoderWeights(NamedTuple):
-    """A norm is `[2, width]`: weight and bias. Arrays from `qkv` on have a leading layer axis."""
+    """A norm is `[2, width]`: weight and bias. The fields from `qkv` on are stacks of layers."""
 
     epsilon: float
     embedding_norm: Floats
-    qkv: Matrices
-    attention_out: Matrices
+    qkv: Product
+    attention_out: Product
     attention_norm: Floats
-    up: Matrices
-    down: Matrices
+    up: Product
+    down: Product
     mlp_norm: Floats
 
 
@@ -43,22 +45,13 @@ class EncoderBuffers(NamedTuple):
     qkv: Floats
     attended: Floats
     inner: Floats
+    spare: Floats  # one for each thread
 
 
 @kernel
 def _layer_norm(thread: PoolThread, hidden: Floats, norm: Floats, epsilon: float) -> None:
-    """The width is a multiple of `LANES`."""
-    size = norm.shape[1]
-    for index in phase(thread, len(hidden)):
-        row, sums, squares = hidden[index], broadcast(0.0), broadcast(0.0)
-        for column in range(0, size, LANES):
-            sums = sums + load(row, column)
-        mean = np.float32(lane_sum(sums) / size)
-        for column in range(0, size, LANES):
-            squares = fma(load(row, column) - mean, load(row, column) - mean, squares)
-        scale = np.float32(1.0 / math.sqrt(lane_sum(squares) / size + epsilon))
-        for column in range(size):
-            row[column] = (row[column] - mean) * scale * norm[0, column] + norm[1, column]
+    for row in phase(thread, len(hidden)):
+        layer_norm(hidden[row], norm[0], norm[1], epsilon, hidden[row])
 
 
 @entry_point
@@ -82,7 +75,7 @@ def encode(
 
     _layer_norm(thread, hidden, model.embedding_norm, model.epsilon)
     for layer in range(len(model.mlp_norm)):
-        project(thread, hidden, None, model.qkv, layer, state.qkv, OVERWRITE)
+        project(thread, hidden, NO_CODES, model.qkv, layer, state.qkv, OVERWRITE)
         for row in phase(thread, rows):
             qkv, table = state.qkv[row], batch.blocks[batch.first_blocks[row] :]
             for column in range(heads * size):
@@ -97,10 +90,10 @@ def encode(
             table, start = batch.blocks[batch.first_blocks[first] :], batch.positions[first]
             inputs, outputs, length, rank = state.qkv[first:end], attended[first:end], batch.lengths[first], thread.rank
             attend(pages, only, head, table, table, start, length, length, None, group, inputs, outputs, scratch, rank)
-        project(thread, attended, None, model.attention_out, layer, hidden, ADD)
+        project(thread, attended, NO_CODES, model.attention_out, layer, hidden, ADD)
         _layer_norm(thread, hidden, model.attention_norm[layer], model.epsilon)
 
-        project_gelu(thread, hidden, model.up, layer, inner)
-        project(thread, inner, None, model.down, layer, hidden, ADD)
+        project_activated(thread, hidden, NO_CODES, model.up, layer, _GELU, inner[:0], state.spare[thread.rank], inner)
+        project(thread, inner, NO_CODES, model.down, layer, hidden, ADD)
         _layer_norm(thread, hidden, model.mlp_norm[layer], model.epsilon)
     join(thread)

@@ -6,13 +6,13 @@ from djl_python.engine.kernels.low_rank import LowRank, add_low_rank
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.paged import AttentionSpec, PagedBatch, attend_spans
 from djl_python.engine.kernels.panels import OVERWRITE
-from djl_python.engine.kernels.projection import ONLY_LAYER, Matrices, project
+from djl_python.engine.kernels.projection import NO_CODES, ONLY, Product, project
 from djl_python.engine.kernels.thread_pool import PoolThread, join, phase
 
 
 @entry_point
-def linear(thread: PoolThread, inputs: Floats, matrix: Matrices, adapters: LowRank, site: int, outputs: Floats) -> None:
-    project(thread, inputs, None, matrix, ONLY_LAYER, outputs, OVERWRITE)
+def linear(thread: PoolThread, inputs: Floats, product: Product, adapters: LowRank, site: int, outputs: Floats) -> None:
+    project(thread, inputs, NO_CODES, product, ONLY, outputs, OVERWRITE)
     add_low_rank(thread, inputs, adapters, site, outputs)
     join(thread)
 
@@ -35,5 +35,5 @@ def attention(
         for head in range(kv_heads):
             key = qkv[row, (spec.query_heads + head) * size :]
             write_kv(pages, spec.layer, head, table, batch.positions[row], key, key[kv_heads * size :])
-    attend_spans(thread, pages, spec, softmax, batch, batch.spans, qkv, attended, scratch)
+    attend_spans(thread, pages, spec, softmax, batch, batch.tables, qkv, attended, scratch)
     join(thread)

@@ -15,9 +15,8 @@ class PagedBatch(NamedTuple):
     positions: Integers
     table_starts: Integers  # where each row's block table begins in `tables`
     tables: Integers
-    spans: Integers  # three for each attention span: its first row, its end row, and the first row of its results
+    spans: Integers  # [spans, 2]: a first row and an end row, which attend together
     logit_rows: Integers
-    logit_spans: Integers  # over those rows alone, with results that follow one another
 
 
 class AttentionSpec(NamedTuple):
@@ -33,19 +32,19 @@ def attend_spans(
     thread: PoolThread,
     pages: Pages,
     spec: AttentionSpec,
-    softmax: SoftmaxOptions | None,
+    softmax: SoftmaxOptions,
     batch: PagedBatch,
-    spans: Integers,
+    tables: Integers,
     qkv: Floats,
     attended: Floats,
     scratch: Scratch,
 ) -> None:
     kv_heads, layer, window, rank = pages.keys.shape[2], spec.layer, spec.window, thread.rank
-    group, count = spec.query_heads // kv_heads, len(spans) // 3
-    for task in phase(thread, kv_heads * count):
-        head, span = divmod(task, count)
-        first, end, first_result = spans[3 * span], spans[3 * span + 1], spans[3 * span + 2]
-        table, start = batch.tables[batch.table_starts[first] :], batch.positions[first]
-        next_table = batch.tables[batch.table_starts[spans[3 * ((span + 1) % count)]] :]
-        inputs, outputs = qkv[first:end], attended[first_result:]
+    group, spans = spec.query_heads // kv_heads, batch.spans
+    for task in phase(thread, kv_heads * len(spans)):
+        head, span = divmod(task, len(spans))
+        first, end = spans[span, 0], spans[span, 1]
+        table, start = tables[batch.table_starts[first] :], batch.positions[first]
+        next_table = tables[batch.table_starts[spans[(span + 1) % len(spans), 0]] :]
+        inputs, outputs = qkv[first:end], attended[first:end]
         attend(pages, layer, head, table, next_table, start, window, 0, softmax, group, inputs, outputs, scratch, rank)

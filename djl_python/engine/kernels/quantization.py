@@ -76,19 +76,19 @@ def rotate(row: Floats, depth: int) -> None:
 
 
 @kernel
-def encode(thread: PoolThread, rows: Floats, depth: int, quantized: QuantizedRows | None) -> None:
-    """Only a quantized model has `quantized`. Past `depth`, the rows are padded with zeros to whole groups."""
-    if quantized is not None:
+def encode_row(row: Floats, depth: int, codes: QuantizedRows) -> int:
+    """Returns the bytes written. Past `depth`, the row is padded with zeros to whole groups."""
+    groups = (depth + GROUP - 1) // GROUP
+    for group in range(groups):
+        _encode_group(address(row) + 4 * GROUP * group, address(codes) + GROUP_BYTES * group)
+    return groups * GROUP_BYTES
+
+
+@kernel
+def encode(thread: PoolThread, rows: Floats, depth: int, codes: QuantizedRows) -> None:
+    if depth:
         for row in phase(thread, len(rows)):
-            for group in range((depth + GROUP - 1) // GROUP):
-                _encode_group(address(rows[row]) + 4 * GROUP * group, address(quantized[row]) + GROUP_BYTES * group)
-
-
-@instruction
-def quantized_or(_: Any, quantized: Any, rows: Any) -> Any:
-    """`quantized or rows`, settled while compiling, since their types differ."""
-    which = int(quantized == types.none)
-    return (quantized, rows)[which](quantized, rows), lambda context, builder, signature, arguments: arguments[which]
+            encode_row(rows[row], depth, codes[row])
 
 
 @entry_point

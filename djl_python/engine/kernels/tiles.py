@@ -33,6 +33,7 @@ GROUP = 128
 GROUP_BYTES = GROUP + 8
 
 _CACHE_LINE = 64
+_ITERATIONS_AHEAD = 8  # of int8 weights that a tile fetches for itself. With one, 8 to 24 rows wait a fifth longer.
 _ROWS_PER_BASE = 3  # x86 has too few registers to give each row its own
 
 
@@ -176,6 +177,7 @@ class _Tile(Emitter):
         at, unroll_bytes = self._at, UNROLL // self._stripes * self._step_bytes
         # A tile of full height is usually one of many, which share the prefetching.
         lines = 1 if self._rows == height(self._unit, self._form) else -(-unroll_bytes // _CACHE_LINE)
+        ahead = unroll_bytes * (_ITERATIONS_AHEAD if self._form == "int8" else 1)
         with cgutils.for_range(self.builder, iterations) as loop:
             iteration = self.builder.add(first, loop.index)
             upcoming = self.pin(self.offset(at.upcoming, (iteration, at.pace)), "r")
@@ -188,7 +190,7 @@ class _Tile(Emitter):
                 weights = self.offset(panel, (stripe, at.stripe_stride), (index, self._step_bytes))
                 if self._rows > 4 and index * self._step_bytes % _CACHE_LINE == 0:  # thinner tiles wait for memory
                     for line in range(0, self._step_bytes, _CACHE_LINE):
-                        self.prefetch(self.offset(weights, (unroll_bytes + line, 1)), 1)
+                        self.prefetch(self.offset(weights, (ahead + line, 1)), 1)
                 add_step(weights, [self.offset(row, (step, 4)) for row in rows])
                 self.fence()
 

@@ -79,6 +79,21 @@ def store(_: Any, row: Any, start: Any, value: Any) -> Any:
 
 
 @instruction
+def _lane(_: Any, value: Any, index: Any) -> Any:
+    return types.float32(_VECTOR, types.int64), lambda context, builder, _, values: builder.extract_element(*values)
+
+
+@kernel
+def store_first(row: Any, start: int, value: Vector, count: int) -> None:
+    """Store at most `count` lanes. What follows them may be another thread's."""
+    if count >= LANES:
+        store(row, start, value)
+    else:
+        for lane in range(count):
+            row[start + lane] = _lane(value, lane)
+
+
+@instruction
 def broadcast(_: Any, value: Any) -> Any:
     return _VECTOR(value), _lanewise(lambda builder, lanes: lanes)
 

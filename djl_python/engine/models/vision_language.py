@@ -1,10 +1,8 @@
-"""Vision-language models whose decoder sees an image as nothing but other embeddings for some of its tokens."""
+"""Models that hold a text decoder beside a vision tower."""
 
-import re
-from typing import Any, NamedTuple
+from typing import Any
 
-from djl_python.engine.weights.checkpoint import Checkpoint, Tensor
-
+# Those whose decoder sees an image as nothing but other embeddings for some of its tokens.
 # By model type: transformers' name for the decoder, which adapters use too.
 DECODER_MODULES = {
     "idefics3": "model.text_model",
@@ -12,33 +10,29 @@ DECODER_MODULES = {
     "llava_next": "model.language_model",
 }
 
-# Checkpoints spell it in several ways.
-_DECODER_TENSOR = re.compile(r"(model\.)?(text_model|language_model)\.(model\.)?(?P<rest>.+)|(?P<head>lm_head\..+)")
+# Those that are served for text only, with the type of their decoder where the file does not say it.
+_TEXT_ONLY = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "lfm2_vl": "lfm2",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
 
 
-class Decoder(NamedTuple):
-    """As if it had been saved alone."""
-
-    config: dict[str, Any]
-    tensors: dict[str, Tensor]
-    module: str
+def decoder_module(config: dict[str, Any]) -> str | None:
+    """None if the model is not one of these."""
+    kind = str(config.get("model_type"))
+    return "model.language_model" if kind in _TEXT_ONLY else DECODER_MODULES.get(kind)
 
 
 def decoder_config(config: dict[str, Any]) -> dict[str, Any]:
-    if config.get("model_type") not in DECODER_MODULES:
+    """As if the decoder had been saved alone."""
+    if not decoder_module(config):
         return config
-    return {**config.get("text_config", {}), "quantization_config": config.get("quantization_config")}
-
-
-def find_decoder(checkpoint: Checkpoint) -> Decoder:
-    if not (module := DECODER_MODULES.get(checkpoint.config.get("model_type", ""))):
-        return Decoder(checkpoint.config, checkpoint.tensors, "model")
-    tensors = {}
-    for name, tensor in checkpoint.tensors.items():
-        if match := _DECODER_TENSOR.fullmatch(name):
-            own = match["rest"] or match["head"]
-            tensors[own if own.startswith("lm_head.") else f"model.{own}"] = tensor
-    inner = decoder_config(checkpoint.config)
+    inner = {"model_type": _TEXT_ONLY.get(config["model_type"]), **(config.get("text_config") or {})}
     # Older releases of transformers tied by default, and saved only what differed from their defaults.
-    may_tie = checkpoint.config.get("tie_word_embeddings", True) or inner.get("tie_word_embeddings", False)
-    return Decoder(inner | {"tie_word_embeddings": may_tie and "lm_head.weight" not in tensors}, tensors, module)
+    may_tie = config.get("tie_word_embeddings", True) or inner.get("tie_word_embeddings", False)
+    return inner | {"quantization_config": config.get("quantization_config"), "tie_word_embeddings": may_tie}

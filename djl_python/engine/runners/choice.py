@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from djl_python.engine.errors import Unsupported
 from djl_python.engine.kernels.thread_pool import ThreadPool
-from djl_python.engine.models import llama
-from djl_python.engine.models.vision_language import decoder_config
+from djl_python.engine.models.families import describe
 from djl_python.engine.runner import Runner
 from djl_python.engine.runners.kernel_runner import KernelRunner
 from djl_python.engine.weights.checkpoint import Checkpoint
@@ -56,7 +55,7 @@ def choose_runner(config: dict[str, Any], options: Options, ranks: int, gpus: in
     """From a `config.json` alone, so that `rollserve check` can ask too. `ranks` is the number that is wanted."""
     choice = RunnerChoice()
     if options.allows_kernels and not gpus:
-        obstacle = kernel_obstacle(llama.read_architecture, config, options)
+        obstacle = kernel_obstacle(lambda stored: describe(stored, options), config, options)
         choice = RunnerChoice(kernels=not obstacle, why_no_kernels=obstacle)
     if ranks > 1 and (obstacle := _rank_obstacle(ranks, options, gpus)):
         return choice._replace(why_one_rank=obstacle)
@@ -66,7 +65,7 @@ def choose_runner(config: dict[str, Any], options: Options, ranks: int, gpus: in
 def kernel_obstacle(read: Callable[[dict[str, Any]], object], config: dict[str, Any], options: Options) -> str:
     """Why the kernels cannot serve a model of the family that `read` is for, if so. LoadError if they must."""
     try:
-        read(decoder_config(config))
+        read(config)
     except Unsupported as reason:
         options.forgo_kernels(reason)
         return str(reason)
@@ -99,8 +98,7 @@ def load_runner(
         logger.warning(ONE_RANK, degree, why_one_rank)
     if kernels:
         try:
-            step_tokens = options.max_rolling_batch_prefill_tokens
-            return KernelRunner(checkpoint, thread_pool, step_tokens, report, options.is_int8)
+            return KernelRunner(checkpoint, options, thread_pool, report)
         except Unsupported as reason:
             options.forgo_kernels(why_no_kernels := str(reason))
     if why_no_kernels:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,6 +37,11 @@ class Tensor:
 
     def stored(self) -> NDArray[Any]:
         return np.asarray(np.memmap(self.path, STORAGE_TYPES[self.dtype], "r", self.offset, self.shape))
+
+    def rows(self, start: int, count: int) -> "Tensor":
+        """A part along the first axis."""
+        row_bytes = math.prod(self.shape[1:]) * np.dtype(STORAGE_TYPES[self.dtype]).itemsize
+        return replace(self, offset=self.offset + start * row_bytes, shape=(count, *self.shape[1:]))
 
     def floats(self) -> Floats:
         return self.widen(self.checked(self.stored()))

@@ -2,8 +2,11 @@
 
 import hashlib
 import math
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -11,25 +14,19 @@ from numpy.typing import NDArray
 
 from djl_python.engine.errors import Unsupported
 from djl_python.engine.kernels.host import LANES, PANEL
-from djl_python.engine.kernels.memory import STAGGER_BYTES, Floats, Integers, allocate, round_up
+from djl_python.engine.kernels.memory import STAGGER_BYTES, Floats, Integers, round_up
 from djl_python.engine.kernels.projection import Matrices, pack
 from djl_python.engine.kernels.quantization import MIXED, quantize_weights
 from djl_python.engine.kernels.tiles import STRIPES, UNROLL
 from djl_python.engine.weights.cache import Bytes, WeightCache
 from djl_python.engine.weights.checkpoint import STORAGE_TYPES, Tensor
+from djl_python.engine.weights.linear import Linear
 from djl_python.progress import Report
-
-# For each module that a packed matrix joins, the columns that its outputs go to.
-Layout = dict[str, Integers]
+from protocol.system.resources import cpu_budget
 
 _VERSION = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
-_ROWS_AT_ONCE = 256  # so that no tensor is ever widened whole
-
-
-def exact_form(tensors: dict[str, Tensor]) -> str:
-    """One format serves a whole model, and float32 holds any mixture exactly."""
-    dtypes = {tensor.dtype for tensor in tensors.values() if len(tensor.shape) == 2}
-    return dtypes.pop() if len(dtypes) == 1 and dtypes <= STORAGE_TYPES.keys() else "F32"
+_ROWS_AT_ONCE = 256  # so that no tensor is ever mapped or widened whole
+_ALIGNMENT = 128
 
 
 class Geometry:
@@ -40,16 +37,17 @@ class Geometry:
         self._form, self.width = form, round_up(columns, PANEL)
         steps = round_up(depth, MIXED) // 4 if is_int8 else round_up(depth, UNROLL)
         self._dtype = np.dtype(np.int32 if is_int8 else STORAGE_TYPES[form])
-        self._stripe = self.width * steps // STRIPES
-        self._shape = count, STRIPES, self._stripe + STAGGER_BYTES // self._dtype.itemsize  # stripes come before panels
+        self._stripe = count * self.width * steps // STRIPES
+        self._count = count
+        self._shape = STRIPES, self._stripe + STAGGER_BYTES // self._dtype.itemsize  # stripes come before all else
         self._panel_bytes = math.prod(self._shape) * self._dtype.itemsize
         self._scales_shape = count, self.width * is_int8
         self.size = self._panel_bytes + 4 * math.prod(self._scales_shape)
 
     def split(self, data: Bytes) -> tuple[NDArray[Any], Floats]:
         """The panels, with an entry for each weight, and the scales."""
-        stripes = data[: self._panel_bytes].view(self._dtype).reshape(self._shape)[:, :, : self._stripe]
-        panels = stripes.reshape(len(stripes), STRIPES, self.width // PANEL, -1, PANEL).transpose(0, 2, 3, 1, 4)
+        stripes = data[: self._panel_bytes].view(self._dtype).reshape(self._shape)[:, : self._stripe]
+        panels = stripes.reshape(STRIPES, self._count, self.width // PANEL, -1, PANEL).transpose(1, 2, 3, 0, 4)
         return panels, data[self._panel_bytes :].view(np.float32).reshape(self._scales_shape)
 
     def places(self, columns: Integers) -> Integers:
@@ -63,20 +61,31 @@ class Geometry:
         return Matrices(panels.view(np.uint32) if self._form == "BF16" else panels, scales, biases)
 
 
+class _Source(NamedTuple):
+    """One module of one matrix of a stack."""
+
+    matrix: int
+    name: str
+    weight: Tensor
+    columns: Integers  # of the panels, for each of the module's outputs
+
+
+class _Plan(NamedTuple):
+    linear: Linear
+    form: str
+    geometry: Geometry
+    sources: list[_Source]
+
+
 class Packer:
-    def __init__(self, tensors: dict[str, Tensor], layers: list[str], report: Report, quantizes: bool = False) -> None:
-        """`layers` are the prefixes of their tensors' names."""
+    def __init__(self, tensors: dict[str, Tensor], report: Report, quantizes: bool = False) -> None:
         if not tensors:
             raise Unsupported("the weights are not in safetensors files")
-        self.layers = layers
         self.used: set[str] = set()  # the names that `tensor` was asked for
         self._tensors = tensors
         self._report = report
-        self._packed = 0
-        matrices = [tensor for tensor in tensors.values() if len(tensor.shape) == 2]
-        self._total = sum(tensor.shape[0] * tensor.shape[1] for tensor in matrices)
-        self._form = "int8" if quantizes else exact_form(tensors)
-        self._cache = WeightCache((tensor.path for tensor in tensors.values()), self._form, _VERSION)
+        self._quantizes = quantizes
+        self._cache = WeightCache({each.path for each in tensors.values()}, "int8" if quantizes else "exact", _VERSION)
 
     def has(self, name: str) -> bool:
         return name in self._tensors
@@ -89,61 +98,104 @@ class Packer:
         self.used.add(name)
         return tensor
 
+    def bias(self, name: str, size: int) -> Floats:
+        """One that was not saved is zero, as transformers initialises it."""
+        return self.tensor(name, size).floats() if self.has(name) else np.zeros(size, np.float32)
+
     def are_equal(self, modules: list[str], *shape: int) -> bool:
         """Of two modules' weights. The answer is cached, so that a warm start reads neither."""
         pair = [self.tensor(f"{module}.weight", *shape) for module in modules]
 
         def fill(data: Bytes) -> None:
-            parts = (map(each.widen, np.array_split(each.stored(), -(-shape[0] // _ROWS_AT_ONCE))) for each in pair)
-            data[0] = all(map(np.array_equal, *parts))
+            parts = ((rows for _, rows in _read_rows(each, False)) for each in pair)
+            data[0] = all(map(np.array_equal, *map(map, (each.widen for each in pair), parts)))
 
         return bool(self._cache.get(("are equal", modules), 1, fill)[0])
 
-    def matrices(self, layout: Layout, depth: int, prefixes: list[str] | None = None) -> Matrices:
-        """One for each layer, or for each of `prefixes`. The depth is padded with zero weights."""
-        prefixes = prefixes or self.layers
-        sources = [
-            [self.tensor(f"{prefix}{module}.weight", len(columns), depth) for module, columns in layout.items()]
-            for prefix in prefixes
-        ]
-        geometry = Geometry(self._form, len(prefixes), max(int(each[-1]) for each in layout.values()) + 1, depth)
+    def pack(self, linears: Iterable[Linear]) -> dict[Linear, Matrices]:
+        """All of a model's at once, into one file. Depths are padded with zero weights. Raises NotFinite."""
+        plans = [self._plan(linear) for linear in dict.fromkeys(linears)]
+        *starts, size = accumulate((round_up(plan.geometry.size, _ALIGNMENT) for plan in plans), initial=0)
+
+        def parts(data: Bytes) -> Iterator[tuple[_Plan, Bytes]]:
+            return ((plan, data[start:][: plan.geometry.size]) for plan, start in zip(plans, starts, strict=True))
 
         def fill(data: Bytes) -> None:
-            for tensors, panels, scales in zip(sources, *geometry.split(data), strict=True):
-                for tensor, columns in zip(tensors, layout.values(), strict=True):
-                    self._pack(tensor, geometry.places(columns), panels, scales)
+            jobs = [(plan, source, part) for plan, part in parts(data) for source in plan.sources]
+            total, done, shown = sum(math.prod(source.weight.shape) for _, source, _ in jobs), 0, -1
+            with ThreadPoolExecutor(cpu_budget()) as threads:
+                for weights in threads.map(_pack, *zip(*jobs, strict=True)):
+                    if shown != (shown := 100 * (done := done + weights) // total):
+                        self._report(f"Packing weights: {shown}%")
 
-        places = {module: xxhash.xxh3_64_digest(columns.data) for module, columns in layout.items()}
-        data = self._cache.get((prefixes, places), geometry.size, fill)
-        return geometry.matrices(data, self._biases(layout, prefixes, geometry.width))
+        data = self._cache.get([_identify(plan) for plan in plans], size, fill)
+        return {plan.linear: plan.geometry.matrices(part, self._biases(plan)) for plan, part in parts(data)}
 
-    def norms(self, module: str, size: int) -> Floats:
-        return np.stack([self.tensor(f"{prefix}{module}.weight", size).floats() for prefix in self.layers])
+    def _plan(self, linear: Linear) -> _Plan:
+        shapes = [(module.outputs, linear.inputs)[:: -1 if linear.is_transposed else 1] for module in linear.modules]
+        for module, shape in zip(linear.modules, shapes, strict=True):  # before an absurd size takes any memory
+            self.tensor(f"{module.name.format(0)}.weight", *shape)
+        columns, sources = _panel_columns(linear), []
+        width = int(columns.max()) + 1
+        for module, shape in zip(linear.modules, shapes, strict=True):
+            own, columns = np.split(columns, [module.outputs])
+            own = own if module.order is None else own[np.argsort(module.order)]
+            for index, name in enumerate(map(module.name.format, range(linear.count))):
+                sources.append(_Source(index, name, self.tensor(f"{name}.weight", *shape), own))
+        dtypes = {source.weight.dtype for source in sources}
+        exact = dtypes.pop() if len(dtypes) == 1 else "F32"  # which holds any mixture
+        form = "int8" if self._quantizes and not linear.is_exact else exact
+        return _Plan(linear, form, Geometry(form, linear.count, width, linear.inputs), sources)
 
-    def _biases(self, layout: Layout, prefixes: list[str], width: int) -> Floats:
-        """One that was not saved is zero, as transformers initialises it."""
-        saved = [
-            (row, columns, name)
-            for row, prefix in enumerate(prefixes)
-            for module, columns in layout.items()
-            if self.has(name := f"{prefix}{module}.bias")
-        ]
-        packed = allocate(len(prefixes), width if saved else 0)
-        for row, columns, name in saved:
-            packed[row, columns] = self.tensor(name, len(columns)).floats()
+    def _biases(self, plan: _Plan) -> Floats:
+        linear = plan.linear
+        biased = {each.name.format(index) for each in linear.modules if each.has_bias for index in range(linear.count)}
+        packed = np.zeros((linear.count, plan.geometry.width if biased else 0), np.float32)
+        for index, name, _, columns in plan.sources:
+            if name in biased:
+                packed[index, columns] = self.bias(f"{name}.bias", len(columns))
         return packed
 
-    def _pack(self, tensor: Tensor, columns: Integers, panels: NDArray[Any], scales: Floats) -> None:
-        stored = tensor.stored()
-        for start in range(0, len(columns), _ROWS_AT_ONCE):
-            rows, places = tensor.checked(stored[start : start + _ROWS_AT_ONCE]), columns[start : start + _ROWS_AT_ONCE]
-            if self._form == "int8":
-                rows, scales[places] = _quantize(tensor.widen(rows))
-            elif self._form != tensor.dtype:
-                rows = tensor.widen(rows)
-            pack(rows, places, panels)
-        self._packed += stored.size
-        self._report(f"Packing weights: {100 * self._packed // self._total}%")
+
+def _panel_columns(linear: Linear) -> Integers:
+    """For each output. A gated panel holds `LANES` gate columns, then the matching up columns."""
+    if not linear.is_gated:
+        return np.arange(linear.outputs)
+    panels, lanes = np.divmod(np.arange(linear.outputs // 2), LANES)
+    return np.concatenate([panels * PANEL + lanes, panels * PANEL + lanes + LANES])
+
+
+def _identify(plan: _Plan) -> object:
+    columns = [xxhash.xxh3_64_digest(source.columns.data) for source in plan.sources if not source.matrix]
+    linear = plan.linear
+    return (
+        [module.name for module in linear.modules],
+        linear.inputs,
+        linear.count,
+        linear.is_transposed,
+        plan.form,
+        columns,
+    )
+
+
+def _read_rows(tensor: Tensor, is_transposed: bool) -> Iterator[tuple[slice, NDArray[Any]]]:
+    for start in range(0, tensor.shape[is_transposed], _ROWS_AT_ONCE):
+        some = slice(start, start + _ROWS_AT_ONCE)
+        yield some, np.array(tensor.stored().T[some] if is_transposed else tensor.stored()[some], order="C")
+
+
+def _pack(plan: _Plan, source: _Source, data: Bytes) -> int:
+    """Returns the count of weights."""
+    panels, scales = (stack[source.matrix] for stack in plan.geometry.split(data))
+    tensor, places = source.weight, plan.geometry.places(source.columns)
+    for some, rows in _read_rows(tensor, plan.linear.is_transposed):
+        tensor.checked(rows)
+        if plan.form == "int8":
+            rows, scales[places[some]] = _quantize(tensor.widen(rows))
+        elif plan.form != tensor.dtype:
+            rows = tensor.widen(rows)
+        pack(rows, places[some], panels)
+    return math.prod(tensor.shape)
 
 
 def _quantize(rows: Floats) -> tuple[NDArray[np.int32], Floats]:

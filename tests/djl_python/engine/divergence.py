@@ -13,6 +13,7 @@ from djl_python.engine.kernels.thread_pool import ThreadPool
 from djl_python.engine.runners.kernel_runner import KernelRunner
 from djl_python.engine.sequence import Chunk, TokenSequence
 from djl_python.engine.weights.checkpoint import Checkpoint
+from protocol.config.settings import Options
 from protocol.system.resources import cpu_budget
 from protocol.tokenizer.tokenizer import Tokenizer
 from protocol.wire.generation import GenerationRequest
@@ -46,8 +47,10 @@ def compare_with_int8(folder, text, passages, length):
     ids, measures = Tokenizer((folder / "tokenizer.json").read_bytes()).encode(text), []
     assert len(ids) > passages * (length + 1), "the text is too short"
     with contextlib.closing(ThreadPool(cpu_budget())) as thread_pool:
+        options = {"max_rolling_batch_prefill_tokens": length, "max_model_len": length}
         runners = [
-            KernelRunner(Checkpoint(folder), thread_pool, length, lambda _: None, each) for each in (False, True)
+            KernelRunner(Checkpoint(folder), Options.parse(options | each), thread_pool, lambda _: None)
+            for each in ({}, {"quantize": "int8"})
         ]
         for start in range(0, len(ids) // passages * passages, len(ids) // passages):
             exact, rounded = (logprobs(runner, ids[start : start + length]) for runner in runners)

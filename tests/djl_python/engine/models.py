@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random
 
+import numpy as np
 import torch
 import transformers
 
@@ -46,7 +47,9 @@ def randomize(model):
 
 
 def load_reference(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 def rope(kind, **parameters):
@@ -70,6 +73,14 @@ def open_engine(folder, **options):
 def stop_pacing(engine):
     """For a test of the steps' sizes, which would otherwise follow the clock."""
     engine._pacer.plan = lambda placed: (placed, None)
+
+
+def fill_caches_with_nan(engine):
+    runner = engine.runner
+    memories = filter(None, (runner.pages, runner.window_memory))
+    arrays = [array for memory in memories for pages in memory.pages.values() for array in pages]
+    for array in arrays + ([runner.state_memory.slots] if runner.state_memory else []):
+        array.view(np.uint8)[:] = 255  # a NaN at any width
 
 
 def generate(engine, requests, loras=()):
@@ -104,7 +115,7 @@ def assert_equals_generate(model, requests, answers, tolerance=TOLERANCE / 10, *
 @torch.inference_mode()
 def assert_agrees_with_transformers(folder, requests, answers, tolerance=TOLERANCE, near_tie=TOLERANCE / 10):
     """Each greedy token must be the reference's choice after the same text, unless its best two nearly tie."""
-    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    reference = load_reference(folder)
     worst = 0.0
     for request, picks in zip(requests, answers, strict=True):
         assert len(picks) == request.max_new_tokens

@@ -5,7 +5,6 @@ import random
 import shutil
 from functools import partial
 
-import numpy as np
 import pytest
 
 from djl_python.engine.kernels.attention import STRETCH
@@ -96,8 +95,7 @@ def test_after_preemption(open_engine, alone, order, caches):
 
 def test_over_blocks_that_hold_another_requests_nan(open_engine, alone):
     with open_engine(kv_cache_tokens=4 * STRETCH) as engine:
-        for pages in engine.runner._pages:
-            pages.view(np.uint8)[:] = 255  # a NaN at any width
+        models.fill_caches_with_nan(engine)
         assert generate(engine, PROBES) == alone
 
 

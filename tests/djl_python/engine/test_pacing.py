@@ -2,7 +2,7 @@
 
 import pytest
 
-from djl_python.engine.blocks import BlockPool
+from djl_python.engine.caches.blocks import BlockPool
 from djl_python.engine.pacing import Pacer
 from djl_python.engine.scheduler import Scheduler
 from djl_python.engine.sequence import TokenSequence

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from djl_python.engine.blocks import BlockPool
+from djl_python.engine.caches.blocks import BlockPool
 from djl_python.engine.scheduler import Scheduler
 from djl_python.engine.sequence import TokenSequence
 from protocol.wire.generation import GenerationRequest
@@ -132,3 +132,13 @@ def test_finished_prompts_do_not_grow_the_pool_past_the_cache_limit():
         simulation.add([first] * 12, 1)
         simulation.finish()
     assert simulation.pool.touched == 10
+
+
+def test_the_cache_keeps_its_prefixes_beside_requests_that_hold_more_than_its_limit():
+    simulation = Simulation(blocks=1000, cache_blocks=10)
+    long = simulation.add([1] * 200, 100)
+    for prompt in ([2] * 13, [3] * 13, [2] * 13):
+        short = simulation.add(prompt, 1)
+        while not (short.generated and long.generated):
+            simulation.step()
+    assert simulation.scheduler.tokens_reused == 12

@@ -283,7 +283,7 @@ def test_check_finds_problems_and_runs_no_handler(tmp_path):
     status, report = check(GPT2, "--set", "option.quantize=awq", "--set", "option.revison=main")
     assert status == 1
     assert all(
-        text in report for text in ("error: option.quantize", "did you mean option.revision", "Runner: transformers")
+        text in report for text in ("error: option.quantize", "did you mean option.revision", "Runner: CPU kernels")
     )
     status, report = check(write_model(tmp_path, "raise SystemExit(3)\ndef handle(inputs): pass", quantize="awq"))
     assert (status, "Handler: model.py:handle" in report) == (0, True)

@@ -6,13 +6,17 @@ import torch
 from djl_python.engine.kernels.attention import BLOCK_TOKENS
 from djl_python.engine.kernels.memory import Integers
 from djl_python.engine.runners.device.plan import SPAN_FIELDS, Layout
-from djl_python.engine.runners.transformers.attention_interface import Attention
+from djl_python.engine.runners.transformers.attention_interface import AttentionCall
 
 SPAN_ROWS = 256
 
 
 def attend(
-    on_host: Layout[Integers], layout: Layout[torch.Tensor], keys: torch.Tensor, values: torch.Tensor, call: Attention
+    on_host: Layout[Integers],
+    layout: Layout[torch.Tensor],
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    call: AttentionCall,
 ) -> torch.Tensor:
     """Write the call's keys and values to their slots, and return `[rows, query heads, value size]`."""
     keys[layout.slots], values[layout.slots] = call.keys[0].transpose(0, 1), call.values[0].transpose(0, 1)

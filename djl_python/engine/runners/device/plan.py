@@ -51,7 +51,7 @@ class StepPlan(NamedTuple):
 
 def lay_out_for_device(chunks: list[Chunk], span_rows: int) -> Layout[Integers]:
     batch = lay_out(chunks, span_rows)
-    tables, (firsts, ends, _) = batch.tables + 1, batch.spans.reshape(-1, 3).T
+    tables, (firsts, ends) = batch.tables + 1, batch.spans.T
     blocks, offsets = np.divmod(batch.positions, BLOCK_TOKENS)
     spans = np.stack([firsts, ends - firsts, batch.table_starts[firsts]], 1)
     decodes = np.bincount(batch.table_starts)[spans[:, 2]] == 1  # the only row of its sequence

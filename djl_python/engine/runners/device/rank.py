@@ -17,7 +17,7 @@ from djl_python.engine.runners.device.placement import Placement
 from djl_python.engine.runners.device.plan import Layout, SamplingInputs, StepPlan
 from djl_python.engine.runners.device.sampling import sample
 from djl_python.engine.runners.device.transfers import Download, upload, upload_layout
-from djl_python.engine.runners.transformers.attention_interface import Attention, attending
+from djl_python.engine.runners.transformers.attention_interface import AttentionCall, attending
 from djl_python.engine.runners.transformers.batching_check import BatchingCheck, survey_attention
 from djl_python.engine.runners.transformers.model import NO_EXTRAS, Extras, TorchModel
 from djl_python.engine.weights.lora import Lora
@@ -125,7 +125,7 @@ class Rank:
     def _forward(
         self, layout: Layout[torch.Tensor], on_host: Layout[Integers] | None = None, extras: Extras = NO_EXTRAS
     ) -> torch.Tensor:
-        def attend(remaining: Iterator[_Pages], call: Attention) -> torch.Tensor:
+        def attend(remaining: Iterator[_Pages], call: AttentionCall) -> torch.Tensor:
             if self._kernel:
                 return self._kernel(layout, *next(remaining), call)[None]
             assert on_host, "only the kernels run in a graph"

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from djl_python.engine.kernels.attention import BLOCK_TOKENS
 from djl_python.engine.runners.device.plan import SPAN_FIELDS, Layout
-from djl_python.engine.runners.transformers.attention_interface import Attention
+from djl_python.engine.runners.transformers.attention_interface import AttentionCall
 
 FULL_GPU_PROGRAMS = 512
 
@@ -19,14 +19,14 @@ _TILE_BYTES = 2**14  # of keys. Several tiles are in flight, and some GPUs have 
 _NO_WINDOW = 2**30
 
 
-def span_rows_for(call: Attention) -> int:
+def span_rows_for(call: AttentionCall) -> int:
     """The most tokens in a span."""
     tile_rows = 128 if call.queries.shape[3] * call.queries.element_size() <= 256 else 64
     return max(1, tile_rows * call.keys.shape[1] // call.queries.shape[1])
 
 
 def attend(
-    layout: Layout[torch.Tensor], keys: torch.Tensor, values: torch.Tensor, call: Attention, span_rows: int
+    layout: Layout[torch.Tensor], keys: torch.Tensor, values: torch.Tensor, call: AttentionCall, span_rows: int
 ) -> torch.Tensor:
     """Write the call's keys and values to their slots, and return `[rows, query heads, value size]`."""
     queries, new_keys, new_values = (each[0] for each in (call.queries, call.keys, call.values))

@@ -15,7 +15,7 @@ NAME = "rollserve"
 _HARMLESS_TENSORS = "position_ids", "cache_position", "token_type_ids", "logits_to_keep"
 
 
-class Attention(NamedTuple):
+class AttentionCall(NamedTuple):
     """One layer's call. The first three are `[1, heads, tokens, head size]`."""
 
     queries: torch.Tensor
@@ -27,7 +27,7 @@ class Attention(NamedTuple):
     sinks: torch.Tensor | None  # one for each query head
 
 
-Attend = Callable[[Attention], torch.Tensor]  # returns `[1, tokens, query heads, the values' head size]`
+Attend = Callable[[AttentionCall], torch.Tensor]  # returns `[1, tokens, query heads, the values' head size]`
 
 _attend: ContextVar[Attend] = ContextVar("attend")
 
@@ -70,7 +70,7 @@ def _attention(
     for name, argument in others.items():
         if isinstance(argument, torch.Tensor) and name not in _HARMLESS_TENSORS:
             raise Unsupported(f"its attention takes {name}")
-    call = Attention(
+    call = AttentionCall(
         query,
         key,
         value,

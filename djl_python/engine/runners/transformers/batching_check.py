@@ -9,7 +9,7 @@ from transformers.cache_utils import DynamicCache
 
 from djl_python.engine.errors import Unsupported
 from djl_python.engine.runner import Runner
-from djl_python.engine.runners.transformers.attention_interface import Attention, attending
+from djl_python.engine.runners.transformers.attention_interface import AttentionCall, attending
 from djl_python.engine.runners.transformers.model import TorchModel
 from djl_python.engine.sequence import Chunk, TokenSequence
 from protocol.errors import LoadError, shorten
@@ -63,15 +63,15 @@ class BatchingCheck:
             raise Unsupported("its logits in a batch differ from those of a plain pass")
 
 
-def survey_attention(model: TorchModel) -> list[Attention]:
+def survey_attention(model: TorchModel) -> list[AttentionCall]:
     """The calls to attention in a pass, in their order. Raises Unsupported if pages cannot hold all of its state."""
     if not model.caches_only_attention:
         raise Unsupported("it keeps a state other than keys and values")
     if model.rope_switch:
         raise Unsupported("LongRoPE makes its keys depend on the longest sequence in a step")
-    found: list[Attention] = []
+    found: list[AttentionCall] = []
 
-    def note(call: Attention) -> torch.Tensor:
+    def note(call: AttentionCall) -> torch.Tensor:
         found.append(call)
         return call.queries.new_zeros(1, call.queries.shape[2], call.queries.shape[1], call.values.shape[3])
 

@@ -15,9 +15,9 @@ from djl_python.engine.kernels import layers
 from djl_python.engine.kernels.compiler import specialize
 from djl_python.engine.kernels.host import HAS_VECTOR_UNIT, LANES, PANEL
 from djl_python.engine.kernels.memory import allocate
-from djl_python.engine.kernels.projection import pack
+from djl_python.engine.kernels.projection import Product, pack
 from djl_python.engine.kernels.thread_pool import ANY_THREAD, ThreadPool
-from djl_python.engine.runners.step_layout import NO_ADAPTERS, AdapterSites
+from djl_python.engine.runners.step_layout import NO_ADAPTERS, AdapterSites, SiteModule
 from djl_python.engine.runners.transformers.linear_survey import survey_linears, weight_of
 from djl_python.engine.weights.cache import Bytes
 from djl_python.engine.weights.lora import LinearShape, Lora
@@ -34,7 +34,7 @@ class KernelLinears:
         """`run_model` runs the model twice: on one prompt, and on its next token."""
         self.thread_pool = thread_pool
         self.adapters = NO_ADAPTERS  # of the pass in progress
-        sites: list[dict[str, tuple[int, LinearShape]]] = []
+        sites: list[list[SiteModule]] = []
         seen = survey_linears(model, run_model) if HAS_VECTOR_UNIT else {}
         # One allocation, since huge pages would not cover small ones. What narrower weights leave of it costs nothing.
         sizes = (Geometry("F32", 1, *weight_of(model.get_submodule(name)).shape).size for name in seen)
@@ -42,7 +42,7 @@ class KernelLinears:
         for name, is_adaptable in seen.items():
             linear = KernelLinear(model.get_submodule(name), self, len(sites) if is_adaptable else None)
             model.set_submodule(name, linear)
-            sites += [{name: (0, LinearShape(linear.out_features, linear.in_features))}] * is_adaptable
+            sites += [[SiteModule(name, LinearShape(linear.out_features, linear.in_features))]] * is_adaptable
         self._sites = AdapterSites(sites, thread_pool.size)
         self.shapes = self._sites.shapes
 
@@ -72,8 +72,8 @@ class KernelLinear(torch.nn.Module):
         pack((stored if form == "F32" else stored.view(torch.uint16)).numpy(), self._places, self._panels)
         if self.bias is not None:
             biases[0, : self.out_features] = self.bias.detach().numpy()
-        self._matrix = geometry.matrices(data, biases)
-        self._kernel = specialize(layers.linear, ANY_THREAD, biases, self._matrix, NO_ADAPTERS, 0, biases)
+        self._product = Product.by(geometry.matrices(data, biases))
+        self._kernel = specialize(layers.linear, ANY_THREAD, biases, self._product, NO_ADAPTERS, 0, biases)
 
     @functools.cached_property
     def weight(self) -> torch.Tensor:
@@ -94,6 +94,6 @@ class KernelLinear(torch.nn.Module):
         adapters = NO_ADAPTERS if self._site is None else self._owner.adapters
         if len(adapters.tiles) and adapters.tiles[-1, 1] > len(rows):  # kernels check no bounds
             raise RuntimeError("An adapted layer was not given one row for each token")
-        self._owner.thread_pool.run(self._kernel, rows, self._matrix, adapters, self._site or 0, outputs)
+        self._owner.thread_pool.run(self._kernel, rows, self._product, adapters, self._site or 0, outputs)
         product = np.ascontiguousarray(outputs[:, : self.out_features])
         return torch.from_numpy(product.reshape(*given.shape[:-1], self.out_features))

@@ -16,7 +16,7 @@ from djl_python.engine.kernels.memory import Floats, allocate
 from djl_python.engine.kernels.paged import AttentionSpec, PagedBatch
 from djl_python.engine.kernels.thread_pool import ANY_THREAD, ThreadPool
 from djl_python.engine.runners.step_layout import lay_out
-from djl_python.engine.runners.transformers.attention_interface import Attention, attending
+from djl_python.engine.runners.transformers.attention_interface import AttentionCall, attending
 from djl_python.engine.runners.transformers.batching_check import survey_attention
 from djl_python.engine.runners.transformers.model import Extras, TorchModel, TorchRunner
 from djl_python.engine.sequence import Chunk, TokenSequence
@@ -75,7 +75,7 @@ class PackedRunner(TorchRunner):
             )
         logits[:, : self.vocab_size] = output.logits.numpy()[0, slice(None) if kept else wanted, : self.vocab_size]
 
-    def _attend(self, batch: PagedBatch, remaining: Iterator[_Layer], call: Attention) -> torch.Tensor:
+    def _attend(self, batch: PagedBatch, remaining: Iterator[_Layer], call: AttentionCall) -> torch.Tensor:
         heads, spec, softmax = next(remaining)
         rows, first_key, first_value = len(batch.tokens), spec.query_heads, spec.query_heads + heads.number
         # Narrower heads are padded with zeros, and the kernel reads up to a panel past the last.
@@ -100,5 +100,5 @@ def _describe_layers(model: TorchModel) -> list[_Layer]:
             sum(layer.heads == heads for layer in found), call.queries.shape[1], call.window or attention.NO_WINDOW
         )
         sinks = np.array([] if call.sinks is None else call.sinks.flatten().tolist(), np.float32)
-        found.append(_Layer(heads, spec, SoftmaxOptions(np.float32(call.cap or 0), sinks)))
+        found.append(_Layer(heads, spec, SoftmaxOptions(float(call.cap or 0), sinks, sinks[:0])))
     return found

@@ -95,7 +95,7 @@ def test_distilgpt2(gpt2_folder):
     tokenizer = Tokenizer((gpt2_folder / "tokenizer.json").read_bytes())
     texts = "The capital of France is", "def fibonacci(n):\n", "The committee met and agreed on nothing. " * 20
     requests = greedy(map(tokenizer.encode, texts), 20)
-    with open_engine(gpt2_folder, max_rolling_batch_prefill_tokens=100) as engine:
+    with open_on_transformers(gpt2_folder) as engine:
         assert engine.runner.name == PACKED
         assert_equals_generate(load_reference(gpt2_folder), requests, generate(engine, requests))
 
@@ -153,7 +153,7 @@ def test_longrope_is_packed_only_within_its_original_context(tmp_path, context, 
 
 
 def test_the_log_gives_the_reason_and_an_option_cannot_force_a_wrong_runner(tmp_path, caplog):
-    with caplog.at_level(logging.INFO), open_engine(save(tmp_path, "bloom")):
+    with caplog.at_level(logging.INFO), open_on_transformers(save(tmp_path, "bloom")):
         assert "own cache, since it does not use transformers' attention interface" in caplog.text
     with pytest.raises(LoadError, match=r"option\.runner is packed, but .* attention interface"):
         open_engine(tmp_path, runner="packed")
@@ -164,7 +164,7 @@ def test_a_model_that_mixes_tokens_outside_attention_is_not_packed(tmp_path, cap
 
     usual = GPT2MLP.forward
     monkeypatch.setattr(GPT2MLP, "forward", lambda self, hidden: usual(self, hidden.cumsum(1)))
-    with caplog.at_level(logging.INFO), open_engine(save(tmp_path, "gpt2")) as engine:
+    with caplog.at_level(logging.INFO), open_on_transformers(save(tmp_path, "gpt2")) as engine:
         assert engine.runner.name == OWN_CACHE
     assert "own cache, since its logits in a batch differ" in caplog.text
 
@@ -172,7 +172,7 @@ def test_a_model_that_mixes_tokens_outside_attention_is_not_packed(tmp_path, cap
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_replaced_layer_still_has_its_weight(tmp_path, dtype):
     _, model_type, config = MODELS["gpt2"]
-    with open_engine(save_tiny_model(tmp_path, model_type, dtype, **config)) as engine:
+    with open_on_transformers(save_tiny_model(tmp_path, model_type, dtype, **config)) as engine:
         for name in ("lm_head", "transformer.h.0.mlp.c_fc"):
             ours, theirs = (
                 model.get_submodule(name) for model in (engine.runner.model.module, load_reference(tmp_path))

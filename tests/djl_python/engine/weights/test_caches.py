@@ -1,5 +1,8 @@
 """The cache folder saves time. Whatever state it is in, the answers are the same."""
 
+import gc
+import shutil
+
 import psutil
 import pytest
 
@@ -88,4 +91,16 @@ def test_a_burst_gives_its_memory_back(folder):
     save_tiny_model(folder, "llama", head_dim=64)  # so that a block is whole pages
     with open_engine(folder, prefix_cache_tokens=64) as engine:
         generate(engine, [REQUEST.model_copy(update={"prompt_ids": [first] * 128}) for first in range(8)])
-    assert [sum(block.any() for block in pages[:99]) for pages in engine.runner._pages] == [2, 2]
+    assert [sum(block.any() for block in pages[:99]) for pages in engine.runner.pages.pages[2, 64]] == [2, 2]
+
+
+def test_a_full_cache_keeps_the_weights_of_a_running_model(cache, folder, tmp_path, monkeypatch):
+    def cached():
+        gc.collect()
+        return {link.resolve().parent.name for link in cache.glob("weights/*/source")}
+
+    monkeypatch.setenv("ROLLSERVE_CACHE_GB", "0")
+    with open_engine(folder):
+        for name in ("second", "third"):
+            answer(shutil.copytree(folder, tmp_path / name))
+            assert cached() == {"model", name}

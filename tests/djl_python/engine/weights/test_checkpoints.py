@@ -98,7 +98,7 @@ def test_a_tied_head_that_was_saved_twice_is_packed_once(tmp_path):
     edit_config(save_tiny_model(tmp_path, "llama"), **TIED)
     edit_weights(tmp_path / "model.safetensors", lambda weights: weights[HEAD].copy_(weights[EMBEDDING]))
     with open_engine(tmp_path) as engine:
-        assert engine.runner._model.unembedding is engine.runner._model.embedding
+        assert engine.runner.model.head is engine.runner.model.embedding
 
 
 def test_the_config_may_name_the_file_of_weights(tmp_path):
@@ -199,13 +199,15 @@ def test_an_adapter_that_is_not_finite_is_refused(tmp_path, is_safetensors):
 def test_packed_weights_that_change_places_are_made_again(tmp_path, monkeypatch, run):
     monkeypatch.setenv("ROLLSERVE_CACHE_DIR", str(tmp_path / "cache"))
     expected = answers_of(folder := save_tiny_model(tmp_path / "model", "llama"))
+    answers_of(save_tiny_model(tmp_path / "other", "llama", dtype=torch.float16))
     files = [path for path in tmp_path.glob("cache/weights/*/*") if path.name not in ("lock", "source")]
     sound = {path: path.read_bytes() for path in files}
     for path, data in sound.items():
-        if run == "file":  # the embedding and the head have one size
+        if run == "file":  # the two models' files have one size
             path.write_bytes(next((each for each in sound.values() if len(each) == len(data) and each != data), data))
         else:
             path.write_bytes(data[run : 2 * run] + data[:run] + data[2 * run :])
     assert {path: path.read_bytes() for path in files} != sound
     assert answers_of(folder) == expected
+    answers_of(tmp_path / "other")
     assert {path: path.read_bytes() for path in files} == sound

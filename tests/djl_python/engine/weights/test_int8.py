@@ -39,5 +39,5 @@ def test_activations_are_rotated_and_rounded_so_that_no_pair_saturates():
 
 
 def test_a_model_that_the_kernels_cannot_run_is_refused_rather_than_served_unquantized(tmp_path):
-    with pytest.raises(LoadError, match=r"option\.quantize.*gelu"):
-        open_engine(save_tiny_model(tmp_path, "llama", hidden_act="gelu"), quantize="int8")
+    with pytest.raises(LoadError, match=r"option\.quantize.*mish"):
+        open_engine(save_tiny_model(tmp_path, "llama", hidden_act="mish"), quantize="int8")

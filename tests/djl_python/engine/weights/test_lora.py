@@ -63,7 +63,7 @@ def test_four_adapters_and_the_base_in_one_batch(llama, runner):
 )
 def test_other_architectures(tmp_path, name, runner, targets):
     base = save_tiny_model(tmp_path / "base", MODELS[name][1], **MODELS[name][2])
-    with open_engine(base) as engine:
+    with open_engine(base, runner="transformers") as engine:
         assert engine.runner.name == runner
         check_against_peft(engine, base, save_four(tmp_path, base, targets))
 

@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from djl_python.engine.runners.device import triton_attention, triton_layers
 from djl_python.engine.runners.device.plan import Layout
-from djl_python.engine.runners.transformers.attention_interface import Attention
+from djl_python.engine.runners.transformers.attention_interface import AttentionCall
 
 LAUNCH = triton.JITFunction.run
 
@@ -36,7 +36,7 @@ def compile_in_place_of_launches(capability):
 
 
 def attend(dtype, heads, kv_heads, size, cap=None, sinks=None):
-    call = Attention(
+    call = AttentionCall(
         *(torch.zeros(1, each, 2, size, dtype=dtype) for each in (heads, kv_heads, kv_heads)), 1.0, 9, cap, sinks
     )
     layout, pages = (

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers.models.llama import modeling_llama
 
-from djl_python.engine.runners.transformers.attention_interface import Attention
+from djl_python.engine.runners.transformers.attention_interface import AttentionCall
 from tests.support import ROOT
 
 pytestmark = pytest.mark.usefixtures("interpreter")
@@ -19,7 +19,9 @@ MIXED = [range(1), range(200, 201), range(37), range(63, 66)]
 def layer(dtype, heads=4, kv_heads=2, key_size=16, value_size=16, window=None, cap=None, has_sinks=False):
     shapes = (heads, key_size), (kv_heads, key_size), (kv_heads, value_size)
     sinks = torch.linspace(-1, 4, heads, dtype=dtype) if has_sinks else None
-    return Attention(*(torch.zeros(1, count, 1, size, dtype=dtype) for count, size in shapes), 1, window, cap, sinks)
+    return AttentionCall(
+        *(torch.zeros(1, count, 1, size, dtype=dtype) for count, size in shapes), 1, window, cap, sinks
+    )
 
 
 @DTYPES

@@ -13,8 +13,8 @@ def hash_block(previous: bytes, tokens: list[int]) -> bytes:
 class BlockPool:
     """Reference-counted blocks. A published block stays findable after its release, until its space is needed.
 
-    A block costs memory from its first use. Once `cache_blocks` cost memory, the pool evicts before it grows,
-    so finished prompts alone never fill a large pool. `trim` gives back what a burst of requests took.
+    A block costs memory from its first use. Once `cache_blocks` are cached beside those in use, the pool evicts before
+    it grows, so finished prompts alone never fill a large pool. `trim` gives back what a burst of requests took.
     """
 
     def __init__(self, capacity: int, block_tokens: int, cache_blocks: int) -> None:
@@ -64,6 +64,14 @@ class BlockPool:
             self._block_by_hash[name] = block
             self._hash_by_block[block] = name
 
+    def forget(self, name: bytes) -> None:
+        """Withdraw a published block, if it is still there."""
+        if (block := self._block_by_hash.pop(name, None)) is not None:
+            del self._hash_by_block[block]
+            if block in self._evictable:
+                del self._evictable[block]
+                self._free.append(block)
+
     def release(self, blocks: list[int]) -> None:
         # The tail is evicted first: a block is of no use without those before it.
         for block in reversed(blocks):
@@ -85,7 +93,7 @@ class BlockPool:
     def _take_empty(self) -> int:
         if self._free:
             return self._free.pop()
-        if self._evictable and self.touched >= min(self.cache_blocks, self.capacity):
+        if self._evictable and (len(self._evictable) >= self.cache_blocks or self.touched == self.capacity):
             return self._evict()
         if self._trimmed:
             return self._trimmed.pop()

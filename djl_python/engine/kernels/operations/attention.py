@@ -1,0 +1,92 @@
+"""Operations of an attention layer, between its two products."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from djl_python.engine.kernels.attention import Pages, Scratch, SoftmaxOptions, write_kv
+from djl_python.engine.kernels.compiler import kernel
+from djl_python.engine.kernels.decoder import DecoderStep
+from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.kernels.paged import AttentionSpec, attend_spans
+from djl_python.engine.kernels.thread_pool import PoolThread, phase
+
+
+class FindAngles(NamedTuple):
+    frequencies: Floats
+    scale: float
+    # Queries grow by `boost` times the logarithm of how many periods have begun.
+    boost: float
+    boost_period: int
+    rotation: Floats  # for each row: cosines, sines, then the factor on queries
+
+
+@kernel
+def find_angles(op: FindAngles, thread: PoolThread, step: DecoderStep) -> None:
+    half = len(op.frequencies)
+    for row in phase(thread, step.rows):
+        position, rotation = step.batch.positions[row], op.rotation[row]
+        for index in range(half):
+            # The angle is rounded to float32, as it was in training.
+            angle = np.float64(np.float32(position) * op.frequencies[index])
+            rotation[index], rotation[half + index] = math.cos(angle) * op.scale, math.sin(angle) * op.scale
+        rotation[2 * half] = 1 + op.boost * math.log(1 + position // op.boost_period)
+
+
+class Place(NamedTuple):
+    """Give queries and keys their positions, and write keys and values to their pages."""
+
+    cache: Pages
+    is_windowed: int  # which pool that is
+    layer: int
+    qkv: Floats  # queries come first
+    query_heads: int
+    kv_heads: int  # 0 in a layer that reads another's
+    key_column: int
+    value_column: int
+    rotation: Floats
+    pairs: int  # of a head's first entries, which rotate
+    query_scale: float
+
+
+@kernel
+def _rotate(head: Floats, rotation: Floats, pairs: int, scale: np.float32) -> None:
+    lows, highs, sines, rest = head[:pairs], head[pairs:], rotation[pairs:], head[2 * pairs :]
+    for index in range(pairs):
+        low, high = lows[index], highs[index]
+        lows[index] = (low * rotation[index] - high * sines[index]) * scale
+        highs[index] = (high * rotation[index] + low * sines[index]) * scale
+    for index in range(len(rest)):
+        rest[index] *= scale
+
+
+@kernel
+def place(op: Place, thread: PoolThread, step: DecoderStep) -> None:
+    batch, size = step.batch, op.cache.keys.shape[4]
+    tables = step.window_tables if op.is_windowed else batch.tables
+    for row in phase(thread, step.rows):
+        qkv, rotation, table = op.qkv[row], op.rotation[row], tables[batch.table_starts[row] :]
+        scale = np.float32(op.query_scale) * rotation[2 * op.pairs]
+        for start in range(0, op.query_heads * size, size):
+            _rotate(qkv[start : start + size], rotation, op.pairs, scale)
+        for head in range(op.kv_heads):
+            key, value = qkv[op.key_column + head * size :], qkv[op.value_column + head * size :]
+            _rotate(key[:size], rotation, op.pairs, np.float32(1.0))
+            write_kv(op.cache, op.layer, head, table, batch.positions[row], key, value)
+
+
+class Attend(NamedTuple):
+    cache: Pages
+    is_windowed: int
+    spec: AttentionSpec
+    softmax: SoftmaxOptions
+    queries: Floats
+    scratch: Scratch
+    attended: Floats
+
+
+@kernel
+def attend(op: Attend, thread: PoolThread, step: DecoderStep) -> None:
+    tables = step.window_tables if op.is_windowed else step.batch.tables
+    attend_spans(thread, op.cache, op.spec, op.softmax, step.batch, tables, op.queries, op.attended, op.scratch)

@@ -1,0 +1,65 @@
+"""The decoders that our kernels cover. Each file has a table `FAMILIES`, by `model_type`."""
+
+from typing import Any, NamedTuple
+
+from djl_python.engine.errors import Unsupported
+from djl_python.engine.kernels.host import HAS_VECTOR_UNIT
+from djl_python.engine.models.config import Config, Family
+from djl_python.engine.models.description import Decoder
+from djl_python.engine.models.families import (
+    deepseek,
+    gemma,
+    gemma4,
+    glm,
+    gpt,
+    gpt_oss,
+    granite,
+    lfm,
+    llama,
+    mistral,
+    nemotron,
+    olmo,
+    phi,
+    qwen,
+    qwen_hybrid,
+)
+from djl_python.engine.models.vision_language import decoder_config
+from protocol.config.settings import Options
+from protocol.errors import shorten
+
+FAMILIES: dict[str, Family] = {
+    kind: family
+    for file in (
+        *(deepseek, gemma, gemma4, glm, gpt, gpt_oss, granite, lfm),
+        *(llama, mistral, nemotron, olmo, phi, qwen, qwen_hybrid),
+    )
+    for kind, family in file.FAMILIES.items()
+}
+
+
+class Described(NamedTuple):
+    decoder: Decoder
+    family: Family
+    unheeded: list[str]  # options that a lenient family does not know
+
+
+def describe(whole: dict[str, Any], options: Options) -> Described:
+    """From a `config.json` alone. Raises Unsupported with the reason."""
+    if not HAS_VECTOR_UNIT:
+        raise Unsupported("this CPU has neither AVX2 nor NEON")
+    try:
+        stored = decoder_config(whole)
+        if not (family := FAMILIES.get(kind := stored.get("model_type", ""))):
+            raise Unsupported(f"the kernels do not cover the model type {kind!r}")
+        for is_obstacle, obstacle in (
+            (stored.get("quantization_config"), "quantized checkpoints"),
+            (options.trust_remote_code and "AutoModelForCausalLM" in stored.get("auto_map", {}), "a model's own code"),
+        ):
+            if is_obstacle:
+                raise Unsupported(f"the kernels do not cover {obstacle}")
+        decoder = family.describe(config := Config(stored, family, options))
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, MemoryError) as error:
+        raise Unsupported(f"the kernels cannot read this config.json ({shorten(repr(error), 200)})") from None
+    if config.unknown and not (family.is_lenient and "per_layer_config" not in config.unknown):
+        raise Unsupported(f"the kernels do not know {shorten(', '.join(config.unknown), 200)} in config.json")
+    return Described(decoder, family, config.unknown)

@@ -1,0 +1,89 @@
+"""Operations for a whole decoder: embeddings, branch after branch, and logits."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.kernels.operations import products, rowwise
+from djl_python.engine.kernels.operations.rowwise import ADD, COPY, Runs
+from djl_python.engine.models import description
+from djl_python.engine.models.description import Branch, Decoder, Norm, PerLayerInputs, Rescale
+from djl_python.engine.program import attention, feed_forward, recurrence
+from djl_python.engine.program.builder import Builder
+from djl_python.engine.weights.linear import Linear
+
+# Each writes a part's output for a source to a target, or adds it there.
+_LOWERINGS: dict[type, Callable[[Builder, Any, Floats, Floats, bool], None]] = {
+    description.Attention: attention.lower_attention,
+    description.LatentAttention: attention.lower_latent_attention,
+    description.ShortConvolution: recurrence.lower_short_convolution,
+    description.Recurrence: recurrence.lower_recurrence,
+    description.Mlp: feed_forward.lower_mlp,
+    description.Experts: feed_forward.lower_experts,
+}
+
+
+def lower_decoder(build: Builder, decoder: Decoder) -> Floats:
+    """Returns the buffer of the hidden state, where the caller writes images' embeddings."""
+    width = decoder.embedding.inputs
+    hidden = _embed(build, decoder.embedding, "hidden", decoder.embedding_scale)
+    if decoder.positions:
+        build.combine(ADD, Runs(_embed(build, decoder.positions, "positions", by_position=True)), Runs(hidden), width)
+    if decoder.per_layer_inputs:
+        build.per_layer_inputs = _mix_per_layer_inputs(build, decoder.per_layer_inputs, hidden)
+    build.mark_cache_write()
+
+    for layer in decoder.layers:
+        if isinstance(layer, Norm):
+            build.normalize(layer, Runs(hidden))
+        elif isinstance(layer, Rescale):
+            build.scale(
+                hidden, width, build.floats(layer.factor, 1)[0] if isinstance(layer.factor, str) else layer.factor
+            )
+        else:
+            _lower_branch(build, layer, width, hidden, hidden, True)
+
+    build.project(decoder.head, hidden, products.LOGITS, is_adaptable=False)
+    if decoder.logit_scale != 1 or decoder.logit_cap:
+        record = rowwise.ScaleLogits(decoder.head.outputs, decoder.logit_scale, float(decoder.logit_cap or 0))
+        build.emit(rowwise.scale_logits, record)
+    return hidden
+
+
+def _lower_branch(
+    build: Builder, branch: Branch, width: int, source: Floats, target: Floats, adds: bool, depth: int = 0
+) -> None:
+    inputs = build.normalized(branch.before, source, ("normed", depth))
+    is_direct = inputs is not target and not branch.after and branch.scale == 1
+    total = target if is_direct else build.rows(("branch", depth), width)
+    for index, part in enumerate(branch.parts):
+        has_sum = index > 0 or (is_direct and adds)
+        if isinstance(part, Branch):
+            _lower_branch(build, part, width, inputs, total, has_sum, depth + 1)
+        else:
+            _LOWERINGS[type(part)](build, part, inputs, total, has_sum)
+    if branch.after:
+        build.normalize(branch.after, Runs(total))
+    if not is_direct:
+        build.combine(ADD if adds else COPY, Runs(total), Runs(target), width, branch.scale)
+
+
+def _embed(build: Builder, table: Linear, use: str, scale: float = 1.0, by_position: bool = False) -> Floats:
+    target = build.rows(use, table.inputs)
+    build.emit(
+        rowwise.embed,
+        rowwise.ReadEmbeddings(build.matrices[table], int(by_position), scale, table.inputs, build.spare, target),
+    )
+    return target
+
+
+def _mix_per_layer_inputs(build: Builder, inputs: PerLayerInputs, hidden: Floats) -> Floats:
+    width = inputs.table.inputs
+    own = _embed(build, inputs.table, "own embeddings", math.sqrt(inputs.norm.size))
+    mixed = build.project(inputs.projection, hidden, build.rows("per-layer inputs", width))
+    build.scale(mixed, width, inputs.projection.inputs**-0.5)
+    build.normalize(inputs.norm, Runs(mixed), width=width)
+    build.combine(ADD, Runs(own), Runs(mixed), width)
+    build.scale(mixed, width, 2**-0.5)
+    return mixed
