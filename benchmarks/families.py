@@ -20,11 +20,11 @@ from benchmarks.comparison.limit import Machine
 from benchmarks.comparison.workloads import NO_GUESSES, WARM_UP, WORKLOADS
 from benchmarks.footprint import megabytes
 from protocol.system.resources import cpu_budget
-from tests.support import SMOL, Server, model_folder
+from tests.support import GRANITE, GRANITE_EXPERTS, SMOL, SMOL_3B, Server, model_folder
 
-TRAINED = "ibm-granite/granite-4.0-350m", "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"
+TRAINED = GRANITE, GRANITE_EXPERTS, SMOL_3B
 INT8 = {"option.quantize": "int8"}
-# Qwen3.5's heads and pattern of layers, narrower and under SmolLM2's vocabulary: 0.5 billion parameters.
+# Qwen3.5's heads and pattern of layers, narrower and under SmolLM2's vocabulary.
 HYBRID = {"vocab_size": 49152, "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 24}
 HYBRID |= {
     "num_attention_heads": 8,

@@ -52,9 +52,13 @@ def test_a_small_kv_pool_changes_no_answer(smol):
     assert squeezed == in_parallel(lambda seed: run(smol, seed), range(8))
 
 
-def test_distilgpt2_up_to_the_end_of_its_context():
-    with Server(GPT2) as server:
-        assert "Runner: transformers, packed" in server.log
+@pytest.mark.parametrize(
+    ("runner", "name"),
+    [("auto", "CPU kernels"), pytest.param("transformers", "transformers, packed", marks=pytest.mark.thorough)],
+)
+def test_distilgpt2_up_to_the_end_of_its_context(runner, name):
+    with Server(GPT2, settings={"option.runner": runner}) as server:
+        assert f"Runner: {name}" in server.log
 
         def cats(count):
             return server.invoke({"inputs": " cat" * count, "parameters": {"max_new_tokens": 5, "details": True}})

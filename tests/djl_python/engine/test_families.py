@@ -26,7 +26,7 @@ from tests.djl_python.engine.models import (
     open_engine,
 )
 from tests.djl_python.engine.runners.test_agreement import PROMPTS
-from tests.support import model_folder
+from tests.support import GPT2, GRANITE, GRANITE_EXPERTS, SMOL_3B, model_folder
 
 TOLERANCE = 0.001
 # One of each kind of layer. The rest are thorough.
@@ -259,15 +259,7 @@ def test_an_unknown_option_is_never_passed_over_in_silence(folder, tmp_path, cap
 
 @pytest.mark.thorough
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    "model",
-    [
-        "distilbert/distilgpt2",
-        "ibm-granite/granite-4.0-350m",
-        "ibm-granite/granite-3.1-1b-a400m-instruct",
-        "HuggingFaceTB/SmolLM3-3B",
-    ],
-)
+@pytest.mark.parametrize("model", [GPT2, GRANITE, GRANITE_EXPERTS, SMOL_3B])
 def test_trained_weights(model):
     folder = model_folder(model)
     requests = greedy(map(Tokenizer((folder / "tokenizer.json").read_bytes()).encode, PROMPTS[2::4]), 16)
