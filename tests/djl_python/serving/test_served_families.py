@@ -29,7 +29,7 @@ def logprobs(chunks):
     ("model", "quantize", "tokens"),
     [
         ("qwen3_next", "", 900),
-        pytest.param("gemma4_text", "int8", 900, marks=pytest.mark.thorough),
+        pytest.param("gemma4_text-experts", "int8", 900, marks=pytest.mark.thorough),
         pytest.param(GRANITE, "", 40, marks=pytest.mark.thorough),
         pytest.param(GRANITE_EXPERTS, "int8", 40, marks=pytest.mark.thorough),
     ],
