@@ -40,12 +40,6 @@ class Pages(NamedTuple):
         for pages in self:
             give_back(pages, block)
 
-    def copy_unshared(self, source: list[int], target: list[int], tokens: int) -> None:
-        """Two block tables share the full blocks of their first `tokens`. This copies the rest."""
-        index, filled = divmod(tokens, BLOCK_TOKENS)
-        for pages in self if filled else ():
-            pages[target[index]] = pages[source[index]]
-
 
 class Scratch(NamedTuple):
     """Each array is `[threads, rows, ...]`."""

@@ -38,6 +38,12 @@ class PageMemory:
         for array in (array for pages in self.pages.values() for array in pages):
             array[target] = array[source]
 
+    def copy_unshared(self, source: list[int], target: list[int], tokens: int) -> None:
+        """Two block tables share the full blocks of their first `tokens`. This copies the rest."""
+        index, filled = divmod(tokens, BLOCK_TOKENS)
+        if filled:
+            self.copy(source[index], target[index])
+
     def _allocate(self, blocks: int) -> dict[HeadShape, Pages]:
         return {shape: allocate_pages(blocks, count, *shape, self._is_float16) for shape, count in self._layers.items()}
 

@@ -94,9 +94,7 @@ class KernelRunner(Runner):
         self.pages.give_back(block)
 
     def fork(self, leader: TokenSequence, follower: TokenSequence) -> None:
-        index, filled = divmod(leader.num_computed, BLOCK_TOKENS)
-        if filled:
-            self.pages.copy(leader.blocks[index], follower.blocks[index])
+        self.pages.copy_unshared(leader.blocks, follower.blocks, leader.num_computed)
 
     def forward(self, chunks: list[Chunk], logits: Floats) -> None:
         step = logit_step = self._lay_out(chunks, logits)

@@ -9,12 +9,13 @@ import torch
 
 from djl_python.engine.errors import Unsupported
 from djl_python.engine.kernels import attention, layers
-from djl_python.engine.kernels.attention import Pages, SoftmaxOptions
+from djl_python.engine.kernels.attention import SoftmaxOptions
 from djl_python.engine.kernels.compiler import specialize
 from djl_python.engine.kernels.host import HAS_VECTOR_UNIT, PANEL
 from djl_python.engine.kernels.memory import Floats, allocate
 from djl_python.engine.kernels.paged import AttentionSpec, PagedBatch
 from djl_python.engine.kernels.thread_pool import ANY_THREAD, ThreadPool
+from djl_python.engine.program.cache_memory import PageMemory
 from djl_python.engine.runners.step_layout import lay_out
 from djl_python.engine.runners.transformers.attention_interface import AttentionCall, attending
 from djl_python.engine.runners.transformers.batching_check import survey_attention
@@ -41,29 +42,25 @@ class PackedRunner(TorchRunner):
     def __init__(self, model: TorchModel, thread_pool: ThreadPool) -> None:
         super().__init__(model)
         self._threads = thread_pool
-        self._layers = _describe_layers(model)
+        self._memory = PageMemory(is_float16=False)
+        self._layers = _describe_layers(model, self._memory)
         self._group = max(layer.spec.query_heads // layer.heads.number for layer in self._layers)
         widest = max(layer.heads.size for layer in self._layers)
         self._scratch = attention.allocate_scratch(thread_pool.size, self._group, widest)
         self.reserve(1)
-        self.kv_bytes_per_token = sum(pages.bytes_per_token for pages in self._pages.values())
+        self.kv_bytes_per_token = self._memory.block_bytes // attention.BLOCK_TOKENS
         (heads, spec, softmax), rows = self._layers[0], allocate(1, 1)
-        examples = self._pages[heads], spec, softmax, lay_out([], 1), rows, rows, self._scratch
+        examples = self._memory.pages[heads], spec, softmax, lay_out([], 1), rows, rows, self._scratch
         self._kernel = specialize(layers.attention, ANY_THREAD, *examples)
 
     def reserve(self, blocks: int) -> None:
-        counts = {layer.heads: layer.spec.layer + 1 for layer in self._layers}
-        self._pages: dict[_Heads, Pages] = {
-            heads: attention.allocate_pages(blocks, count, *heads) for heads, count in counts.items()
-        }
+        self._memory.reserve(blocks)
 
     def give_back(self, block: int) -> None:
-        for pages in self._pages.values():
-            pages.give_back(block)
+        self._memory.give_back(block)
 
     def fork(self, leader: TokenSequence, follower: TokenSequence) -> None:
-        for pages in self._pages.values():
-            pages.copy_unshared(leader.blocks, follower.blocks, leader.num_computed)
+        self._memory.copy_unshared(leader.blocks, follower.blocks, leader.num_computed)
 
     def forward(self, chunks: list[Chunk], logits: Floats) -> None:
         batch = lay_out(chunks, max(1, attention.SPAN_ROWS // self._group))
@@ -86,19 +83,17 @@ class PackedRunner(TorchRunner):
         qkv[:, first_value : first_value + heads.number, : values.shape[2]] = values
         attended = np.empty((rows, spec.query_heads, heads.size), np.float32)
         arrays = qkv.reshape(rows, -1), attended.reshape(rows, -1), self._scratch
-        self._threads.run(self._kernel, self._pages[heads], spec, softmax, batch, *arrays)
+        self._threads.run(self._kernel, self._memory.pages[heads], spec, softmax, batch, *arrays)
         return torch.from_numpy(np.ascontiguousarray(attended[None, :, :, : values.shape[2]]))
 
 
-def _describe_layers(model: TorchModel) -> list[_Layer]:
+def _describe_layers(model: TorchModel, memory: PageMemory) -> list[_Layer]:
     if not HAS_VECTOR_UNIT:
         raise Unsupported("this CPU has neither AVX2 nor NEON")
     found: list[_Layer] = []
     for call in survey_attention(model):
         heads = _Heads(call.keys.shape[1], max(call.keys.shape[3], call.values.shape[3]))
-        spec = AttentionSpec(
-            sum(layer.heads == heads for layer in found), call.queries.shape[1], call.window or attention.NO_WINDOW
-        )
+        spec = AttentionSpec(memory.add_layer(heads), call.queries.shape[1], call.window or attention.NO_WINDOW)
         sinks = np.array([] if call.sinks is None else call.sinks.flatten().tolist(), np.float32)
         found.append(_Layer(heads, spec, SoftmaxOptions(float(call.cap or 0), sinks, sinks[:0])))
     return found
