@@ -17,6 +17,7 @@ from djl_python.worker.handler import Handler, load_handler
 from djl_python.worker.link import FrontendLink
 from protocol.config.settings import Options
 from protocol.errors import LoadError, ProtocolError
+from protocol.system.resources import release_freed_memory
 from protocol.wire.messages import Call, FilesChanged, Hello, Load, Progress, Ready, Reply
 
 
@@ -55,6 +56,7 @@ def _sparing_collections() -> Iterator[None]:
     yield
     gc.collect()
     gc.freeze()
+    release_freed_memory()
     if gc.get_threshold()[0] == sparing:  # else the handler has its own wishes
         gc.set_threshold(*usual)
 

@@ -15,7 +15,7 @@ from frontend.tokenizer_pool.tokenizer_set import AdapterTokenizer, Result, Toke
 from frontend.tokenizer_pool.workers import ProcessTokenizer, ThreadTokenizer, TokenizerLost, TokenizerWorker
 from protocol.config.settings import Options
 from protocol.errors import InvalidRequest
-from protocol.system.resources import cpu_budget
+from protocol.system.resources import cpu_budget, release_freed_memory
 from protocol.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ class TokenizerPool:
         self.max_input_len = max_input_len
         self._adapter: AdapterTokenizer | None = None
         self._tokenizers = TokenizerSet(definition, options.max_rolling_batch_size)
+        release_freed_memory()
         self.special_ids = self._tokenizers.base.special_ids
         self._workers = _make_workers(self._tokenizers, self.pool_size, options, on_ray)
         self._inline = ThreadTokenizer(self._tokenizers) if options.tokenizer_pool_type == "thread" else None

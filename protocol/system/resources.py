@@ -1,6 +1,7 @@
 """How much of the machine this process may use. In a container that is less than it can see."""
 
 import contextlib
+import ctypes
 import itertools
 import os
 import resource
@@ -50,6 +51,12 @@ def free_memory(root: Path = _ROOT) -> int:
         cached = read("total_active_file", "active_file") + read("total_inactive_file", "inactive_file")
         free = min(free, limit - int(usage[0]) + max(0, cached - read("total_mapped_file", "file_mapped")))
     return max(0, free)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what was freed between live blocks. Reading a tokenizer or compiling leaves 100 MB of that."""
+    with contextlib.suppress(AttributeError):  # other C libraries have no such call
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def raise_descriptor_limit() -> None:
