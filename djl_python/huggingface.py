@@ -67,8 +67,8 @@ class HuggingFaceService:
         elif backend:
             self.rolling_batch = backend(configs.model_id_or_path, properties)
         else:
-            tasks.refuse_engine_options(configs, configs.enable_lora)
-            if (task := tasks.choose_task(configs, Checkpoint(self._folder))) == EMBEDDING:
+            tasks.refuse_engine_options(configs, checkpoint := Checkpoint(self._folder), configs.enable_lora)
+            if (task := tasks.choose_task(configs, checkpoint)) == EMBEDDING:
                 self.encoder = Encoder(self._folder, configs, EncoderOptions.parse(properties, "option."), False)
             else:
                 self._load_pipeline(task)
@@ -247,7 +247,7 @@ def _describe() -> Output:
         ROLLSERVE_CAPABILITIES.add(TAKES_ENCODINGS)
         output.add_property(MODEL_FOLDER, str(encoder.folder))
         return output.add(encoder.info.model_dump(), "encoder_info").add(encoder.tokenizer.definition, "tokenizer")
-    output.add_property(MODEL_FOLDER, str(backend.folder))
+    output.add_property(MODEL_FOLDER, str(Checkpoint(backend.folder).source))
     return output.add(backend.info.model_dump(), "model_info").add(backend.generator.tokenizer.definition, "tokenizer")
 
 

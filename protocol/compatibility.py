@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from protocol.chat.tool_parser import TOOL_FORMATS
+from protocol.config.settings import QUANTIZED_BY, ROUNDINGS
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +28,10 @@ RETIRED_HANDLERS = {
 _OFF = {"", "none", "false"}
 
 # These change results or memory. By option: the values that ask for nothing, and why others cannot be honoured.
-_NO_QUANTIZING = _OFF, "the one quantization that we offer is option.quantize=int8"
+_NO_QUANTIZING = _OFF, "weights are rounded only by option.quantize=int8 or int4"
 _NO_PARSING = _OFF, "reasoning is not parsed"
 _REFUSED: dict[str, tuple[set[str], str]] = {
-    "quantize": ({*_OFF, "int8"}, _NO_QUANTIZING[1]),
+    "quantize": ({*_OFF, *ROUNDINGS, *QUANTIZED_BY}, f"the values are {', '.join([*ROUNDINGS, *QUANTIZED_BY])}"),
     "quantization": _NO_QUANTIZING,
     "load_in_4bit": _NO_QUANTIZING,
     "load_in_8bit": _NO_QUANTIZING,
@@ -91,8 +92,9 @@ def review_options(properties: Mapping[str, object]) -> Iterator[Finding]:
         if values.get(key, "").lower() not in harmless:
             yield Finding("error", f"option.{key}={values[key]!r} cannot be honoured: {reason}")
 
-    if values.get("quantize", "").lower() == "int8" and values.get("runner", "") not in ("", "auto", "kernels"):
-        yield Finding("error", f"option.quantize=int8 needs the CPU kernels, but option.runner is {values['runner']}")
+    rounding, runner = values.get("quantize", "").lower(), values.get("runner", "")
+    if rounding in ROUNDINGS and runner not in ("", "auto", "kernels"):
+        yield Finding("error", f"option.quantize={rounding} needs the CPU kernels, but option.runner is {runner}")
 
     if hints := sorted(_HINTS & values.keys()):
         yield Finding("warning", f"No effect on this engine: {', '.join(f'option.{key}' for key in hints)}")

@@ -12,9 +12,9 @@ from typing import Any
 
 from djl_python.builtin.tasks import EMBEDDING, choose_task, refuse_engine_options, uses_engine
 from djl_python.engine.models import bert
-from djl_python.engine.runners.choice import ONE_RANK, choose_runner, kernel_obstacle
+from djl_python.engine.runners.choice import ONE_RANK, choose_runner, fit_to_checkpoint, kernel_obstacle
 from djl_python.engine.weights.checkpoint import Checkpoint
-from djl_python.serving.hub import locate_model
+from djl_python.serving.hub import NotDownloaded, locate_model
 from djl_python.worker.handler import MODEL_PY, choose_entry_point
 from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, Finding, review_options
 from protocol.config.media import ImageLimits
@@ -63,13 +63,17 @@ def _expected_runner(model_dir: Path, options: Options, properties: dict[str, st
     degree = DeviceOptions.parse(properties, "option.").tensor_parallel_degree
     if (options.model_id or "").startswith("s3://"):
         return "known once the model is downloaded"
-    checkpoint = Checkpoint(locate_model(model_dir, options, with_weights=False))
+    try:
+        checkpoint = Checkpoint(locate_model(model_dir, options, with_weights=False))
+    except NotDownloaded as file:
+        return f"CPU kernels, if they cover what {file} holds"
     if uses_engine(options, checkpoint):
+        options = fit_to_checkpoint(options, checkpoint.config)
         gpus = [] if options.needs_kernels else visible_gpus(os.environ)
         choice = choose_runner(checkpoint.config, options, degree, len(gpus))
         findings += [Finding("warning", ONE_RANK % (degree, choice.why_one_rank))] * bool(choice.why_one_rank)
         return choice.describe(options, gpus)
-    refuse_engine_options(options, has_adapters)
+    refuse_engine_options(options, checkpoint, has_adapters)
     if (task := choose_task(options, checkpoint)) != EMBEDDING:
         return f"transformers pipeline for {task}"
     if not options.allows_kernels:

@@ -2,7 +2,7 @@
 
 from djl_python.engine.encoders.refusals import refuse_misread_folder, refuse_relative_positions
 from djl_python.engine.weights.checkpoint import Checkpoint
-from protocol.config.settings import Options
+from protocol.config.settings import QUANTIZED_BY, ROUNDINGS, Options
 from protocol.errors import LoadError
 
 GENERATION, SEQUENCE_TO_SEQUENCE = "text-generation", "text2text-generation"
@@ -54,7 +54,13 @@ def uses_engine(options: Options, checkpoint: Checkpoint) -> bool:
     return options.rolling_batch is None and options.enable_streaming == "false"
 
 
-def refuse_engine_options(options: Options, has_adapters: bool) -> None:
+def refuse_engine_options(options: Options, checkpoint: Checkpoint, has_adapters: bool) -> None:
     """For a model that does not use the engine."""
-    if name := "option.quantize=int8" if options.is_int8 else "option.enable_lora" * has_adapters:
+    if checkpoint.gguf_parts:
+        raise LoadError("A GGUF file is served only for text generation in a rolling batch (option.rolling_batch=auto)")
+    if (
+        name := f"option.quantize={options.quantize}"
+        if (options.quantize or "").lower() in {*ROUNDINGS, *QUANTIZED_BY}
+        else "option.enable_lora" * has_adapters
+    ):
         raise LoadError(f"{name} cannot be honoured: it is for text generation in a rolling batch")

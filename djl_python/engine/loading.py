@@ -14,7 +14,7 @@ from djl_python.engine.kernels.attention import BLOCK_TOKENS
 from djl_python.engine.kernels.host import UNIT
 from djl_python.engine.kernels.thread_pool import ThreadPool
 from djl_python.engine.runner import Runner
-from djl_python.engine.runners.choice import count_gpus, load_runner
+from djl_python.engine.runners.choice import count_gpus, fit_to_checkpoint, load_runner
 from djl_python.engine.scheduler import Scheduler
 from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.progress import Report
@@ -34,6 +34,7 @@ def load_engine(
     checkpoint: Checkpoint, options: Options, for_device: DeviceOptions, report: Report = logger.debug
 ) -> Engine:
     """`report` hears of each stage of the load."""
+    options = fit_to_checkpoint(options, checkpoint.config)
     thread_pool, gpus = ThreadPool(options.threads or cpu_budget(), options.threads or cpu_share()), count_gpus(options)
     if gpus:
         options = options.model_copy(

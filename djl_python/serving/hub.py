@@ -1,5 +1,6 @@
-"""Find the folder that `option.model_id` names, downloading it from the Hugging Face Hub if need be."""
+"""Find the folder or the GGUF file that `option.model_id` names, downloading it from the Hugging Face Hub if need be."""
 
+import glob
 import io
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from tqdm import tqdm
 
 from djl_python.progress import report_progress
+from djl_python.serving.gguf.choice import choose, list_models, parts_of
+from djl_python.serving.gguf.folder import folder_for
 from protocol.config.settings import Options
 from protocol.errors import LoadError
 
@@ -14,39 +17,70 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "[0-9]_De
 _WEIGHTS_BY_PREFERENCE = "model*.safetensors", "pytorch_model*.bin"
 
 
+class NotDownloaded(LoadError):
+    """A GGUF file, which has its config and its weights in one."""
+
+
 def locate_model(model_dir: Path, options: Options, with_weights: bool = True) -> Path:
+    """A folder with a `config.json`. For a GGUF file, that is one in the cache."""
     model_id = options.model_id or "."
-    folder = model_dir / Path(model_id).expanduser()
-    if folder.is_dir():
-        return folder.resolve()
+    path = model_dir.absolute() / Path(model_id).expanduser()
+    if path.is_file():
+        return folder_for([path.with_name(name) for name in parts_of(path.name)])
+    if path.is_dir():
+        has_weights = (path / "config.json").is_file() and any(path.glob("*.safetensors")) | any(path.glob("*.bin"))
+        if has_weights or not (models := _list_gguf(path)):
+            return path.resolve()
+        return folder_for([path / name for name in choose(models, "", str(path), f"option.model_id={path}/{{}}")])
     if model_id.startswith((".", "/", "~")):
-        raise LoadError(f"option.model_id: there is no folder {folder}")
-    return _download(model_id, options, _WEIGHTS_BY_PREFERENCE if with_weights else ("config.json",))
-
-
-def _download(model_id: str, options: Options, weight_patterns: tuple[str, ...]) -> Path:
-    from huggingface_hub import snapshot_download  # a local model need not wait for this import
-
-    report_progress(f"Looking up {model_id}")
-    patterns = _SMALL_FILES + (["*.py"] if options.trust_remote_code else [])
+        raise LoadError(f"option.model_id: there is no folder {path}, and no such file")
     try:
-        for weights in weight_patterns:
-            snapshot = snapshot_download(
-                model_id,
-                revision=options.revision,
-                allow_patterns=[*patterns, weights],
-                ignore_patterns=["[!0-9]*/*"],  # sentence-transformers numbers the folders of its modules
-                tqdm_class=_DownloadProgress,
-            )
-            if any(Path(snapshot).glob(weights)):
-                break
+        return _download(model_id, options, with_weights)
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise LoadError(
             f"Cannot get the model {model_id!r}: it is no folder, and the Hub did not supply it ({cause}). "
             "Check the id, and HF_TOKEN if the model is private or gated."
         ) from None
-    return Path(snapshot)
+
+
+def _list_gguf(folder: Path) -> list[str]:
+    """Publishers give a split model a folder of its own."""
+    return list_models(str(path.relative_to(folder)) for each in ("*", "*/*") for path in folder.glob(each))
+
+
+def _download(model_id: str, options: Options, with_weights: bool) -> Path:
+    report_progress(f"Looking up {model_id}")
+    repository, _, tag = model_id.partition(":")
+    snapshot, patterns = None, _SMALL_FILES + (["*.py"] if options.trust_remote_code else [])
+    for weights in () if tag else _WEIGHTS_BY_PREFERENCE if with_weights else ("config.json",):
+        # sentence-transformers numbers the folders of its modules
+        snapshot = _fetch(repository, options, [*patterns, weights], ignore_patterns=["[!0-9]*/*"])
+        if any(snapshot.glob(weights)):
+            return snapshot
+    if not (models := _list_remote_gguf(repository, options)) and snapshot:
+        return snapshot
+    names = choose(models, tag, repository, f"{repository}:{{}}")
+    snapshot = _fetch(repository, options, list(map(glob.escape, names * with_weights)) or ["config.json"])
+    if not (with_weights or all((snapshot / name).is_file() for name in names)):
+        raise NotDownloaded(names[0])
+    return folder_for([snapshot / name for name in names])
+
+
+def _fetch(repository: str, options: Options, patterns: list[str], **more: Any) -> Path:
+    from huggingface_hub import snapshot_download  # a local model need not wait for this import
+
+    more |= {"revision": options.revision, "allow_patterns": patterns, "tqdm_class": _DownloadProgress}
+    return Path(snapshot_download(repository, **more))
+
+
+def _list_remote_gguf(repository: str, options: Options) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_models(list_repo_files(repository, revision=options.revision))
+    except Exception:  # each release has its own errors for a Hub that cannot be reached
+        return _list_gguf(_fetch(repository, options, ["config.json"]))
 
 
 class _DownloadProgress(tqdm):  # type: ignore[misc]

@@ -53,7 +53,7 @@ async def _info(request: Request) -> Response:
     call = await find_model_without_body(request, ANY_KIND)
     pool = call.model.ready_pool()
     snapshot = re.search(
-        r"/snapshots/([0-9a-f]{40})$", pool.ready.properties.get(MODEL_FOLDER, "") if pool.ready else ""
+        r"/snapshots/([0-9a-f]{40})(?:/|$)", pool.ready.properties.get(MODEL_FOLDER, "") if pool.ready else ""
     )
     slots = sum(replica.batcher.capacity for replica in pool.replicas if replica.batcher)
     common = {

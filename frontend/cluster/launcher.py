@@ -41,7 +41,7 @@ class RayLauncher:
         cores = str(max(1, math.floor(wanted["CPU"])))
         own = {} if wanted["GPU"] else {CPU_BUDGET_VARIABLE: cores, "OMP_NUM_THREADS": cores, GPUS_VARIABLE: ""}
         model_id = launch.properties.get("model_id", "").strip()
-        secrets = [] if (config.folder / model_id).is_dir() else [HUB_TOKEN]
+        secrets = [] if (config.folder / model_id).exists() else [HUB_TOKEN]
         self._environment = carried(launch.environment, *secrets) | own | config.environment
         self._archive = FolderArchive.pack(config.folder)
 
@@ -72,7 +72,8 @@ class RayLauncher:
 
     def pin(self, checkpoint: Path) -> dict[str, str]:
         """Each node has its own cache of the Hub, where a snapshot is named by its commit."""
-        return {"revision": checkpoint.name} if checkpoint.parent.name == "snapshots" else {}
+        snapshots = (path for path in (checkpoint, *checkpoint.parents[:2]) if path.parent.name == "snapshots")
+        return next(({"revision": snapshot.name} for snapshot in snapshots), {})
 
     def _make_host(self, group: Any) -> Any:
         others = dict(self._resources)

@@ -136,12 +136,20 @@ def _offered_gpus(options: Options, folder: Path, server: ServerConfig, added: d
     """None, where the files show that the built-in handler will compute on the CPU."""
     is_built_in = not (options.entry_point or (folder / "model.py").exists())
     is_embedder = (folder / (options.model_id or ".") / "modules.json").exists()
-    if options.needs_kernels or (is_built_in and (is_embedder or options.task not in (None, "text-generation"))):
+    if options.needs_kernels or (
+        is_built_in and (is_embedder or _names_gguf(options, folder) or options.task not in (None, "text-generation"))
+    ):
         return []
     if server.cluster:
         count = math.ceil((options.ray_resources or {}).get("GPU", server.cluster.gpus))
         return list(map(str, range(min(count, MAX_WORKERS))))
     return visible_gpus({**server.environment, **added})
+
+
+def _names_gguf(options: Options, folder: Path) -> bool:
+    if (path := folder / (options.model_id or ".")).is_dir():
+        return any(path.glob("*.gguf")) and not (path / "config.json").exists()
+    return path.is_file() or ":" in path.name
 
 
 def _read_env_option(entries: Entries) -> dict[str, str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from frontend.config import variables
 from frontend.config.model import ModelSource
 from frontend.config.server import ServerConfig
-from frontend.config.urls import HUB_SCHEME, hub_id, is_archive, local_path, split_url, strip_archive_suffix
+from frontend.config.urls import HUB_SCHEME, hub_id, is_archive, local_path, split_url, strip_suffix
 from protocol.config.properties import Entries, Entry
 from protocol.errors import LoadError
 
@@ -19,7 +19,7 @@ def default_name(url: str) -> str:
     # A link keeps its own name, but "." has none.
     written = Path(split_url(url).path if "://" in url or url.startswith("file:") else url).name
     path = local_path(url) if written in ("", "..") else None
-    name = hub_id(url) or strip_archive_suffix(path.name if path else written)
+    name = hub_id(url) or strip_suffix(path.name if path else written)
     return re.sub(r"\W", "_", name) or "model"
 
 
@@ -30,7 +30,12 @@ def sources_from_arguments(models: list[str], overrides: Entries, server: Server
             dataclasses.replace(source, overrides=source.overrides | overrides) for source in sources_from_keys(server)
         ]
     urls = [
-        model if "://" in model or model.startswith((".", "/", "~")) or Path(model).exists() else HUB_SCHEME + model
+        model
+        if "://" in model
+        or model.startswith((".", "/", "~"))
+        or (model.lower().endswith(".gguf") and ":" not in model)
+        or Path(model).exists()
+        else HUB_SCHEME + model
         for model in models or ["."]
     ]
     fallbacks = variables.hub_fallbacks(server.environment) if len(urls) == 1 and not hub_id(urls[0]) else {}

@@ -1,5 +1,6 @@
 """What a model's URL names: a Hub id, a path or an archive."""
 
+import contextlib
 import re
 import urllib.request
 from pathlib import Path
@@ -10,6 +11,7 @@ from protocol.errors import LoadError, shorten
 HUB_SCHEME = "hf://"
 _HUB_URL = re.compile(r"(?:hf://|djl://ai\.djl\.huggingface\.\w+/)(.+)", re.DOTALL)
 _ARCHIVE_SUFFIX = re.compile(r"\.(zip|tar|tar\.gz|tgz)$", re.IGNORECASE)
+_GGUF_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 
 
 class NoSuchModel(LoadError):
@@ -43,5 +45,12 @@ def is_archive(name: str) -> bool:
     return bool(_ARCHIVE_SUFFIX.search(name))
 
 
-def strip_archive_suffix(name: str) -> str:
-    return _ARCHIVE_SUFFIX.sub("", name)
+def is_gguf(path: Path) -> bool:
+    """By its name or its first bytes, since Ollama's files have no suffix."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
+    return False
+
+
+def strip_suffix(name: str) -> str:
+    return _GGUF_SUFFIX.sub("", _ARCHIVE_SUFFIX.sub("", name))

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from frontend.config.urls import NoSuchModel, hub_id, is_archive, local_path, split_url
+from frontend.config.urls import NoSuchModel, hub_id, is_archive, is_gguf, local_path, split_url
 from frontend.loading.disk import check_room, failed_load
 from frontend.loading.s3 import download_from_s3
 
@@ -19,22 +19,29 @@ Report = Callable[[str], None]
 
 
 def fetch_folder(url: str, scratch: Path, report: Report) -> Path:
-    """Whatever has to be downloaded or unpacked goes under `scratch`. A Hub id gets an empty folder."""
+    """Whatever has to be downloaded or unpacked goes under `scratch`. A Hub id gets an empty folder.
+
+    A GGUF file is returned as it is.
+    """
     if hub_id(url):
-        return _new_folder(scratch)
+        return new_folder(scratch)
     path = local_path(url) or fetch(url, scratch, report)
+    if path.is_file() and not is_archive(path.name) and is_gguf(path):
+        return (
+            path if "://" in url or url.startswith("file:") else Path(url).expanduser().absolute()
+        )  # a link's name counts
     if path.is_file() and is_archive(path.name):
         report(f"Unpacking {path.name}")
-        unpack(path, path := _new_folder(scratch))
+        unpack(path, path := new_folder(scratch))
     elif not path.is_dir():
-        raise NoSuchModel(f"There is no folder or archive {url}")
+        raise NoSuchModel(f"There is no folder or archive {url}, and no such GGUF file")
     contents = [entry for entry in path.iterdir() if not entry.name.startswith((".", "__"))]
     return (contents[0] if len(contents) == 1 and contents[0].is_dir() else path).resolve()
 
 
 def fetch(url: str, scratch: Path, report: Report) -> Path:
     """Download a file, or everything under an S3 prefix."""
-    parts, folder = split_url(url), _new_folder(scratch)
+    parts, folder = split_url(url), new_folder(scratch)
     if parts.scheme == "s3":
         return download_from_s3(parts.netloc, parts.path.lstrip("/"), folder, report)
     if parts.scheme not in ("http", "https"):
@@ -73,5 +80,5 @@ def _check_members(members: list[tuple[str, int]], folder: Path) -> None:
     check_room(folder, sum(size for _, size in members))
 
 
-def _new_folder(scratch: Path) -> Path:
+def new_folder(scratch: Path) -> Path:
     return Path(tempfile.mkdtemp(dir=scratch))

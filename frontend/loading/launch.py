@@ -3,15 +3,16 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from frontend.config.model import ModelConfig, ModelSource, read_model_config
+from frontend.config.model import MODEL_ID, ModelConfig, ModelSource, read_model_config
 from frontend.config.server import ServerConfig
-from frontend.loading.artifacts import Report, fetch, fetch_folder
+from frontend.loading.artifacts import Report, fetch, fetch_folder, new_folder
 from frontend.loading.memory import claim_memory
 from frontend.loading.requirements import prepare_interpreter
+from protocol.config.properties import Entry
 from protocol.config.settings import JsonLimits
 from protocol.errors import LoadError
 
@@ -27,7 +28,10 @@ class Launch:
 
 
 def resolve(source: ModelSource, server: ServerConfig, scratch: Path, report: Report) -> ModelConfig:
-    return read_model_config(source, fetch_folder(source.url, scratch, report), server)
+    if (folder := fetch_folder(source.url, scratch, report)).is_file():  # what lies beside it is not the model's
+        named = {MODEL_ID: Entry(str(folder), "the model's name")}
+        source, folder = replace(source, overrides=named | source.overrides), new_folder(scratch)
+    return read_model_config(source, folder, server)
 
 
 async def prepare(config: ModelConfig, server: ServerConfig, scratch: Path, report: Report) -> Launch:

@@ -52,7 +52,7 @@ def _estimate_mb(config: ModelConfig, model_id: str) -> int:
     is_generator = "ForCausalLM" in str(described.get("architectures")) and options.rolling_batch != "disable"
     copies: float = workers
     if is_generator:  # all workers map one packed copy
-        copies = 0.5 if options.quantize == "int8" else 1
+        copies = (options.rounded_bits or 16) / 16 if "quantization_config" not in described else 1
     elif is_built_in and (described.get("dtype") or described.get("torch_dtype")) in ("float16", "bfloat16"):
         copies *= 2  # pipelines and encoders compute in float32
     return _WORKER_MB * workers + (int(_weight_bytes(checkpoint) * copies) >> 20)
@@ -66,6 +66,8 @@ def _read_config(checkpoint: Path) -> dict[str, Any]:
 
 def _weight_bytes(checkpoint: Path) -> int:
     """Of the first folder that has weights. Others hold exports, adapters or earlier checkpoints."""
+    if checkpoint.is_file():
+        return checkpoint.stat().st_size
     for folder, children, names in os.walk(checkpoint):
         children.sort()
         for suffix in _FORMATS_BY_PREFERENCE:

@@ -47,7 +47,7 @@ class LocalLauncher:
 
     @contextlib.asynccontextmanager
     async def start(self, launch: Launch, most_workers: int) -> AsyncIterator[LaunchedWorker]:
-        if self._pinned and not (self._pinned.is_dir() and launch.config.folder.is_dir()):
+        if self._pinned and not (self._pinned.exists() and launch.config.folder.is_dir()):
             raise FilesChanged("The folder that the model was loaded from is gone")
         threads, environment = str(max(1, cpu_budget() // max(1, most_workers))), launch.environment
         if most_workers > 1:

@@ -12,12 +12,22 @@ from pydantic import (
     Json,
     NonNegativeInt,
     PositiveInt,
+    PrivateAttr,
     ValidationError,
 )
 
 from protocol.errors import InvalidRequest, LoadError
 
 MAX_POSITIONS = 999  # in a batch, whose keys have three digits
+
+# Values of `option.quantize`: the bits that each rounds to, and the methods by which a checkpoint may have been quantized.
+ROUNDINGS = {"int8": 8, "int4": 4}
+QUANTIZED_BY = {
+    **dict.fromkeys(("awq", "awq_marlin"), ("awq", "compressed-tensors")),
+    **dict.fromkeys(("gptq", "gptq_marlin"), ("gptq", "compressed-tensors")),
+    "fp8": ("fp8", "fbgemm_fp8", "compressed-tensors"),
+    **{method: (method,) for method in ("compressed-tensors", "mxfp4", "gguf")},
+}
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -163,9 +173,12 @@ class Options(RequestLimits):
     enable_prefix_caching: bool = True
     prefix_cache_tokens: NonNegativeInt = 16384
 
+    _kernel_demand: str = PrivateAttr("")
+
     @property
-    def is_int8(self) -> bool:
-        return (self.quantize or "").lower() == "int8"
+    def rounded_bits(self) -> int | None:
+        """To which `option.quantize` rounds float weights. Its other values only say what a checkpoint is."""
+        return ROUNDINGS.get((self.quantize or "").lower())
 
     @property
     def allows_kernels(self) -> bool:
@@ -173,13 +186,20 @@ class Options(RequestLimits):
 
     @property
     def needs_kernels(self) -> bool:
-        return self.runner == "kernels" or self.is_int8
+        return bool(self.runner == "kernels" or self.rounded_bits or self._kernel_demand)
+
+    def needing_kernels(self, demand: str) -> Self:
+        """For a model that nothing else can serve. `demand` says so, and begins the error if they cannot either."""
+        (options := self.model_copy())._kernel_demand = demand
+        if not self.allows_kernels:
+            options.forgo_kernels(f"option.runner is {self.runner}")
+        return options
 
     def forgo_kernels(self, reason: object) -> None:
-        """Raises LoadError if an option needs our kernels, which cannot serve for `reason`."""
+        """Raises LoadError if our kernels are needed, and cannot serve for `reason`."""
         if self.needs_kernels:
-            demand = "option.quantize=int8 needs the CPU kernels" if self.is_int8 else "option.runner is kernels"
-            raise LoadError(f"{demand}, but {reason}") from None
+            rounding = f"option.quantize=int{self.rounded_bits} needs the CPU kernels" if self.rounded_bits else ""
+            raise LoadError(f"{self._kernel_demand or rounding or 'option.runner is kernels'}, but {reason}") from None
 
     @property
     def is_rolling(self) -> bool:

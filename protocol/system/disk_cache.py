@@ -17,7 +17,7 @@ from protocol.system.resources import cache_root
 
 logger = logging.getLogger(__name__)
 
-_AREAS = "weights", "kernels", "tokenizers", "digests-v1", "environments-1"
+_AREAS = "weights", "kernels", "tokenizers", "gguf", "digests-v1", "environments-1"
 _LIMIT_VARIABLE, _USUAL_LIMIT = "ROLLSERVE_CACHE_GB", "50"
 
 

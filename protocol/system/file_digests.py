@@ -11,6 +11,7 @@ from protocol.system.disk_cache import mark_used
 from protocol.system.resources import cache_root
 
 SMALL_FILE_BYTES = 2**20  # hashed in less than a millisecond
+GGUF_LINK = "gguf-part-*"  # in the folder that a worker makes for a GGUF file
 
 _CACHE = "digests-v1"
 _CHUNK_BYTES = 2**24  # a thread may wait 5 ms for the GIL after each
@@ -18,7 +19,7 @@ _CHUNK_BYTES = 2**24  # a thread may wait 5 ms for the GIL after each
 _SETTINGS_AND_VOCABULARY = (
     *("config*.json", "*_config.json", "modules.json", "normalizer.json", "chat_template.json"),
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "tekken.json", "vocab.json", "vocab.txt"),
-    *("chat_template.jinja", "merges.txt", "*.model", "*.spm", "*.tiktoken"),
+    *("chat_template.jinja", "merges.txt", "*.model", "*.spm", "*.tiktoken", GGUF_LINK),
 )
 _WEIGHTS_BY_PREFERENCE = "model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"
 

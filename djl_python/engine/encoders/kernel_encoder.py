@@ -13,9 +13,10 @@ from djl_python.engine.kernels.memory import Floats, allocate, allocate_rows, ro
 from djl_python.engine.kernels.projection import BLOCK_ROWS, Product
 from djl_python.engine.kernels.thread_pool import ThreadPool
 from djl_python.engine.models.bert import first_position, read_architecture, with_berts_names
-from djl_python.engine.weights.checkpoint import Checkpoint, Tensor
+from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.engine.weights.linear import Linear, Module
 from djl_python.engine.weights.packing import Packer
+from djl_python.engine.weights.tensors import Tensor
 from djl_python.progress import Report
 from protocol.wire.encoding import EncoderInput
 
@@ -94,7 +95,7 @@ class KernelEncoder:
             stack(width, inner, "intermediate.dense"),
             stack(inner, width, "output.dense"),
         )
-        qkv, out, up, down = map(Product.by, packer.pack(linears).values())
+        qkv, out, up, down = (Product.by(packed) for (packed,) in packer.pack(linears).values())
         attention_norm, mlp_norm = (
             np.stack([norm(f"encoder.layer.{layer}.{module}.LayerNorm") for layer in range(layers)])
             for module in ("attention.output", "output")
@@ -106,7 +107,8 @@ class KernelEncoder:
         """One with any number of rows."""
         if not (found := self._tensors.get(f"{module}.weight")):
             raise Unsupported(f"the checkpoint has no {module}.weight")
-        return packer.tensor(f"{module}.weight", found.shape[0], self._shape.width)
+        packer.tensor(f"{module}.weight", found.shape[0], self._shape.width)
+        return found
 
     def _dense(self, packer: Packer, module: str, activation: str) -> Dense:
         weight = self._matrix(packer, module).floats()

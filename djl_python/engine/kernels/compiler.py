@@ -71,6 +71,16 @@ def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
 
 
+def variant(constants: object) -> Callable[[Function], Function]:
+    """Like `kernel`, for a function that is defined anew for each set of constants. Caches go by its name."""
+
+    def compile_variant(function: Function) -> Function:
+        function.__name__ = function.__qualname__ = f"{function.__name__}_{fingerprint(constants)}"
+        return kernel(function)
+
+    return compile_variant
+
+
 def entry_point(function: Function) -> Function:
     """Compile a kernel that Python calls. It releases the GIL, and is cached with everything it calls."""
     dispatcher = numba.njit(function, **_OPTIONS)

@@ -34,6 +34,12 @@ class Emitter:
     def store(self, value: Value, address: Value, offset: int = 0) -> None:
         self.builder.store(value, self.builder.bitcast(self.offset(address, (offset, 1)), value.type.as_pointer()), 1)
 
+    def stack(self, kind: Any, count: int) -> Value:
+        """A pointer to so many values on the stack, which begin at a cache line."""
+        first = cgutils.alloca_once(self.builder, kind, count)
+        first.align = 64
+        return first
+
     def shuffle(self, vector: Value, lanes: Iterable[int], other: Value | None = None) -> Value:
         sampled = list(lanes)
         return self.builder.shuffle_vector(vector, other or vector, ir.VectorType(INT32, len(sampled))(sampled))

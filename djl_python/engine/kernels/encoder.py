@@ -11,7 +11,7 @@ from djl_python.engine.kernels.compiler import entry_point, kernel
 from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.kernels.norms import layer_norm
 from djl_python.engine.kernels.panels import ADD, OVERWRITE
-from djl_python.engine.kernels.projection import NO_CODES, Product, project, project_activated
+from djl_python.engine.kernels.projection import Product, project, project_activated
 from djl_python.engine.kernels.thread_pool import PoolThread, join, phase
 
 _GELU = Activation(GELU)
@@ -75,7 +75,7 @@ def encode(
 
     _layer_norm(thread, hidden, model.embedding_norm, model.epsilon)
     for layer in range(len(model.mlp_norm)):
-        project(thread, hidden, NO_CODES, model.qkv, layer, state.qkv, OVERWRITE)
+        project(thread, hidden, model.qkv, layer, state.qkv, OVERWRITE)
         for row in phase(thread, rows):
             qkv, table = state.qkv[row], batch.blocks[batch.first_blocks[row] :]
             for column in range(heads * size):
@@ -90,10 +90,10 @@ def encode(
             table, start = batch.blocks[batch.first_blocks[first] :], batch.positions[first]
             inputs, outputs, length, rank = state.qkv[first:end], attended[first:end], batch.lengths[first], thread.rank
             attend(pages, only, head, table, table, start, length, length, None, group, inputs, outputs, scratch, rank)
-        project(thread, attended, NO_CODES, model.attention_out, layer, hidden, ADD)
+        project(thread, attended, model.attention_out, layer, hidden, ADD)
         _layer_norm(thread, hidden, model.attention_norm[layer], model.epsilon)
 
-        project_activated(thread, hidden, NO_CODES, model.up, layer, _GELU, inner[:0], state.spare[thread.rank], inner)
-        project(thread, inner, NO_CODES, model.down, layer, hidden, ADD)
+        project_activated(thread, hidden, model.up, layer, _GELU, inner[:0], state.spare[thread.rank], inner)
+        project(thread, inner, model.down, layer, hidden, ADD)
         _layer_norm(thread, hidden, model.mlp_norm[layer], model.epsilon)
     join(thread)

@@ -6,13 +6,13 @@ from djl_python.engine.kernels.low_rank import LowRank, add_low_rank
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.paged import AttentionSpec, PagedBatch, attend_spans
 from djl_python.engine.kernels.panels import OVERWRITE
-from djl_python.engine.kernels.projection import NO_CODES, ONLY, Product, project
+from djl_python.engine.kernels.projection import ONLY, Product, project
 from djl_python.engine.kernels.thread_pool import PoolThread, join, phase
 
 
 @entry_point
 def linear(thread: PoolThread, inputs: Floats, product: Product, adapters: LowRank, site: int, outputs: Floats) -> None:
-    project(thread, inputs, NO_CODES, product, ONLY, outputs, OVERWRITE)
+    project(thread, inputs, product, ONLY, outputs, OVERWRITE)
     add_low_rank(thread, inputs, adapters, site, outputs)
     join(thread)
 

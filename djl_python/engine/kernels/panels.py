@@ -4,11 +4,15 @@ A panel of keys or values is `[steps, PANEL]`, and one of weights `[steps / STRI
 their formats. Numba has no 16-bit floats, so the array's type stands for the format.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
+from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
 
 from djl_python.engine.kernels import tiles
@@ -35,6 +39,27 @@ def address(_: Any, array: Any) -> Any:
         return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, INT64)
 
     return types.int64(array), emit
+
+
+@instruction
+def copy_bytes(_: Any, source: Any, target: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        source, target = (builder.inttoptr(place, ADDRESS) for place in arguments[:2])
+        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+def on_stack(*shape: int) -> Callable[[], Floats]:
+    """An instruction that gives an array of floats, which lasts until the kernel that asked for it returns."""
+    kind, strides = types.Array(types.float32, len(shape), "C"), np.empty(shape, np.float32).strides
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, first = context.make_array(kind)(context, builder), Emitter(builder).stack(FLOAT, math.prod(shape))
+        populate_array(array, first, list(map(INT64, shape)), list(map(INT64, strides)), INT64(4), None)
+        return array._getvalue()
+
+    return instruction(lambda _: (kind(), emit))
 
 
 @instruction

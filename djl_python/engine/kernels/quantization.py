@@ -5,7 +5,7 @@ first rotated by a Hadamard matrix, `MIXED` entries at a time. That spreads each
 Then a column of weights gets one scale, and a row of activations one for each `GROUP`, whatever else is in the batch.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -14,19 +14,14 @@ from numpy.typing import NDArray
 
 from djl_python.engine.kernels.compiler import entry_point, instruction, kernel
 from djl_python.engine.kernels.emitter import BYTE, FLOAT, INT32, Emitter, Value
+from djl_python.engine.kernels.formats import QuantizedRows, Rounding
 from djl_python.engine.kernels.host import LANES
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.panels import address
-from djl_python.engine.kernels.thread_pool import PoolThread, phase
 from djl_python.engine.kernels.tiles import GROUP, GROUP_BYTES
-from djl_python.engine.kernels.vectors import broadcast, lane_max, load, maximum
-
-QuantizedRows = NDArray[np.int8]  # [rows, groups * GROUP_BYTES], as `tiles` describes
+from djl_python.engine.kernels.vectors import ROUNDER, broadcast, lane_max, load, maximum
 
 MIXED = 64
-
-# Adding 1.5 * 2**23 rounds a float to an integer and leaves that in the low bits.
-_ROUNDER = 1.5 * 2**23
 
 
 def _emit_rotation(emit: Emitter, values: Value) -> Value:
@@ -58,7 +53,7 @@ def _encode_group(_: Any, source: Any, target: Any) -> Any:
         sizes = (emitter.call(f"llvm.fabs.v{GROUP}f32", floats, each) for each in (values, pairs))
         peak = emitter.maximum(emitter.fold(emitter.maximum, emitter.maximum(*sizes)), FLOAT(1e-30))
         factor = emitter.broadcast(builder.fdiv(FLOAT(127), peak), GROUP)
-        rounded = builder.bitcast(emitter.fma(values, factor, floats([_ROUNDER] * GROUP)), ir.VectorType(INT32, GROUP))
+        rounded = builder.bitcast(emitter.fma(values, factor, floats([ROUNDER] * GROUP)), ir.VectorType(INT32, GROUP))
         # A maximum may lose a NaN. Each rotated entry has those of its block, and passes them to the scale.
         poison = emitter.fold(builder.fadd, emitter.shuffle(values, range(0, GROUP, MIXED)))
         emitter.store(builder.trunc(rounded, ir.VectorType(BYTE, GROUP)), quantized)
@@ -75,20 +70,20 @@ def rotate(row: Floats, depth: int) -> None:
         _rotate_at(address(row) + 4 * start)
 
 
-@kernel
-def encode_row(row: Floats, depth: int, codes: QuantizedRows) -> int:
-    """Returns the bytes written. Past `depth`, the row is padded with zeros to whole groups."""
-    groups = (depth + GROUP - 1) // GROUP
-    for group in range(groups):
-        _encode_group(address(row) + 4 * GROUP * group, address(codes) + GROUP_BYTES * group)
-    return groups * GROUP_BYTES
+class RotatedInputs(NamedTuple):
+    groups: int
 
 
 @kernel
-def encode(thread: PoolThread, rows: Floats, depth: int, codes: QuantizedRows) -> None:
-    if depth:
-        for row in phase(thread, len(rows)):
-            encode_row(rows[row], depth, codes[row])
+def encode_rotated(inputs: RotatedInputs, row: Floats, codes: QuantizedRows, index: int) -> None:
+    for group in range(inputs.groups):
+        _encode_group(address(row) + 4 * GROUP * group, address(codes[index, group]))
+
+
+def rotated(depth: int) -> Rounding:
+    """Past `depth`, a row must be padded with zeros to whole groups."""
+    groups = -(-depth // GROUP)
+    return Rounding(encode_rotated, RotatedInputs(groups), groups, GROUP_BYTES)
 
 
 @entry_point
@@ -102,6 +97,6 @@ def quantize_weights(rows: Floats, levels: NDArray[np.uint8], scales: Floats) ->
         scales[index] = lane_max(peaks) / 127
         factor = np.float32(1 / scales[index])
         for column in range(len(row)):
-            levels[index, column] = np.float32(row[column] * factor + np.float32(_ROUNDER + 128)).view(np.uint32)
+            levels[index, column] = np.float32(row[column] * factor + np.float32(ROUNDER + 128)).view(np.uint32)
         for start in range(0, len(row), MIXED):
             scales[index] += 0 * row[start]  # keeps a NaN

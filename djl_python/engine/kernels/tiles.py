@@ -19,8 +19,9 @@ from typing import Any, Literal, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
+from djl_python.engine.kernels.dots import dot, flip_signs, in_order
 from djl_python.engine.kernels.emitter import BYTE, FLOAT, INT32, INT64, Emitter, Value
-from djl_python.engine.kernels.host import X86_UNITS, VectorUnit
+from djl_python.engine.kernels.host import VectorUnit
 
 Format = Literal["float32", "float16", "bfloat16", "int8"]
 
@@ -113,7 +114,7 @@ class _Tile(Emitter):
                 for half, (column, total) in enumerate(zip(columns, row_sums, strict=True)):
                     if half < loads:
                         value = self.broadcast(self.load(FLOAT, inputs[row]), self._lanes)
-                    builder.store(self._in_order(self.fma(value, column, builder.load(total))), total)
+                    builder.store(in_order(self, self._unit, self.fma(value, column, builder.load(total))), total)
 
         self._loop(INT64(0), self._turns, self._at.inputs, add_step)
         if self._stripes == 1:
@@ -128,10 +129,12 @@ class _Tile(Emitter):
 
         def add_step(weights: Value, inputs: list[Value]) -> None:
             columns = [self.load(self._integers, weights, 4 * self._lanes * half) for half in range(2)]
+            if self._unit.byte_dot == "sdot":  # these lose their 128 here, and not through the group's last field
+                columns = [flip_signs(self, column) for column in columns]
             for row, row_dots in enumerate(dots):
                 quad = self.broadcast(self.load(INT32, inputs[row]), self._lanes)
                 for column, total in zip(columns, row_dots, strict=True):
-                    builder.store(self._dot(builder.load(total), column, quad), total)
+                    builder.store(dot(self, self._unit, builder.load(total), column, quad), total)
 
         groups = builder.udiv(builder.add(self._turns, builder.sub(group_turns, INT64(1))), group_turns)
         with cgutils.for_range(builder, groups) as group:
@@ -148,8 +151,8 @@ class _Tile(Emitter):
             )
             for row, row_dots, row_sums in zip(self._in_rows(inputs), dots, sums, strict=True):
                 scale = self.broadcast(self.load(FLOAT, row, GROUP), self._lanes)
-                for dot, total in zip(row_dots, row_sums, strict=True):
-                    product = builder.sitofp(builder.load(dot), self._floats)
+                for integers, total in zip(row_dots, row_sums, strict=True):
+                    product = builder.sitofp(builder.load(integers), self._floats)
                     builder.store(self.fma(product, scale, builder.load(total)), total)
         for row_sums in sums:
             for half, total in enumerate(row_sums):
@@ -193,44 +196,6 @@ class _Tile(Emitter):
                         self.prefetch(self.offset(weights, (ahead + line, 1)), 1)
                 add_step(weights, [self.offset(row, (step, 4)) for row in rows])
                 self.fence()
-
-    def _dot(self, total: Value, weights: Value, inputs: Value) -> Value:
-        """Add to each lane the products of its four unsigned weights and four signed inputs."""
-        builder, lanes, kind = self.builder, self._lanes, self._unit.byte_dot
-        if kind == "vnni":
-            return self._in_order(
-                self.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.type, total, weights, inputs)
-            )
-        weights, inputs = (builder.bitcast(quads, ir.VectorType(BYTE, 4 * lanes)) for quads in (weights, inputs))
-        if kind == "pairs":
-            # The sum of a pair saturates at 16 bits. Inputs are scaled so that it never gets there.
-            names = {8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"), 16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")}
-            shorts = ir.VectorType(ir.IntType(16), 2 * lanes)
-            pairs = self.call(f"llvm.x86.{names[lanes][0]}", shorts, weights, inputs)
-            quads = self.call(f"llvm.x86.{names[lanes][1]}", total.type, pairs, shorts([1] * 2 * lanes))
-            return self._in_order(builder.add(total, quads))
-        if kind == "sdot":
-            # It takes signed weights, so these lose their 128 here and not through the group's last field.
-            signed = builder.xor(weights, weights.type([-128] * 4 * lanes))
-            low, high = (
-                self.call(
-                    "llvm.aarch64.neon.sdot.v4i32.v16i8",
-                    ir.VectorType(INT32, 4),
-                    self.shuffle(total, range(start, start + 4)),
-                    *(self.shuffle(operand, range(4 * start, 4 * start + 16)) for operand in (signed, inputs)),
-                )
-                for start in (0, 4)
-            )
-            return self.shuffle(low, range(lanes), high)
-        wide = ir.VectorType(INT32, 4 * lanes)
-        products = builder.mul(builder.zext(weights, wide), builder.sext(inputs, wide))
-        for start in range(4):
-            total = builder.add(total, self.shuffle(products, range(start, 4 * lanes, 4)))
-        return total
-
-    def _in_order(self, total: Value) -> Value:
-        """Left alone, LLVM gathers loads early and regroups integer sums. On x86 that takes too many registers."""
-        return self.pin(total, "v") if self._unit in X86_UNITS else total
 
     def _in_rows(self, inputs: Value) -> list[Value]:
         """The same place in each row."""

@@ -148,15 +148,15 @@ def _low_bits_as_exponent(_: Any, value: Any) -> Any:
     return _VECTOR(value), _lanewise(emit)
 
 
-# Adding 1.5 * 2**23 rounds a float to an integer and leaves that in the low bits. 127 is the exponent's bias.
-_ROUNDER = 1.5 * 2**23 + 127
+ROUNDER = 1.5 * 2**23  # adding it rounds a float to an integer, and leaves that in the low bits
+_BIASED_ROUNDER = ROUNDER + 127  # as an exponent is
 
 
 @kernel
 def exp(x: Vector) -> Vector:
     """e**x for x up to 88, within 3 units in the last place. Exactly 1 at 0 and exactly 0 below -87."""
-    rounded = fma(x, 1.4426950408889634, _ROUNDER)
-    twos = rounded - _ROUNDER
+    rounded = fma(x, 1.4426950408889634, _BIASED_ROUNDER)
+    twos = rounded - _BIASED_ROUNDER
     # x = twos * ln 2 + rest, with ln 2 in two parts so that the first product is exact.
     rest = fma(twos, 2.1219444005469057e-4, fma(twos, -0.693359375, x))
     series = fma(fma(fma(rest, 1 / 720, 1 / 120), rest, 1 / 24), rest, 1 / 6)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from djl_python.engine.errors import Unsupported
 from djl_python.engine.kernels.host import HAS_VECTOR_UNIT, LANES
-from djl_python.engine.weights.checkpoint import Tensor
+from djl_python.engine.weights.tensors import Tensor
 
 _ROBERTAS = "roberta", "xlm-roberta", "camembert"
 # By model type: the dense layers between the first token's state and a classifier's logits.

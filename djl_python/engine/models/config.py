@@ -10,7 +10,8 @@ from djl_python.engine.models.description import Decoder
 from protocol.config.settings import Options
 from protocol.errors import shorten
 
-# These say nothing about what a trained model computes: bookkeeping, training, tokens and sampling.
+# These say nothing about what a trained model computes: bookkeeping, training, tokens and sampling. How the weights
+# are quantized is read elsewhere.
 _HARMLESS = re.compile(
     r"""_.* | .*_version | unsloth.* | transformers[._].* | model_type | architectures | auto_map | (torch_)?dtype
     | name_or_path | id2label | label2id | num_labels | problem_type | finetuning_task | task_specific_params | prefix
@@ -19,7 +20,7 @@ _HARMLESS = re.compile(
     | .*dropout | .*pdrop | initializer_range | init_.* | .*_loss_coef | gradient_checkpointing | pretraining_tp
     | .*_token_(ids?|index) | bad_words_ids | (begin_)?suppress_tokens | (max|min)_length | do_sample | temperature
     | top_[kp] | typical_p | num_beams | num_beam_groups | num_return_sequences | early_stopping | .*_penalty
-    | .*no_repeat_ngram_size | remove_invalid_values | num_logits_to_keep""",
+    | .*no_repeat_ngram_size | remove_invalid_values | num_logits_to_keep | quantization_config""",
     re.VERBOSE,
 )
 _FIXED = {"is_causal": True, "add_cross_attention": False, "is_encoder_decoder": False, "pruned_heads": {}}

@@ -16,6 +16,7 @@ _OPTIONS = (
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "attention_factor"),
     *("original_max_position_embeddings", "max_position_embeddings", "low_freq_factor", "high_freq_factor"),
     *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "short_factor", "long_factor"),
+    "frequency_divisors",  # as which a GGUF file has the scalings llama3 and proportional
 )
 
 
@@ -73,7 +74,7 @@ def _scale(config: Config, scaling: str, rope: dict[str, Any], head_size: int) -
     periods = (theta ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size).astype(np.float64)).astype(
         np.float32
     )
-    plain = (1 / periods).astype(np.float64)
+    plain = (1 / periods).astype(np.float64) / rope.get("frequency_divisors", 1)
     trained = rope.get("original_max_position_embeddings") or context
     factor = rope.get("factor") or context / trained
 

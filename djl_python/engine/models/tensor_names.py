@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from djl_python.engine.models.description import Decoder, LatentAttention, find_all
-from djl_python.engine.weights.checkpoint import STORAGE_TYPES, Tensor
+from djl_python.engine.weights.tensors import Tensor, Weight, computed
 
 _PREFIX = re.compile(r"(model|transformer|gpt_neox|backbone)\.")
 _PREFIX_BESIDE_VISION = re.compile(r"(model\.)?(text_model|language_model)\.(model\.)?|(?=lm_head\.)")
@@ -13,10 +15,10 @@ _STACK = re.compile(r"(?P<experts>.+\.experts)\.(?P<module>[a-z_]+?)(?P<bias>_bi
 _SURPLUS = re.compile(r".*\.(inv_freq|masked_bias)|.*\.(attn|attention)\.bias|mtp\..*")
 
 
-def rename(tensors: dict[str, Tensor], renames: Mapping[str, str], decoder: Decoder) -> dict[str, Tensor]:
+def rename(tensors: Mapping[str, Weight], renames: Mapping[str, str], decoder: Decoder) -> dict[str, Weight]:
     """Without the decoder's prefix, a vision tower, or what a config implies. A stack becomes its matrices."""
     has_vision = any(_PREFIX_BESIDE_VISION.match(name) for name in tensors if not name.startswith("lm_head."))
-    found: dict[str, Tensor] = {}
+    found: dict[str, Weight] = {}
     for name, tensor in tensors.items():
         prefix = (_PREFIX_BESIDE_VISION if has_vision else _PREFIX).match(name)
         if prefix or not has_vision:
@@ -30,9 +32,9 @@ def rename(tensors: dict[str, Tensor], renames: Mapping[str, str], decoder: Deco
     return found
 
 
-def _unstack(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+def _unstack(name: str, tensor: Weight) -> Iterator[tuple[str, Weight]]:
     stack = _STACK.fullmatch(name)
-    if not stack or len(tensor.shape) < 2 or 0 in tensor.shape or tensor.dtype not in STORAGE_TYPES:
+    if not stack or len(tensor.shape) < 2 or 0 in tensor.shape or not tensor.is_numeric:
         yield name, tensor
         return
     modules = ("gate_proj", "up_proj") if stack["module"] == "gate_up_proj" else (stack["module"],)
@@ -44,11 +46,14 @@ def _unstack(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
             yield f"{stack['experts']}.{index}.{module}.{ending}", expert.rows(part * size, size)
 
 
-def _split_heads(tensors: dict[str, Tensor], mixer: LatentAttention) -> None:
+def _split_heads(tensors: dict[str, Weight], mixer: LatentAttention) -> None:
     heads, plain, values = mixer.keys.count, mixer.keys.inputs, mixer.values.outputs
     whole = tensors.pop(f"{mixer.expansion}.weight", None)
-    if whole and whole.shape[:1] == (heads * (plain + values),) and whole.dtype in STORAGE_TYPES:
-        for head in range(heads):
-            for stack, start, count in ((mixer.keys, 0, plain), (mixer.values, plain, values)):
-                name = f"{stack.modules[0].name.format(head)}.weight"
-                tensors[name] = whole.rows(head * (plain + values) + start, count)
+    if not (whole and whole.shape[:1] == (heads * (plain + values),) and whole.is_numeric):
+        return
+    for head in range(heads):
+        keys_name, values_name = (f"{each.modules[0].name.format(head)}.weight" for each in (mixer.keys, mixer.values))
+        keys = whole.rows(head * (plain + values), plain)
+        # These are multiplied across their rows, which quantized groups do not allow.
+        tensors[keys_name] = keys if isinstance(keys, Tensor) else computed(keys, np.transpose, keys.shape[::-1])
+        tensors[values_name] = whole.rows(head * (plain + values) + plain, values)

@@ -35,4 +35,4 @@ def decoder_config(config: dict[str, Any]) -> dict[str, Any]:
     inner = {"model_type": _TEXT_ONLY.get(config["model_type"]), **(config.get("text_config") or {})}
     # Older releases of transformers tied by default, and saved only what differed from their defaults.
     may_tie = config.get("tie_word_embeddings", True) or inner.get("tie_word_embeddings", False)
-    return inner | {"quantization_config": config.get("quantization_config"), "tie_word_embeddings": may_tie}
+    return inner | {"tie_word_embeddings": may_tie}

@@ -10,6 +10,7 @@ from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.operations import attention, products
 from djl_python.engine.kernels.operations.rowwise import CLAMP, COPY, MULTIPLY, Runs
 from djl_python.engine.kernels.paged import AttentionSpec
+from djl_python.engine.kernels.projection import BLOCK_ROWS
 from djl_python.engine.models.description import Attention, LatentAttention, Rope
 from djl_python.engine.program.builder import UNLINKED, Builder
 from djl_python.engine.program.cache_memory import HeadShape, PageMemory
@@ -71,7 +72,8 @@ def lower_latent_attention(build: Builder, mixer: LatentAttention, source: Float
 
 
 def _project_heads(build: Builder, stack: Linear, inputs: Runs, outputs: Runs) -> None:
-    record = products.ProjectHeads(inputs, build.product(stack), stack.count, stack.outputs, build.spare, outputs)
+    product = build.product(stack, build.limits.threads * BLOCK_ROWS)
+    record = products.ProjectHeads(inputs, product, stack.count, stack.outputs, build.spare, outputs)
     build.emit(products.project_heads, record)
 
 

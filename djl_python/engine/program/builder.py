@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from djl_python.engine.kernels.activations import IDENTITY
+from djl_python.engine.kernels.formats import Packed
 from djl_python.engine.kernels.host import PANEL
 from djl_python.engine.kernels.memory import Floats, allocate, allocate_rows, round_up
 from djl_python.engine.kernels.operations import products, rowwise
 from djl_python.engine.kernels.operations.rowwise import Runs
-from djl_python.engine.kernels.projection import BLOCK_ROWS, Matrices, Product
-from djl_python.engine.kernels.quantization import QuantizedRows
-from djl_python.engine.kernels.tiles import GROUP, GROUP_BYTES
+from djl_python.engine.kernels.projection import BLOCK_ROWS, Product
+from djl_python.engine.kernels.tiles import GROUP
 from djl_python.engine.models.description import Norm
 from djl_python.engine.program.cache_memory import PageMemory, StateMemory
 from djl_python.engine.weights.linear import Linear
@@ -34,9 +34,11 @@ class Limits(NamedTuple):
 
 
 class Builder:
-    def __init__(self, packer: Packer, matrices: dict[Linear, Matrices], limits: Limits, quantizes: bool) -> None:
+    def __init__(self, packer: Packer, matrices: dict[Linear, list[Packed]], limits: Limits) -> None:
         self.packer, self.matrices, self.limits = packer, matrices, limits
-        self.pages, self.window_pages, self.states = PageMemory(quantizes), PageMemory(quantizes), StateMemory()
+        # Where inputs are rounded to 8 bits anyway, keys and values take 16.
+        is_rounded = any(part.rounding for parts in matrices.values() for part in parts)
+        self.pages, self.window_pages, self.states = PageMemory(is_rounded), PageMemory(is_rounded), StateMemory()
         self.window = 0  # the widest among `window_pages`
         self.group = 1  # the most query heads that share a KV head
         self.sites: list[Linear] = []  # where adapters may add
@@ -76,14 +78,10 @@ class Builder:
         rows: Floats = self.shared((use, width), make)
         return rows
 
-    def codes(self, depth: int, rows: int = 0) -> QuantizedRows:
-        """For a product's inputs in 8 bits."""
-        shape = rows or self.limits.step_tokens, round_up(depth, GROUP) // GROUP * GROUP_BYTES
-        codes: QuantizedRows = self.shared(("codes", shape), lambda: allocate(*shape, dtype=np.int8))
-        return codes
-
-    def product(self, linear: Linear) -> Product:
-        return Product.by(self.matrices[linear])
+    def product(self, linear: Linear, rows: int = 0) -> Product:
+        """Of a gated layer or a stack, which has one part."""
+        (packed,) = self.matrices[linear]
+        return self._product(packed, rows)
 
     def floats(self, name: str, *shape: int) -> Floats:
         return self.packer.tensor(name, *shape).floats()
@@ -91,8 +89,9 @@ class Builder:
     def project(
         self, linear: Linear, inputs: Floats, outputs: Floats, adds: bool = False, is_adaptable: bool = True
     ) -> Floats:
-        record = products.Project(inputs, self.codes(linear.inputs), self.product(linear), outputs, int(adds))
-        self.emit(products.project, record)
+        # A part's last panel may reach into the columns of the next, which then overwrites them.
+        for part in self.matrices[linear]:
+            self.emit(products.project, products.Project(inputs, self._product(part), outputs, part.column, int(adds)))
         if is_adaptable:
             self.add_adapters(linear, inputs, outputs)
         return outputs
@@ -136,3 +135,11 @@ class Builder:
     def scale(self, rows: Floats, width: int, factor: float) -> None:
         if factor != 1:
             self.combine(rowwise.COPY, Runs(rows), Runs(rows), width, factor)
+
+    def _product(self, packed: Packed, rows: int = 0) -> Product:
+        if not (rounding := packed.rounding):
+            return Product.by(packed)
+        rows = rows or self.limits.step_tokens
+        return Product.by(
+            packed, self.shared((rounding.encode, rounding.groups, rows), lambda: rounding.allocate(rows))
+        )

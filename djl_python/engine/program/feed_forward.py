@@ -15,8 +15,7 @@ def lower_mlp(build: Builder, mlp: Mlp, source: Floats, target: Floats, adds: bo
     size = mlp.down.inputs
     inner, additions = build.rows("inner", size), build.rows("additions", mlp.up.outputs)
     build.add_adapters(mlp.up, source, additions, clears=True)
-    codes, product = build.codes(mlp.up.inputs), build.product(mlp.up)
-    record = products.ProjectActivated(source, codes, product, _activation(mlp), additions, build.spare, inner)
+    record = products.ProjectActivated(source, build.product(mlp.up), _activation(mlp), additions, build.spare, inner)
     build.emit(products.project_activated, record)
     if mlp.output_gate:  # the down projection is linear, so it may come after
         logit = build.project(mlp.output_gate, source, build.rows("output gate", 1))
@@ -81,10 +80,9 @@ def _run_experts(
     record = experts.RunExperts(
         inputs=inputs,
         choices=choices,
-        up=build.product(mlp.up),
+        up=build.product(mlp.up, pairs),
         activation=_activation(mlp),
-        down=build.product(mlp.down),
-        codes=build.codes(max(width, size), pairs),
+        down=build.product(mlp.down, pairs),
         spare=build.spare,
         width=width,
         outputs=outputs,

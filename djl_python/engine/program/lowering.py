@@ -7,6 +7,7 @@ from typing import Any
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.operations import products, rowwise
 from djl_python.engine.kernels.operations.rowwise import ADD, COPY, Runs
+from djl_python.engine.kernels.projection import bind_column_reader
 from djl_python.engine.models import description
 from djl_python.engine.models.description import Branch, Decoder, Norm, PerLayerInputs, Rescale
 from djl_python.engine.program import attention, feed_forward, recurrence
@@ -71,10 +72,8 @@ def _lower_branch(
 
 def _embed(build: Builder, table: Linear, use: str, scale: float = 1.0, by_position: bool = False) -> Floats:
     target = build.rows(use, table.inputs)
-    build.emit(
-        rowwise.embed,
-        rowwise.ReadEmbeddings(build.matrices[table], int(by_position), scale, table.inputs, build.spare, target),
-    )
+    read_column = bind_column_reader(*build.matrices[table])
+    build.emit(rowwise.embed, rowwise.ReadEmbeddings(read_column, int(by_position), scale, table.inputs, target))
     return target
 
 

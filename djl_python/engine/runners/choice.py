@@ -1,5 +1,6 @@
 """Choose the fastest runner that serves a model correctly. torch takes seconds to import, so that waits for a need."""
 
+import importlib.util
 import logging
 import os
 from collections.abc import Callable
@@ -10,15 +11,35 @@ from djl_python.engine.kernels.thread_pool import ThreadPool
 from djl_python.engine.models.families import describe
 from djl_python.engine.runner import Runner
 from djl_python.engine.runners.kernel_runner import KernelRunner
-from djl_python.engine.weights.checkpoint import Checkpoint
+from djl_python.engine.weights.checkpoint import GGUF_KEY, Checkpoint
+from djl_python.engine.weights.quantization_config import method_of
 from djl_python.progress import Report
-from protocol.config.settings import DeviceOptions, Options
+from protocol.config.settings import QUANTIZED_BY, DeviceOptions, Options
+from protocol.errors import LoadError, shorten
 from protocol.system.resources import cpu_budget, visible_gpus
 
 logger = logging.getLogger(__name__)
 
 ONE_RANK = "option.tensor_parallel_degree is %d, but one rank serves, since %s"
 _WAYS_TO_BATCH = {"packed": "packed", "own_cache": "own cache", "device": "packed, in torch"}
+# Without which transformers cannot read a quantized checkpoint.
+_PACKAGE_BY_METHOD = {"awq": "gptqmodel", "gptq": "gptqmodel", "compressed-tensors": "compressed_tensors"}
+_PACKAGE_BY_METHOD |= {method: method for method in ("bitsandbytes", "hqq", "torchao", "aqlm")}
+
+
+def fit_to_checkpoint(options: Options, config: dict[str, Any]) -> Options:
+    """Note if only the kernels can read its weights. Raises LoadError if they are not what `option.quantize` says."""
+    method, stated = "gguf" if GGUF_KEY in config else method_of(config), (options.quantize or "").lower()
+    if method not in QUANTIZED_BY.get(stated, [method]):
+        found = (
+            f"is quantized by {shorten(method)}" if method else "is not quantized. int4 and int8 quantize it at load"
+        )
+        raise LoadError(f"option.quantize={options.quantize!r} cannot be honoured: this model {found}")
+    if method == "gguf":
+        return options.needing_kernels("A GGUF file needs the CPU kernels")
+    if (package := _PACKAGE_BY_METHOD.get(method)) and not importlib.util.find_spec(package):
+        return options.needing_kernels(f"Without the package {package}, a checkpoint of {method} needs the CPU kernels")
+    return options
 
 
 def count_gpus(options: Options) -> int:
@@ -74,7 +95,7 @@ def kernel_obstacle(read: Callable[[dict[str, Any]], object], config: dict[str, 
 
 def _rank_obstacle(ranks: int, options: Options, gpus: int) -> str:
     if options.needs_kernels or options.runner == "own_cache":
-        return "option.quantize or option.runner asks for a runner that cannot be split"
+        return "the weights, option.quantize or option.runner ask for a runner that cannot be split"
     if not gpus and visible_gpus(os.environ):
         return "the degree is meant for the GPUs"
     most = gpus or options.threads or cpu_budget()

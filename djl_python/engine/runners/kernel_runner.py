@@ -1,6 +1,7 @@
 """A decoder on our CPU kernels: its description becomes a program, which each step runs in one call."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate
 
@@ -14,6 +15,7 @@ from djl_python.engine.kernels.compiler import specialize
 from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.kernels.operations.rowwise import EMBEDDED
 from djl_python.engine.kernels.thread_pool import ANY_THREAD, ThreadPool
+from djl_python.engine.models import gguf
 from djl_python.engine.models.description import Decoder, find_all
 from djl_python.engine.models.families import describe
 from djl_python.engine.models.tensor_names import rename
@@ -22,12 +24,16 @@ from djl_python.engine.program.builder import Builder, KernelCall, Limits
 from djl_python.engine.program.lowering import lower_decoder
 from djl_python.engine.runner import Runner
 from djl_python.engine.runners import step_layout
+from djl_python.engine.runners.recipes import choose_recipe
 from djl_python.engine.runners.step_layout import NO_ADAPTERS, AdapterSites, SiteModule
 from djl_python.engine.sequence import Chunk, TokenSequence
 from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.engine.weights.linear import Linear
 from djl_python.engine.weights.lora import LinearShape
 from djl_python.engine.weights.packing import Packer
+from djl_python.engine.weights.quantization_config import Quantization
+from djl_python.engine.weights.quantized import join_layers
+from djl_python.engine.weights.tensors import Weight
 from djl_python.progress import Report
 from protocol.config.settings import Options
 from protocol.errors import shorten
@@ -52,19 +58,19 @@ class KernelRunner(Runner):
 
     def __init__(self, checkpoint: Checkpoint, options: Options, thread_pool: ThreadPool, report: Report) -> None:
         """Raises Unsupported. As in transformers, the config says which tensors count."""
-        model, family, unheeded = describe(checkpoint.config, options)
+        model, family, unheeded, quantization = describe(checkpoint.config, options)
         if unheeded:
             logger.warning("The kernels ignore %s in config.json", shorten(", ".join(unheeded), 200))
         inside_vision = decoder_module(checkpoint.config)
-        tensors = rename(checkpoint.tensors, family.renames, model)
-        packer = Packer(tensors, report, options.is_int8)
+        tensors = rename(_list_weights(checkpoint, quantization), family.renames, model)
+        packer = Packer(tensors, report, f"int{options.rounded_bits}" if options.rounded_bits else "exact")
         self.model = model = _tie_embeddings(model, packer, warns=not inside_vision)
-        matrices = packer.pack(find_all(Linear, model))
+        matrices = packer.pack(find_all(Linear, model), choose_recipe(model, options.rounded_bits))
 
         report("Loading kernels (the first start compiles them)")
         step_tokens, context = options.max_rolling_batch_prefill_tokens, options.max_model_len or model.context_length
         limits = Limits(step_tokens, thread_pool.size, widest_window=context - attention.STRETCH - step_tokens)
-        build = Builder(packer, matrices, limits, options.is_int8)
+        build = Builder(packer, matrices, limits)
         self._hidden, self._operations = lower_decoder(build, model), build.finish()
         if ignored := sorted({tensors[name].name for name in tensors.keys() - packer.used}):
             logger.warning("config.json has no place for %d of the tensors, such as %s", len(ignored), ignored[0])
@@ -113,6 +119,12 @@ class KernelRunner(Runner):
         window_tables = step_layout.lay_out_windows(chunks) if self.window_memory else batch.tables
         adapters = self._sites.lay_out((chunk.sequence.lora, chunk.rows) for chunk in chunks)
         return decoder.DecoderStep(len(batch.tokens), batch, window_tables, _NO_STEP.states, adapters, logits)
+
+
+def _list_weights(checkpoint: Checkpoint, quantization: Quantization | None) -> Mapping[str, Weight]:
+    if checkpoint.gguf_parts:
+        return gguf.read_tensors(checkpoint.gguf_parts)
+    return join_layers(checkpoint.tensors, quantization) if quantization else checkpoint.tensors
 
 
 def _tie_embeddings(model: Decoder, packer: Packer, warns: bool) -> Decoder:

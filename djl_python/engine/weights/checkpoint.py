@@ -2,62 +2,21 @@
 
 import json
 import math
-from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.weights.tensors import ENTRY_TYPES, Tensor
 from protocol.errors import LoadError, shorten
+from protocol.system.file_digests import GGUF_LINK
 
-# numpy has no bfloat16, so 16-bit floats are handled as their bits.
-STORAGE_TYPES = {"BF16": np.uint16, "F16": np.uint16, "F32": np.float32}
-_INFINITY_BITS = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80_0000}  # without its sign, any NaN is greater
+GGUF_KEY = "_gguf_architecture"
+# The oldest AWQ and GPTQ checkpoints keep their settings beside `config.json`.
+_QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 Container = TypeVar("Container")
-
-
-class NotFinite(LoadError):
-    def __init__(self, tensor: str) -> None:
-        super().__init__(f"The weights are not finite: {shorten(tensor, 200)} holds NaN or infinite values")
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """An entry of a safetensors file. Its pages are mapped only while an array from it lives."""
-
-    path: Path
-    offset: int
-    dtype: str
-    shape: tuple[int, ...]
-    name: str
-
-    def stored(self) -> NDArray[Any]:
-        return np.asarray(np.memmap(self.path, STORAGE_TYPES[self.dtype], "r", self.offset, self.shape))
-
-    def rows(self, start: int, count: int) -> "Tensor":
-        """A part along the first axis."""
-        row_bytes = math.prod(self.shape[1:]) * np.dtype(STORAGE_TYPES[self.dtype]).itemsize
-        return replace(self, offset=self.offset + start * row_bytes, shape=(count, *self.shape[1:]))
-
-    def floats(self) -> Floats:
-        return self.widen(self.checked(self.stored()))
-
-    def checked(self, stored: NDArray[Any]) -> NDArray[Any]:
-        """Any part of `stored()`. Raises NotFinite."""
-        bits = stored.view(f"u{stored.itemsize}")
-        if (bits & (np.iinfo(bits.dtype).max >> 1)).max(initial=0) >= _INFINITY_BITS[self.dtype]:
-            raise NotFinite(self.name)
-        return stored
-
-    def widen(self, stored: NDArray[Any]) -> Floats:
-        """Any part of `stored()` as float32."""
-        if self.dtype == "BF16":
-            return (stored.astype(np.uint32) << 16).view(np.float32)
-        return stored.view(np.float16 if self.dtype == "F16" else np.float32).astype(np.float32)
 
 
 class Checkpoint:
@@ -67,6 +26,17 @@ class Checkpoint:
         self.folder = folder
         self.config = self.read_json("config.json")
         self.generation_config = self.read_json("generation_config.json")
+        for name, method in _QUANTIZATION_FILES.items():
+            if not self.config.get("quantization_config") and (settings := self.read_json(name)):
+                self.config["quantization_config"] = {"quant_method": method} | settings
+        # The folder of a GGUF file is one that we wrote. It links to the file's parts.
+        links = sorted(folder.glob(GGUF_LINK)) if GGUF_KEY in self.config else []
+        self.gguf_parts = [link.readlink() for link in links if link.is_symlink()]
+
+    @property
+    def source(self) -> Path:
+        """What the user named."""
+        return self.gguf_parts[0] if self.gguf_parts else self.folder
 
     def eos_ids(self, vocab_size: int) -> list[int]:
         listed = self.generation_config.get("eos_token_id")
@@ -111,13 +81,13 @@ def list_tensors(path: Path) -> dict[str, Tensor]:
             header = json.loads(file.read(start - 8))
         header.pop("__metadata__", None)
         for name, entry in header.items():
-            (first, end), storage = entry["data_offsets"], STORAGE_TYPES.get(entry["dtype"])
+            (first, end), storage = entry["data_offsets"], ENTRY_TYPES.get(entry["dtype"])
             if start + end > size:
                 raise ValueError("it is cut short")
             if storage and (first < 0 or end - first != math.prod(entry["shape"]) * np.dtype(storage).itemsize):
                 raise ValueError(f"the bytes of {shorten(name, 200)} do not fit its shape and type")
         return {
-            name: Tensor(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]), name)
+            name: Tensor(name, path, tuple(entry["shape"]), start + entry["data_offsets"][0], entry["dtype"])
             for name, entry in header.items()
         }
     except (OSError, ValueError) as error:

@@ -1,100 +1,52 @@
-"""Lay a checkpoint's tensors out as the kernels read them: in the precision they were saved in, or as int8."""
+"""Lay a checkpoint's tensors out as the kernels read them. Unless a recipe rounds them, their values stay exact."""
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
-from numpy.typing import NDArray
 
 from djl_python.engine.errors import Unsupported
-from djl_python.engine.kernels.host import LANES, PANEL
-from djl_python.engine.kernels.memory import STAGGER_BYTES, Floats, Integers, round_up
-from djl_python.engine.kernels.projection import Matrices, pack
-from djl_python.engine.kernels.quantization import MIXED, quantize_weights
-from djl_python.engine.kernels.tiles import STRIPES, UNROLL
+from djl_python.engine.kernels.formats import Packed
+from djl_python.engine.kernels.grouped.matrices import side_by_side
+from djl_python.engine.kernels.grouped.scheme import Scheme
+from djl_python.engine.kernels.host import PANEL
+from djl_python.engine.kernels.memory import Floats, round_up
 from djl_python.engine.weights.cache import Bytes, WeightCache
-from djl_python.engine.weights.checkpoint import STORAGE_TYPES, Tensor
-from djl_python.engine.weights.linear import Linear
+from djl_python.engine.weights.formats.int4 import round_to
+from djl_python.engine.weights.linear import Linear, Module
+from djl_python.engine.weights.plans import Plan, Recipe, Source, panel_columns, plan, product_columns
+from djl_python.engine.weights.tensors import Tensor, Weight
 from djl_python.progress import Report
 from protocol.system.resources import cpu_budget
 
-_VERSION = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
-_ROWS_AT_ONCE = 256  # so that no tensor is ever mapped or widened whole
+_VERSION = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))).hexdigest()
+_WEIGHTS_AT_ONCE = 2**19  # so that no tensor is ever mapped or widened whole
 _ALIGNMENT = 128
 
 
-class Geometry:
-    """Where the panels and scales of some matrices of one shape lie in a run of bytes."""
-
-    def __init__(self, form: str, count: int, columns: int, depth: int) -> None:
-        is_int8 = form == "int8"
-        self._form, self.width = form, round_up(columns, PANEL)
-        steps = round_up(depth, MIXED) // 4 if is_int8 else round_up(depth, UNROLL)
-        self._dtype = np.dtype(np.int32 if is_int8 else STORAGE_TYPES[form])
-        self._stripe = count * self.width * steps // STRIPES
-        self._count = count
-        self._shape = STRIPES, self._stripe + STAGGER_BYTES // self._dtype.itemsize  # stripes come before all else
-        self._panel_bytes = math.prod(self._shape) * self._dtype.itemsize
-        self._scales_shape = count, self.width * is_int8
-        self.size = self._panel_bytes + 4 * math.prod(self._scales_shape)
-
-    def split(self, data: Bytes) -> tuple[NDArray[Any], Floats]:
-        """The panels, with an entry for each weight, and the scales."""
-        stripes = data[: self._panel_bytes].view(self._dtype).reshape(self._shape)[:, : self._stripe]
-        panels = stripes.reshape(STRIPES, self._count, self.width // PANEL, -1, PANEL).transpose(1, 2, 3, 0, 4)
-        return panels, data[self._panel_bytes :].view(np.float32).reshape(self._scales_shape)
-
-    def places(self, columns: Integers) -> Integers:
-        """bfloat16 puts columns j and j + LANES of a panel side by side, where they make one 32-bit lane."""
-        if self._form != "BF16":
-            return columns
-        return columns // PANEL * PANEL + columns % LANES // 4 * 8 + columns % PANEL // LANES * 4 + columns % 4
-
-    def matrices(self, data: Bytes, biases: Floats) -> Matrices:
-        panels, scales = self.split(data)
-        return Matrices(panels.view(np.uint32) if self._form == "BF16" else panels, scales, biases)
-
-
-class _Source(NamedTuple):
-    """One module of one matrix of a stack."""
-
-    matrix: int
-    name: str
-    weight: Tensor
-    columns: Integers  # of the panels, for each of the module's outputs
-
-
-class _Plan(NamedTuple):
-    linear: Linear
-    form: str
-    geometry: Geometry
-    sources: list[_Source]
-
-
 class Packer:
-    def __init__(self, tensors: dict[str, Tensor], report: Report, quantizes: bool = False) -> None:
+    def __init__(self, tensors: Mapping[str, Weight], report: Report, variant: str = "exact") -> None:
+        """Each `variant` of a checkpoint has its own place in the cache."""
         if not tensors:
             raise Unsupported("the weights are not in safetensors files")
         self.used: set[str] = set()  # the names that `tensor` was asked for
         self._tensors = tensors
         self._report = report
-        self._quantizes = quantizes
-        self._cache = WeightCache({each.path for each in tensors.values()}, "int8" if quantizes else "exact", _VERSION)
+        self._cache = WeightCache({each.path for each in tensors.values()}, variant, _VERSION)
 
     def has(self, name: str) -> bool:
         return name in self._tensors
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def tensor(self, name: str, *shape: int) -> Weight:
         # Kernels check no bounds, so nothing of the wrong shape may reach them.
         tensor = self._tensors.get(name)
-        if tensor is None or tensor.shape != shape or tensor.dtype not in STORAGE_TYPES:
-            raise Unsupported(f"the checkpoint has no floating-point {name} of shape {list(shape)}")
+        if tensor is None or tensor.shape != shape or not tensor.is_numeric:
+            found = f" ({tensor.name} is {list(tensor.shape)})" if tensor and tensor.shape != shape else ""
+            raise Unsupported(f"the checkpoint has no floating-point {name} of shape {list(shape)}{found}")
         self.used.add(name)
         return tensor
 
@@ -104,103 +56,67 @@ class Packer:
 
     def are_equal(self, modules: list[str], *shape: int) -> bool:
         """Of two modules' weights. The answer is cached, so that a warm start reads neither."""
-        pair = [self.tensor(f"{module}.weight", *shape) for module in modules]
+        first, second = (self.tensor(f"{module}.weight", *shape) for module in modules)
 
         def fill(data: Bytes) -> None:
-            parts = ((rows for _, rows in _read_rows(each, False)) for each in pair)
-            data[0] = all(map(np.array_equal, *map(map, (each.widen for each in pair), parts)))
+            parts = [(some.start, some.stop - some.start) for some in _cut(*shape)]
+            data[0] = all(np.array_equal(first.rows(*part).floats(), second.rows(*part).floats()) for part in parts)
 
         return bool(self._cache.get(("are equal", modules), 1, fill)[0])
 
-    def pack(self, linears: Iterable[Linear]) -> dict[Linear, Matrices]:
-        """All of a model's at once, into one file. Depths are padded with zero weights. Raises NotFinite."""
-        plans = [self._plan(linear) for linear in dict.fromkeys(linears)]
-        *starts, size = accumulate((round_up(plan.geometry.size, _ALIGNMENT) for plan in plans), initial=0)
+    def pack(self, linears: Iterable[Linear], recipe: Recipe = lambda *_: None) -> dict[Linear, list[Packed]]:
+        """All of a model's at once, into one file. A product has a part for each of its forms. Raises NotFinite."""
+        plans = [each for linear in dict.fromkeys(linears) for each in plan(linear, self._weight, recipe)]
+        *starts, size = accumulate((round_up(each.geometry.size, _ALIGNMENT) for each in plans), initial=0)
 
-        def parts(data: Bytes) -> Iterator[tuple[_Plan, Bytes]]:
-            return ((plan, data[start:][: plan.geometry.size]) for plan, start in zip(plans, starts, strict=True))
+        def places(data: Bytes) -> Iterator[tuple[Plan, Bytes]]:
+            return ((each, data[start:][: each.geometry.size]) for each, start in zip(plans, starts, strict=True))
 
         def fill(data: Bytes) -> None:
-            jobs = [(plan, source, part) for plan, part in parts(data) for source in plan.sources]
-            total, done, shown = sum(math.prod(source.weight.shape) for _, source, _ in jobs), 0, -1
+            jobs = [(each, source, place) for each, place in places(data) for source in each.sources]
+            total, done, shown = sum(math.prod(source.tensor.shape) for _, source, _ in jobs), 0, -1
             with ThreadPoolExecutor(cpu_budget()) as threads:
                 for weights in threads.map(_pack, *zip(*jobs, strict=True)):
                     if shown != (shown := 100 * (done := done + weights) // total):
                         self._report(f"Packing weights: {shown}%")
 
-        data = self._cache.get([_identify(plan) for plan in plans], size, fill)
-        return {plan.linear: plan.geometry.matrices(part, self._biases(plan)) for plan, part in parts(data)}
+        data = self._cache.get([each.identity for each in plans], size, fill)
+        by_linear = groupby(places(data), lambda pair: pair[0].linear)
+        return {linear: self._finish(linear, list(own)) for linear, own in by_linear}
 
-    def _plan(self, linear: Linear) -> _Plan:
-        shapes = [(module.outputs, linear.inputs)[:: -1 if linear.is_transposed else 1] for module in linear.modules]
-        for module, shape in zip(linear.modules, shapes, strict=True):  # before an absurd size takes any memory
-            self.tensor(f"{module.name.format(0)}.weight", *shape)
-        columns, sources = _panel_columns(linear), []
-        width = int(columns.max()) + 1
-        for module, shape in zip(linear.modules, shapes, strict=True):
-            own, columns = np.split(columns, [module.outputs])
-            own = own if module.order is None else own[np.argsort(module.order)]
-            for index, name in enumerate(map(module.name.format, range(linear.count))):
-                sources.append(_Source(index, name, self.tensor(f"{name}.weight", *shape), own))
-        dtypes = {source.weight.dtype for source in sources}
-        exact = dtypes.pop() if len(dtypes) == 1 else "F32"  # which holds any mixture
-        form = "int8" if self._quantizes and not linear.is_exact else exact
-        return _Plan(linear, form, Geometry(form, linear.count, width, linear.inputs), sources)
+    def _weight(self, linear: Linear, module: Module, matrix: int) -> Weight:
+        name = f"{module.name.format(matrix)}.weight"
+        is_transposed = linear.is_transposed and isinstance(self._tensors.get(name), Tensor | None)
+        return self.tensor(name, *(module.outputs, linear.inputs)[:: -1 if is_transposed else 1])
 
-    def _biases(self, plan: _Plan) -> Floats:
-        linear = plan.linear
-        biased = {each.name.format(index) for each in linear.modules if each.has_bias for index in range(linear.count)}
-        packed = np.zeros((linear.count, plan.geometry.width if biased else 0), np.float32)
-        for index, name, _, columns in plan.sources:
-            if name in biased:
-                packed[index, columns] = self.bias(f"{name}.bias", len(columns))
-        return packed
+    def _finish(self, linear: Linear, places: list[tuple[Plan, Bytes]]) -> list[Packed]:
+        parts = [each.geometry.packed(place)._replace(column=each.first) for each, place in places]
+        parts = [side_by_side(*parts)] if linear.is_gated and len(parts) > 1 else parts
+        if not any(module.has_bias for module in linear.modules):
+            return parts
+        biases = np.zeros((linear.count, parts[-1].column + PANEL * max(part.panels for part in parts)), np.float32)
+        for module, columns in product_columns(linear):
+            for matrix in range(linear.count * module.has_bias):
+                name = f"{module.name.format(matrix)}.bias"
+                biases[matrix, panel_columns(linear, columns)] = self.bias(name, module.outputs)
+        return [part._replace(biases=biases[:, part.column :].copy()) for part in parts]
 
 
-def _panel_columns(linear: Linear) -> Integers:
-    """For each output. A gated panel holds `LANES` gate columns, then the matching up columns."""
-    if not linear.is_gated:
-        return np.arange(linear.outputs)
-    panels, lanes = np.divmod(np.arange(linear.outputs // 2), LANES)
-    return np.concatenate([panels * PANEL + lanes, panels * PANEL + lanes + LANES])
+def _cut(rows: int, depth: int) -> list[slice]:
+    most = round_up(max(1, _WEIGHTS_AT_ONCE // depth), PANEL)
+    return [slice(start, min(start + most, rows)) for start in range(0, rows, most)]
 
 
-def _identify(plan: _Plan) -> object:
-    columns = [xxhash.xxh3_64_digest(source.columns.data) for source in plan.sources if not source.matrix]
-    linear = plan.linear
-    return (
-        [module.name for module in linear.modules],
-        linear.inputs,
-        linear.count,
-        linear.is_transposed,
-        plan.form,
-        columns,
-    )
-
-
-def _read_rows(tensor: Tensor, is_transposed: bool) -> Iterator[tuple[slice, NDArray[Any]]]:
-    for start in range(0, tensor.shape[is_transposed], _ROWS_AT_ONCE):
-        some = slice(start, start + _ROWS_AT_ONCE)
-        yield some, np.array(tensor.stored().T[some] if is_transposed else tensor.stored()[some], order="C")
-
-
-def _pack(plan: _Plan, source: _Source, data: Bytes) -> int:
+def _pack(part: Plan, source: Source, data: Bytes) -> int:
     """Returns the count of weights."""
-    panels, scales = (stack[source.matrix] for stack in plan.geometry.split(data))
-    tensor, places = source.weight, plan.geometry.places(source.columns)
-    for some, rows in _read_rows(tensor, plan.linear.is_transposed):
-        tensor.checked(rows)
-        if plan.form == "int8":
-            rows, scales[places[some]] = _quantize(tensor.widen(rows))
-        elif plan.form != tensor.dtype:
+    tensor, form = source.tensor, part.form
+    for some in _cut(len(source.columns), part.linear.inputs):
+        rows = tensor.read(some, source.is_transposed)
+        if form != tensor.form:
             rows = tensor.widen(rows)
-        pack(rows, places[some], panels)
+        if isinstance(rows, np.ndarray) and source.input_order is not None:
+            rows = np.take(rows, np.argsort(source.input_order), 1)
+        if isinstance(rows, np.ndarray) and isinstance(form, Scheme):
+            rows = round_to(form, rows)
+        part.geometry.write(data, source.matrix, source.columns[some], rows)
     return math.prod(tensor.shape)
-
-
-def _quantize(rows: Floats) -> tuple[NDArray[np.int32], Floats]:
-    """Four weights to an integer, and each row's scale."""
-    padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % MIXED)))
-    levels, scales = np.empty(padded.shape, np.uint8), np.empty(len(rows), np.float32)
-    quantize_weights(padded, levels, scales)
-    return levels.view(np.int32), scales

@@ -12,8 +12,10 @@ import numpy as np
 from pydantic import ConfigDict, Field, FiniteFloat
 
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.weights.checkpoint import STORAGE_TYPES, NotFinite, list_tensors, read_json
+from djl_python.engine.weights.checkpoint import list_tensors, read_json
+from djl_python.engine.weights.formats.floats import FLOAT_TYPES
 from djl_python.engine.weights.lora import Factors, LinearShape, Lora
+from djl_python.engine.weights.tensors import NotFinite
 from protocol.errors import InvalidRequest, LoadError, shorten
 from protocol.json.schema import Schema
 
@@ -124,7 +126,7 @@ def _read_config(folder: Path) -> _Config:
 def _list_matrices(folder: Path) -> dict[str, _Matrix]:
     if (path := folder / "adapter_model.safetensors").is_file():
         tensors = list_tensors(path)
-        if odd := {tensor.dtype for tensor in tensors.values()} - STORAGE_TYPES.keys():
+        if odd := {tensor.dtype for tensor in tensors.values()} - FLOAT_TYPES.keys():
             raise LoadError(f"{path} holds weights of type {min(odd)}")
         return {key: _Matrix(tensor.shape, tensor.floats) for key, tensor in tensors.items()}
     if not (path := folder / "adapter_model.bin").is_file():

@@ -13,16 +13,17 @@ from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.decoder import DecoderStep
 from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats, Integers
-from djl_python.engine.kernels.panels import OVERWRITE
+from djl_python.engine.kernels.panels import OVERWRITE, address, copy_bytes
 from djl_python.engine.kernels.projection import (
     BLOCK_ROWS,
     Product,
     activate_panel,
     count_blocks,
+    encode,
+    encode_row,
     locate_block,
     multiply_panel,
 )
-from djl_python.engine.kernels.quantization import QuantizedRows, encode, encode_row
 from djl_python.engine.kernels.thread_pool import PoolThread, phase
 from djl_python.engine.kernels.vectors import broadcast, exp, fma, load, store, store_first
 
@@ -111,7 +112,6 @@ class RunExperts(NamedTuple):
     blocks: Integers  # [most_blocks, 3]: an expert, its first pair and its end pair
     # A row for each pair.
     sorted_rows: Floats  # the inputs, and later the outputs
-    codes: QuantizedRows
     inner: Floats
     spare: Floats
     width: int
@@ -153,13 +153,13 @@ def _sort(experts: Integers, places: Integers, ends: Integers, blocks: Integers)
 @kernel
 def _gather(op: RunExperts, row: int) -> None:
     places = op.places[row]
-    if op.up.code_depth:  # rounded once, for all its choices
-        codes = op.codes[places[0]]
-        size = encode_row(op.inputs[row], op.up.code_depth, codes)
-        for place in places[1:]:
-            target = op.codes[place]
-            for index in range(size):
-                target[index] = codes[index]
+    if len(op.up.encoder):  # rounded once, for all its choices
+        encode_row(op.up, op.inputs[row], places[0])
+        codes = op.up.codes
+        for group in range(codes.shape[1]):
+            source = address(codes[places[0], group])
+            for place in places[1:]:
+                copy_bytes(source, source + (place - places[0]) * codes.strides[0], codes.shape[2])
     else:
         for place in places:
             for column in range(0, op.sorted_rows.shape[1], LANES):
@@ -179,15 +179,15 @@ def run_experts(op: RunExperts, thread: PoolThread, step: DecoderStep) -> None:
         block, panel = divmod(task, op.up.panels)
         expert, first, end = blocks[block, 0], blocks[block, 1], blocks[block, 2]
         if first < end:
-            multiply_panel(op.up, expert, panel, op.sorted_rows[first:end], op.codes[first:end], spare, OVERWRITE)
+            multiply_panel(op.up, expert, panel, op.sorted_rows[first:end], first, spare, OVERWRITE)
             activate_panel(panel, op.activation, spare, spare[:0], op.inner[first:end])
-    encode(thread, op.inner[: rows * choices], op.down.code_depth, op.codes)
+    encode(thread, op.down, op.inner[: rows * choices])
     for task in phase(thread, len(blocks) * op.down.panels):
         block, panel = divmod(task, op.down.panels)
         expert, first, end = blocks[block, 0], blocks[block, 1], blocks[block, 2]
         if first < end:
             target = op.sorted_rows[first:end, panel * PANEL :]
-            multiply_panel(op.down, expert, panel, op.inner[first:end], op.codes[first:end], target, OVERWRITE)
+            multiply_panel(op.down, expert, panel, op.inner[first:end], first, target, OVERWRITE)
 
     for row in phase(thread, rows):
         outputs, places, weights = op.outputs[row], op.places[row], op.choices.weights[row]

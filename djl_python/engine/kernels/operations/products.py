@@ -12,8 +12,15 @@ from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.operations.rowwise import Runs
 from djl_python.engine.kernels.panels import OVERWRITE
-from djl_python.engine.kernels.projection import NO_CODES, ONLY, Product, count_blocks, locate_block, multiply_panel
-from djl_python.engine.kernels.quantization import QuantizedRows
+from djl_python.engine.kernels.projection import (
+    BLOCK_ROWS,
+    ONLY,
+    Product,
+    count_blocks,
+    encode_row,
+    locate_block,
+    multiply_panel,
+)
 from djl_python.engine.kernels.thread_pool import PoolThread, phase
 from djl_python.engine.kernels.vectors import broadcast, load, store, store_first
 
@@ -22,21 +29,20 @@ LOGITS: Floats = np.zeros((0, 0), np.float32)  # as outputs: those of the step
 
 class Project(NamedTuple):
     inputs: Floats
-    codes: QuantizedRows
     product: Product
     outputs: Floats
+    column: int
     adds: int
 
 
 @kernel
 def project(op: Project, thread: PoolThread, step: DecoderStep) -> None:
-    outputs = op.outputs if len(op.outputs) else step.logits
-    projection.project(thread, op.inputs[: step.rows], op.codes, op.product, ONLY, outputs, np.bool_(op.adds))
+    outputs = (op.outputs if len(op.outputs) else step.logits)[:, op.column :]
+    projection.project(thread, op.inputs[: step.rows], op.product, ONLY, outputs, np.bool_(op.adds))
 
 
 class ProjectActivated(NamedTuple):
     inputs: Floats
-    codes: QuantizedRows
     product: Product
     activation: Activation
     additions: Floats  # of adapters
@@ -48,13 +54,11 @@ class ProjectActivated(NamedTuple):
 def project_activated(op: ProjectActivated, thread: PoolThread, step: DecoderStep) -> None:
     inputs, spare = op.inputs[: step.rows], op.spare[thread.rank]
     additions = op.additions[: step.rows if len(step.adapters.tiles) else 0]
-    projection.project_activated(
-        thread, inputs, op.codes, op.product, ONLY, op.activation, additions, spare, op.outputs
-    )
+    projection.project_activated(thread, inputs, op.product, ONLY, op.activation, additions, spare, op.outputs)
 
 
 class ProjectHeads(NamedTuple):
-    """Each head has its own floating-point matrix."""
+    """Each head has its own matrix. The product has a block of codes for each thread."""
 
     inputs: Runs
     product: Product
@@ -66,13 +70,15 @@ class ProjectHeads(NamedTuple):
 
 @kernel
 def project_heads(op: ProjectHeads, thread: PoolThread, step: DecoderStep) -> None:
-    spare = op.spare[thread.rank]
+    spare, first_code = op.spare[thread.rank], thread.rank * BLOCK_ROWS
     for task in phase(thread, count_blocks(step.rows) * op.heads):
         block, head = divmod(task, op.heads)
         first, end = locate_block(block, step.rows)
         inputs = op.inputs.rows[first:end, op.inputs.column + head * op.inputs.stride :]
+        for row in range(len(inputs) if len(op.product.encoder) else 0):
+            encode_row(op.product, inputs[row], first_code + row)
         for panel in range(op.product.panels):
-            multiply_panel(op.product, head, panel, inputs, NO_CODES, spare, OVERWRITE)
+            multiply_panel(op.product, head, panel, inputs, first_code, spare, OVERWRITE)
             for row in range(first, end):
                 target = op.outputs.rows[row, op.outputs.column + head * op.outputs.stride :]
                 for column in range(panel * PANEL, (panel + 1) * PANEL, LANES):

@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from djl_python.engine.kernels.activations import activate, clamp, soft_cap
+from djl_python.engine.kernels.closures import call
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.decoder import DecoderStep
 from djl_python.engine.kernels.host import LANES
-from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.kernels.norms import layer_norm, rms_norm
-from djl_python.engine.kernels.projection import Matrices, read_column
+from djl_python.engine.kernels.panels import address
 from djl_python.engine.kernels.thread_pool import PoolThread, phase
 from djl_python.engine.kernels.vectors import broadcast, load, store, store_first
 
@@ -18,11 +19,10 @@ COPY, ADD, MULTIPLY, MULTIPLY_BY_FIRST, CLAMP = range(5)
 
 
 class ReadEmbeddings(NamedTuple):
-    table: Matrices
+    read_column: Integers  # a closure. A token is a column, so a tied model holds its embeddings once.
     by_position: int
     scale: float
     width: int
-    spare: Floats
     target: Floats
 
 
@@ -31,7 +31,7 @@ def embed(op: ReadEmbeddings, thread: PoolThread, step: DecoderStep) -> None:
     for row in phase(thread, step.rows):
         index, target = (step.batch.positions if op.by_position else step.batch.tokens)[row], op.target[row]
         if index != EMBEDDED:
-            read_column(op.table, index, op.spare[thread.rank, 0], target)
+            call(address(op.read_column), (index, target))
             for column in range(0, op.width, LANES):
                 store(target, column, load(target, column) * op.scale)
         for column in range(op.width, len(target)):  # sums may have left a NaN there

@@ -24,6 +24,8 @@ from djl_python.engine.models.families import (
     qwen_hybrid,
 )
 from djl_python.engine.models.vision_language import decoder_config
+from djl_python.engine.weights.checkpoint import GGUF_KEY
+from djl_python.engine.weights.quantization_config import Quantization, read_quantization
 from protocol.config.settings import Options
 from protocol.errors import shorten
 
@@ -41,25 +43,24 @@ class Described(NamedTuple):
     decoder: Decoder
     family: Family
     unheeded: list[str]  # options that a lenient family does not know
+    quantization: Quantization | None
 
 
 def describe(whole: dict[str, Any], options: Options) -> Described:
     """From a `config.json` alone. Raises Unsupported with the reason."""
     if not HAS_VECTOR_UNIT:
         raise Unsupported("this CPU has neither AVX2 nor NEON")
+    quantization = read_quantization(whole)
     try:
         stored = decoder_config(whole)
         if not (family := FAMILIES.get(kind := stored.get("model_type", ""))):
             raise Unsupported(f"the kernels do not cover the model type {kind!r}")
-        for is_obstacle, obstacle in (
-            (stored.get("quantization_config"), "quantized checkpoints"),
-            (options.trust_remote_code and "AutoModelForCausalLM" in stored.get("auto_map", {}), "a model's own code"),
-        ):
-            if is_obstacle:
-                raise Unsupported(f"the kernels do not cover {obstacle}")
+        if options.trust_remote_code and "AutoModelForCausalLM" in stored.get("auto_map", {}):
+            raise Unsupported("the kernels do not cover a model's own code")
         decoder = family.describe(config := Config(stored, family, options))
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, MemoryError) as error:
         raise Unsupported(f"the kernels cannot read this config.json ({shorten(repr(error), 200)})") from None
-    if config.unknown and not (family.is_lenient and "per_layer_config" not in config.unknown):
-        raise Unsupported(f"the kernels do not know {shorten(', '.join(config.unknown), 200)} in config.json")
-    return Described(decoder, family, config.unknown)
+    unknown = [] if GGUF_KEY in whole else config.unknown  # we wrote that one, with the keys of all families
+    if unknown and not (family.is_lenient and "per_layer_config" not in unknown):
+        raise Unsupported(f"the kernels do not know {shorten(', '.join(unknown), 200)} in config.json")
+    return Described(decoder, family, unknown, quantization)

@@ -6,17 +6,22 @@ from dataclasses import replace
 from djl_python.engine.kernels.activations import CLAMPED_SILU, Activation
 from djl_python.engine.models import parts
 from djl_python.engine.models.config import Config, Family
-from djl_python.engine.models.description import Decoder, Experts, Layer, Mlp
+from djl_python.engine.models.description import Decoder, Experts, Layer
 from djl_python.engine.models.rotary import read_rope
+from djl_python.engine.weights.checkpoint import GGUF_KEY
+from djl_python.engine.weights.linear import Module
 
 
 def _experts(config: Config, module: str) -> Experts:
-    """On disk their matrices are transposed, and gate and up columns alternate."""
-    stacks = parts.expert_mlps(config, module, up=("alternating",), has_bias=True)
-    both = stacks.up.modules[0]._replace(order=parts.ungroup(stacks.down.inputs, 1, 1))
+    """In safetensors their matrices are transposed, and gate and up columns alternate."""
     activation = Activation(CLAMPED_SILU, slope=float(config["swiglu_alpha"]), limit=float(config["swiglu_limit"]))
-    up, down = replace(stacks.up, modules=(both,), is_transposed=True), replace(stacks.down, is_transposed=True)
-    return Experts(parts.router(config, f"{module}.router", has_bias=True), Mlp(up, activation, down))
+    stacks = replace(parts.expert_mlps(config, module, has_bias=True), activation=activation)
+    if not config.get(GGUF_KEY):
+        order = parts.ungroup(stacks.down.inputs, 1, 1)
+        both = Module(f"{module}.experts.{{}}.alternating", len(order), True, order)
+        up, down = replace(stacks.up, modules=(both,), is_transposed=True), replace(stacks.down, is_transposed=True)
+        stacks = replace(stacks, up=up, down=down)
+    return Experts(parts.router(config, f"{module}.router", has_bias=True), stacks)
 
 
 def describe(config: Config) -> Decoder:

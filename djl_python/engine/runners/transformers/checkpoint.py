@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from djl_python.engine.weights.checkpoint import Checkpoint, NotFinite
+from djl_python.engine.weights.checkpoint import Checkpoint
+from djl_python.engine.weights.tensors import NotFinite
 from protocol.config.settings import Options
 from protocol.errors import LoadError
 

@@ -15,13 +15,13 @@ from djl_python.engine.kernels import layers
 from djl_python.engine.kernels.compiler import specialize
 from djl_python.engine.kernels.host import HAS_VECTOR_UNIT, LANES, PANEL
 from djl_python.engine.kernels.memory import allocate
-from djl_python.engine.kernels.projection import Product, pack
+from djl_python.engine.kernels.projection import Product
 from djl_python.engine.kernels.thread_pool import ANY_THREAD, ThreadPool
 from djl_python.engine.runners.step_layout import NO_ADAPTERS, AdapterSites, SiteModule
 from djl_python.engine.runners.transformers.linear_survey import survey_linears, weight_of
 from djl_python.engine.weights.cache import Bytes
+from djl_python.engine.weights.formats.plain import PlainGeometry
 from djl_python.engine.weights.lora import LinearShape, Lora
-from djl_python.engine.weights.packing import Geometry
 
 _FORMS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _FLOATS_IN_A_PAGE = 1024
@@ -37,7 +37,7 @@ class KernelLinears:
         sites: list[list[SiteModule]] = []
         seen = survey_linears(model, run_model) if HAS_VECTOR_UNIT else {}
         # One allocation, since huge pages would not cover small ones. What narrower weights leave of it costs nothing.
-        sizes = (Geometry("F32", 1, *weight_of(model.get_submodule(name)).shape).size for name in seen)
+        sizes = (PlainGeometry("F32", 1, *weight_of(model.get_submodule(name)).shape).size for name in seen)
         self._room = allocate(sum(sizes), dtype=np.uint8)
         for name, is_adaptable in seen.items():
             linear = KernelLinear(model.get_submodule(name), self, len(sites) if is_adaptable else None)
@@ -61,7 +61,7 @@ class KernelLinear(torch.nn.Module):
         weight, self.bias = weight_of(original).detach().contiguous(), original.bias
         self.out_features, self.in_features = weight.shape
         form = next((form for form in ("BF16", "F16") if weight.to(_FORMS[form]).float().equal(weight)), "F32")
-        geometry = Geometry(form, 1, self.out_features, self.in_features)
+        geometry = PlainGeometry(form, 1, self.out_features, self.in_features)
         data, biases = (
             owner.take_room(geometry.size),
             np.zeros((1, geometry.width * (self.bias is not None)), np.float32),
@@ -69,10 +69,12 @@ class KernelLinear(torch.nn.Module):
         self._dtype, self._width = _FORMS[form], geometry.width
         self._panels, self._places = geometry.split(data)[0][0], geometry.places(np.arange(self.out_features))
         stored = weight.to(self._dtype)
-        pack((stored if form == "F32" else stored.view(torch.uint16)).numpy(), self._places, self._panels)
+        geometry.write(
+            data, 0, np.arange(self.out_features), (stored if form == "F32" else stored.view(torch.uint16)).numpy()
+        )
         if self.bias is not None:
             biases[0, : self.out_features] = self.bias.detach().numpy()
-        self._product = Product.by(geometry.matrices(data, biases))
+        self._product = Product.by(geometry.packed(data)._replace(biases=biases))
         self._kernel = specialize(layers.linear, ANY_THREAD, biases, self._product, NO_ADAPTERS, 0, biases)
 
     @functools.cached_property

@@ -1,0 +1,1 @@
+"""GGUF files: their headers, and the blocks in which they store weights."""

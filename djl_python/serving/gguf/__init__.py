@@ -1,0 +1,1 @@
+"""Find a model's GGUF file, and give it the folder that the rest of the worker expects."""
