@@ -7,6 +7,7 @@ import json
 import math
 import re
 import zlib
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -14,9 +15,16 @@ import numpy as np
 Type = gguf.GGMLQuantizationType
 
 _ARCHITECTURES = {
-    **{"mistral": "llama", "mixtral": "llama", "ministral3": "mistral3", "granitemoehybrid": "granitehybrid"},
-    **{"olmo3": "olmo2", "gpt_oss": "gpt-oss", "deepseek_v3": "deepseek2", "glm4_moe_lite": "deepseek2"},
-    **{"gemma4_unified_text": "gemma4", "nemotron_h": "nemotron_h"},
+    "mistral": "llama",
+    "mixtral": "llama",
+    "ministral3": "mistral3",
+    "granitemoehybrid": "granitehybrid",
+    "olmo3": "olmo2",
+    "gpt_oss": "gpt-oss",
+    "deepseek_v3": "deepseek2",
+    "glm4_moe_lite": "deepseek2",
+    "gemma4_unified_text": "gemma4",
+    "nemotron_h": "nemotron_h",
 }
 _PAIRS_NEIGHBOURS = {"llama", "smollm3", "mistral3", "granite", "granitemoe", "granitehybrid"}
 _DELTA_NETS = {"qwen3next", "qwen35", "qwen35moe"}
@@ -58,6 +66,8 @@ _KEYS = {
     "shortconv.l_cache": "conv_L_cache",
 }
 _FLOAT_KEYS = re.compile(r".*(scale|epsilon|softcapping|freq_base.*|factor|multiplier|clamp_kqv|alibi_bias|beta_.*)")
+_STAYS_FLOAT = re.compile(r"norm|conv1d|conv\.conv|gate_inp|position")
+_STACK = re.compile(r"\.(experts|shared_mlp)\.(gate_up|input|down|up|output)_(?:proj|linear)(_bias|\.weight|)$")
 _RENAMES = {
     r"\.dt_bias$": ".dt_proj.bias",
     r"\.e_score_correction_bias$": ".e_score_correction.bias",
@@ -95,10 +105,9 @@ def _name_tensors(model, architecture):
         array, block = tensor.float().numpy(), "blk.{}.".format(*re.findall(r"\.(\d+)\.", name) or [""])
         if name == "lm_head.weight" and tensor.data_ptr() == model.get_input_embeddings().weight.data_ptr():
             continue
-        if stack := re.search(r"(experts|shared_mlp)\.(gate_up|input|down|up|output)_(?:proj|linear)(_bias|\.weight|)$", name):
-            if "shared_experts" not in name:
-                yield from _name_stack(model.config, architecture, block, array, *stack.groups())
-                continue
+        if stack := _STACK.search(name):
+            yield from _name_stack(model.config, architecture, block, array, *stack.groups())
+            continue
         if name.endswith("per_expert_scale"):
             yield f"{block}ffn_down_exps.scale", array
             continue
@@ -173,7 +182,10 @@ def _list_keys(model, architecture, tensors):
         slides, sizes = [kind == "sliding_attention" for kind in config.layer_types], rows("attn_q_norm")
         full, sliding = sizes[-1], sizes[slides.index(True)]
         kv_heads = {size: width // size for width, size in zip(rows("attn_k"), sizes, strict=True) if width}
-        keys |= {"attention.sliding_window_pattern": slides, "attention.head_count_kv": [kv_heads[each] for each in sizes]}
+        keys |= {
+            "attention.sliding_window_pattern": slides,
+            "attention.head_count_kv": [kv_heads[each] for each in sizes],
+        }
         for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
             keys |= {key: full, f"{key}_swa": sliding}
         keys |= {"feed_forward_length": rows("ffn_up")}
@@ -185,7 +197,11 @@ def _list_keys(model, architecture, tensors):
 def _rope_keys(model, architecture, tensors, stored):
     if not (rope := stored.get("rope_parameters")):
         return {}
-    size = stored.get("qk_rope_head_dim") or stored.get("head_dim") or stored["hidden_size"] // stored["num_attention_heads"]
+    size = (
+        stored.get("qk_rope_head_dim")
+        or stored.get("head_dim")
+        or stored["hidden_size"] // stored["num_attention_heads"]
+    )
     keys = {"rope.freq_base_swa": rope["sliding_attention"]["rope_theta"]} if "sliding_attention" in rope else {}
     rope = rope.get("full_attention", rope)
     width = int(size * rope.get("partial_rotary_factor", 1))
@@ -256,16 +272,20 @@ def _tile_value_heads(config, module, array):
     return _swap_rows(array, *shape) if module in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt") else array
 
 
-def vocabulary_keys(tokenizer_file, pre, size=0):
-    """Of a byte-level BPE."""
-    stored = json.loads(tokenizer_file.read_bytes())
+def text_keys(folder, pre, size=0):
+    """A model's byte-level BPE, special tokens and chat template."""
+    stored = json.loads((folder / "tokenizer.json").read_bytes())
     tokens = {index: (text, gguf.TokenType.NORMAL) for text, index in stored["model"]["vocab"].items()}
     for added in stored["added_tokens"]:
-        tokens[added["id"]] = added["content"], gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        tokens[added["id"]] = added["content"], kind
     listed = [tokens.get(index, (f"[PAD{index}]", gguf.TokenType.UNUSED)) for index in range(size or len(tokens))]
-    merges = [each if isinstance(each, str) else " ".join(each) for each in stored["model"]["merges"]]
-    keys = {"model": "gpt2", "pre": pre, "tokens": [text for text, _ in listed], "merges": merges}
-    return {f"tokenizer.ggml.{key}": value for key, value in (keys | {"token_type": [int(kind) for _, kind in listed]}).items()}
+    special = gguf.SpecialVocab(folder, load_merges=True)
+    keys = {"model": "gpt2", "pre": pre, "tokens": [text for text, _ in listed], "merges": special.merges}
+    keys |= {"token_type": [int(kind) for _, kind in listed], "add_bos_token": False}
+    keys |= {f"{name}_token_id": token for name, token in special.special_token_ids.items() if name in ("bos", "eos")}
+    template = {"tokenizer.chat_template": special.chat_template} if special.chat_template else {}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template
 
 
 def byte_vocabulary(size):
@@ -288,21 +308,50 @@ def random_blocks(kind, shape, seed=0, deviation=0.2):
     return rng.choice(blocks[np.argsort(misses)[:256]], count).reshape(*shape[:-1], -1)
 
 
+class RandomWeights(NamedTuple):
+    shape: tuple[int, ...]
+    deviation: float
+
+
 def write(path, architecture, keys, tensors, type_of=lambda name: Type.F32, more=None, **writer_options):
     """`more` are keys with their whole names. A type that the package cannot quantize to gets random blocks."""
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
-    own = {f"{architecture}.{key}": float(value) if _FLOAT_KEYS.fullmatch(key) else value for key, value in keys.items()}
-    for key, value in (own | (byte_vocabulary(len(tensors["token_embd.weight"])) if more is None else more)).items():
+    own = {f"{architecture}.{key}": float(each) if _FLOAT_KEYS.fullmatch(key) else each for key, each in keys.items()}
+    for key, value in (
+        own | (byte_vocabulary(tensors["token_embd.weight"].shape[0]) if more is None else more)
+    ).items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
     for name, array in tensors.items():
-        is_matrix = array.ndim > 1 and name.endswith("weight") and not re.search(r"norm|conv1d|v\.conv|gate_inp|position", name)
-        kind, array = type_of(name) if is_matrix else Type.F32, np.ascontiguousarray(array, np.float32)
+        is_matrix = len(array.shape) > 1 and name.endswith("weight") and not _STAYS_FLOAT.search(name)
+        kind = type_of(name) if is_matrix else Type.F32
         kind = Type.F16 if array.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
-        try:
-            writer.add_tensor(name, gguf.quantize(array, kind), raw_dtype=kind)
-        except NotImplementedError:
-            writer.add_tensor(name, random_blocks(kind, array.shape, zlib.crc32(name.encode()), array.std()), raw_dtype=kind)
+        writer.add_tensor(name, _encode(array, kind, zlib.crc32(name.encode())), raw_dtype=kind)
+    return _finish(writer, path)
+
+
+def _encode(array, kind, seed):
+    if isinstance(array, RandomWeights):
+        return random_blocks(kind, array.shape, seed, array.deviation)
+    try:
+        return gguf.quantize(np.ascontiguousarray(array, np.float32), kind)
+    except NotImplementedError:
+        return random_blocks(kind, array.shape, seed, array.std())
+
+
+def widen_file(source, target):
+    """The same model in float32, as the `gguf` package reads it."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents(), use_temp_file=True)
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type))
+    return _finish(writer, target)
+
+
+def _finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -134,12 +134,13 @@ class Server:
     def __init__(self, *arguments, settings=None, env=None, cwd=ROOT, command=(ROLLSERVE, "serve", "--port", "0")):
         assignments = [part for key, value in (settings or {}).items() for part in ("--set", f"{key}={value}")]
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.environment = os.environ | (env or {})
         self.process = subprocess.Popen(
             [*command, *map(str, arguments), *assignments],
             stdout=self._log,
             stderr=subprocess.STDOUT,
             cwd=cwd,
-            env=os.environ | (env or {}),
+            env=self.environment,
             start_new_session=True,
         )
 

@@ -2,47 +2,64 @@
 
     .venv/bin/python -m benchmarks.comparison
 
-The first run installs the peers, which needs a C++ compiler. Run it on an idle machine.
+At 4 bits Rollserve serves the very files that llama.cpp runs. The first run installs the peers, which needs a C++
+compiler. Run it on an idle machine.
 """
 
 import argparse
 import json
+from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.comparison import client, report
 from benchmarks.comparison.limit import Machine
-from benchmarks.comparison.models import RANDOM, find_checkpoint
-from benchmarks.comparison.peers import Peers
+from benchmarks.comparison.models import RANDOM, RANDOM_7B, find_checkpoint
+from benchmarks.comparison.peers import GGUF_TYPES, USUAL_FOLDER, Peers
 from benchmarks.comparison.workloads import NO_GUESSES, WORKLOADS
-from protocol.system.resources import cache_root
 from tests.support import SMOL, Server
 
 
 def read_arguments():
     parser = argparse.ArgumentParser("benchmarks.comparison", description=__doc__.partition("\n")[0])
-    parser.add_argument("--model", default=SMOL, help=f"a Llama model on the Hub, or {RANDOM}")
-    parser.add_argument("--bits", type=int, nargs="+", choices=(16, 8), default=[16, 8])
+    parser.add_argument("--model", default=SMOL, help=f"a SmolLM or Granite model on the Hub, {RANDOM} or {RANDOM_7B}")
+    parser.add_argument("--bits", type=int, nargs="+", choices=GGUF_TYPES, default=[16, 8])
+    parser.add_argument("--files", nargs="+", choices=GGUF_TYPES[4], default=GGUF_TYPES[4], help="for 4 bits")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--peers", type=Path, default=cache_root() / "peers", help="where they are installed")
+    parser.add_argument("--without-openvino", action="store_true", help="it is very slow with experts")
+    parser.add_argument("--peers", type=Path, default=USUAL_FOLDER, help="where they are installed")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     return parser.parse_args()
 
 
+def list_ours(arguments, peers, bits):
+    """What Rollserve serves, and with which settings, by the name of its rows."""
+    if bits == 4:
+        return {kind: (peers.gguf(kind), NO_GUESSES) for kind in arguments.files}
+    settings = NO_GUESSES | ({"option.quantize": "int8"} if bits == 8 else {})
+    return {f"{bits}-bit": (find_checkpoint(arguments.model, arguments.peers), settings)}
+
+
+def measure_ours(model, settings, bits, workload):
+    machine = Machine.measure()
+    with Server(model, settings=settings) as server:
+        rates = {"ours": client.rate(server, workload), "limit": machine.rate(model, bits, workload)}
+    return rates, f"{2 * machine.products / 1e9:.0f} GFLOP/s, {machine.bytes / 1e9:.1f} GB/s"
+
+
 def main():
-    arguments = read_arguments()
-    checkpoint = find_checkpoint(arguments.model, arguments.peers)
-    peers = Peers(arguments.peers, arguments.model, checkpoint)
-    results = {(bits, name): [] for bits in arguments.bits for name in arguments.workloads}
-    for _ in range(arguments.rounds):
-        for (bits, name), rounds in results.items():
-            machine = Machine.measure()
-            with Server(checkpoint, settings=NO_GUESSES | ({"option.quantize": "int8"} if bits == 8 else {})) as server:
-                rates = {"ours": client.rate(server, WORKLOADS[name])}
-            rounds.append(rates | peers.rates(bits, name) | {"limit": machine.rate(checkpoint, bits, WORKLOADS[name])})
-            speeds = f"{2 * machine.products / 1e9:.0f} GFLOP/s, {machine.bytes / 1e9:.1f} GB/s"
-            print(bits, name, json.dumps({key: round(rate, 2) for key, rate in rounds[-1].items()}), speeds, flush=True)
-    rows = [report.Row.summarize(*key, rounds) for key, rounds in results.items()]
+    arguments, results = read_arguments(), defaultdict(list)
+    peers, with_openvino = Peers(arguments.peers, arguments.model), not arguments.without_openvino
+    for bits, name in [(bits, name) for bits in arguments.bits for name in arguments.workloads] * arguments.rounds:
+        ours = {
+            key: measure_ours(*each, bits, WORKLOADS[name]) for key, each in list_ours(arguments, peers, bits).items()
+        }
+        theirs = peers.rates(bits, name, arguments.files if bits == 4 else GGUF_TYPES[bits], with_openvino)
+        for weights, (rates, speeds) in ours.items():
+            results[weights, name].append(rates := rates | theirs)
+            print(weights, name, json.dumps({key: round(rate, 2) for key, rate in rates.items()}), speeds, flush=True)
+    order = list(dict.fromkeys(weights for weights, _ in results))
+    rows = [report.Row.summarize(*key, results[key]) for key in sorted(results, key=lambda key: order.index(key[0]))]
     print(f"\n{report.table(rows)}")
     if arguments.chart:
         arguments.chart.write_text(report.chart(rows))

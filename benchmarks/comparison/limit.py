@@ -16,6 +16,7 @@ from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.engine.weights.linear import Linear
 from protocol.config.settings import Options
 from protocol.system.resources import cpu_budget
+from tests.support import model_folder
 
 _TASKS, _TURNS = 256, 2**18
 # Without VNNI, 64 products take three instructions. AVX2 cores add on a port of its own, and AVX-512 cores have none.
@@ -67,7 +68,11 @@ class Machine(NamedTuple):
 
     def rate(self, checkpoint, bits, workload):
         """Prompts are bound by arithmetic. Each later step is bound by that or by memory, whichever is slower."""
-        model = describe(Checkpoint(checkpoint).config, Options()).decoder
+        model = describe(Checkpoint(model_folder(str(checkpoint))).config, Options()).decoder
+        kv_bytes = 4 if bits == 16 else 2
+        if checkpoint.is_file():
+            tables = 1 if model.ties_embeddings else 2
+            bits = 8 * checkpoint.stat().st_size / (_weights(model.layers) + tables * _weights(model.head))
         mixers, experts = list(find_all(Attention, model.layers)), list(find_all(Experts, model.layers))
         queries, keys = (
             sum(each.head_size * getattr(each, heads) for each in mixers) for heads in ("heads", "kv_heads")
@@ -80,7 +85,7 @@ class Machine(NamedTuple):
             return _weights(model.layers) - idle
 
         layers, head = touched(1), _weights(model.head)
-        speedup = _BYTE_PRODUCTS_PER_FLOAT_PRODUCT[UNIT.byte_dot] if bits == 8 else 1
+        speedup = _BYTE_PRODUCTS_PER_FLOAT_PRODUCT[UNIT.byte_dot] if bits < 16 else 1
 
         def computing(positions, products):
             attention = 2 * queries * sum(positions) + 4 * state * len(positions)
@@ -90,10 +95,10 @@ class Machine(NamedTuple):
         seconds = computing(range(shared), layers) + workload.requests * computing(range(shared, length), layers)
         for position in range(length, length + workload.new_tokens - 1):
             cached = 2 * keys * (shared + workload.clients * (position - shared))
-            weights = touched(workload.clients) + head + 2 * cached  # keys and values are twice as wide as weights
+            weights = (touched(workload.clients) + head) * bits / 8
             reading = (
-                weights * bits / 8 + 2 * 4 * state * workload.clients
-            ) / self.bytes  # a state is written back too
+                weights + kv_bytes * cached + 2 * 4 * state * workload.clients
+            ) / self.bytes  # states are written
             step = max(reading, computing([position] * workload.clients, layers + head))
             seconds += step * workload.requests / workload.clients
         return workload.tokens / seconds

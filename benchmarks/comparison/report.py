@@ -11,7 +11,7 @@ _LEFT, _BAR, _ROW, _PANEL = 64, 250, 44, 440
 class Row(NamedTuple):
     """Medians, in tokens per second."""
 
-    bits: int
+    weights: str
     workload: str
     ours: float
     peer: str
@@ -20,12 +20,12 @@ class Row(NamedTuple):
     ratios: list[float]  # of each round
 
     @classmethod
-    def summarize(cls, bits, workload, rounds):
+    def summarize(cls, weights, workload, rounds):
         """Each round has a rate for "ours", "limit" and every peer."""
         medians = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
         ours, limit = medians.pop("ours"), medians.pop("limit")
         peer = max(medians, key=medians.get)
-        return cls(bits, workload, ours, peer, medians[peer], limit, [each["ours"] / each[peer] for each in rounds])
+        return cls(weights, workload, ours, peer, medians[peer], limit, [each["ours"] / each[peer] for each in rounds])
 
 
 def print_ratio(name, pairs):
@@ -40,7 +40,7 @@ def table(rows):
     lines = ["| Weights | Workload | Rollserve | Faster peer | Ratio | By round | Of the limit |", "|---" * 7 + "|"]
     for row in rows:
         cells = (
-            *(f"{row.bits}-bit", row.workload, f"{row.ours:.1f}", f"{row.theirs:.1f} ({row.peer})"),
+            *(row.weights, row.workload, f"{row.ours:.1f}", f"{row.theirs:.1f} ({row.peer})"),
             *(f"{row.ours / row.theirs:.2f}", ", ".join(f"{each:.2f}" for each in row.ratios)),
             f"{row.ours / row.limit:.0%}",
         )
@@ -50,11 +50,11 @@ def table(rows):
 
 def chart(rows):
     """A panel for each precision. Every pair of bars has its own scale."""
-    panels, shapes = [list(group) for _, group in itertools.groupby(rows, lambda row: row.bits)], []
+    panels, shapes = [list(group) for _, group in itertools.groupby(rows, lambda row: row.weights)], []
     for column, panel in enumerate(panels):
         left = column * _PANEL + _LEFT
         shapes.append(
-            f'<text x="{left}" y="24" font-weight="bold">{panel[0].bits}-bit weights, tokens per second</text>'
+            f'<text x="{left}" y="24" font-weight="bold">{panel[0].weights} weights, tokens per second</text>'
         )
         for line, row in enumerate(panel):
             top = 38 + line * _ROW

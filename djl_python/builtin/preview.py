@@ -68,7 +68,7 @@ def _expected_runner(model_dir: Path, options: Options, properties: dict[str, st
     except NotDownloaded as file:
         return f"CPU kernels, if they cover what {file} holds"
     if uses_engine(options, checkpoint):
-        options = fit_to_checkpoint(options, checkpoint.config)
+        options = fit_to_checkpoint(options, checkpoint.config, (model_dir / "requirements.txt").is_file())
         gpus = [] if options.needs_kernels else visible_gpus(os.environ)
         choice = choose_runner(checkpoint.config, options, degree, len(gpus))
         findings += [Finding("warning", ONE_RANK % (degree, choice.why_one_rank))] * bool(choice.why_one_rank)

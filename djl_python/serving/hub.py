@@ -1,4 +1,4 @@
-"""Find the folder or the GGUF file that `option.model_id` names, downloading it from the Hugging Face Hub if need be."""
+"""Find the folder or GGUF file that `option.model_id` names. If need be, download it from the Hugging Face Hub."""
 
 import glob
 import io
@@ -28,10 +28,10 @@ def locate_model(model_dir: Path, options: Options, with_weights: bool = True) -
     if path.is_file():
         return folder_for([path.with_name(name) for name in parts_of(path.name)])
     if path.is_dir():
-        has_weights = (path / "config.json").is_file() and any(path.glob("*.safetensors")) | any(path.glob("*.bin"))
-        if has_weights or not (models := _list_gguf(path)):
+        if not _prefers_gguf(files := _list_files(path)):
             return path.resolve()
-        return folder_for([path / name for name in choose(models, "", str(path), f"option.model_id={path}/{{}}")])
+        names = choose(list_models(files), "", str(path), f"option.model_id={path}/{{}}")
+        return folder_for([path / name for name in names])
     if model_id.startswith((".", "/", "~")):
         raise LoadError(f"option.model_id: there is no folder {path}, and no such file")
     try:
@@ -44,23 +44,29 @@ def locate_model(model_dir: Path, options: Options, with_weights: bool = True) -
         ) from None
 
 
-def _list_gguf(folder: Path) -> list[str]:
+def _list_files(folder: Path) -> list[str]:
     """Publishers give a split model a folder of its own."""
-    return list_models(str(path.relative_to(folder)) for each in ("*", "*/*") for path in folder.glob(each))
+    return [str(path.relative_to(folder)) for pattern in ("*", "*/*.gguf") for path in folder.glob(pattern)]
+
+
+def _prefers_gguf(files: list[str]) -> bool:
+    has_checkpoint = "config.json" in files and any(name.endswith((".safetensors", ".bin")) for name in files)
+    return bool(list_models(files)) and not has_checkpoint
 
 
 def _download(model_id: str, options: Options, with_weights: bool) -> Path:
     report_progress(f"Looking up {model_id}")
     repository, _, tag = model_id.partition(":")
-    snapshot, patterns = None, _SMALL_FILES + (["*.py"] if options.trust_remote_code else [])
+    patterns, snapshot = _SMALL_FILES + (["*.py"] if options.trust_remote_code else []), None
     for weights in () if tag else _WEIGHTS_BY_PREFERENCE if with_weights else ("config.json",):
         # sentence-transformers numbers the folders of its modules
         snapshot = _fetch(repository, options, [*patterns, weights], ignore_patterns=["[!0-9]*/*"])
-        if any(snapshot.glob(weights)):
+        if with_weights and any(snapshot.glob(weights)):
             return snapshot
-    if not (models := _list_remote_gguf(repository, options)) and snapshot:
+    files = _list_remote(repository, options)
+    if snapshot and not _prefers_gguf(files):
         return snapshot
-    names = choose(models, tag, repository, f"{repository}:{{}}")
+    names = choose(list_models(files), tag, repository, f"{repository}:{{}}")
     snapshot = _fetch(repository, options, list(map(glob.escape, names * with_weights)) or ["config.json"])
     if not (with_weights or all((snapshot / name).is_file() for name in names)):
         raise NotDownloaded(names[0])
@@ -74,13 +80,13 @@ def _fetch(repository: str, options: Options, patterns: list[str], **more: Any) 
     return Path(snapshot_download(repository, **more))
 
 
-def _list_remote_gguf(repository: str, options: Options) -> list[str]:
+def _list_remote(repository: str, options: Options) -> list[str]:
     from huggingface_hub import list_repo_files
 
     try:
-        return list_models(list_repo_files(repository, revision=options.revision))
+        return list_repo_files(repository, revision=options.revision)
     except Exception:  # each release has its own errors for a Hub that cannot be reached
-        return _list_gguf(_fetch(repository, options, ["config.json"]))
+        return _list_files(_fetch(repository, options, ["config.json"]))
 
 
 class _DownloadProgress(tqdm):  # type: ignore[misc]

@@ -20,7 +20,7 @@ from protocol.errors import InvalidRequest, LoadError
 
 MAX_POSITIONS = 999  # in a batch, whose keys have three digits
 
-# Values of `option.quantize`: the bits that each rounds to, and the methods by which a checkpoint may have been quantized.
+# Values of `option.quantize`: the bits that each rounds to, or the methods that a checkpoint must have one of.
 ROUNDINGS = {"int8": 8, "int4": 4}
 QUANTIZED_BY = {
     **dict.fromkeys(("awq", "awq_marlin"), ("awq", "compressed-tensors")),

@@ -14,6 +14,7 @@ from djl_python.engine.kernels.formats import Packed, QuantizedRows
 from djl_python.engine.kernels.host import PANEL
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.panels import address, multiply, on_stack
+from djl_python.engine.kernels.projection import ONLY
 
 LONGEST_SPAN = 128
 
@@ -44,12 +45,12 @@ def _widen_step(_: Any, codes: Any, scales: Any, target: Any) -> Any:
 
 
 @kernel
-def _widen_span(stack: Float8Matrices, index: int, panel: int, span: int, weights: Floats) -> Floats:
-    """Returns the part of `weights` that it has filled."""
+def _widen_span(stack: Float8Matrices, index: int, panel: int, span: int, weights: Floats) -> int:
+    """Returns how many rows of `weights` it has filled."""
     codes, scales = stack.codes[index, panel, span * stack.span :][: stack.span], stack.scales[index, panel, span]
     for step in range(len(codes)):
         _widen_step(address(codes) + step * PANEL, address(scales), address(weights) + 4 * step * PANEL)
-    return weights[: len(codes)]
+    return len(codes)
 
 
 @kernel
@@ -59,7 +60,7 @@ def _multiply_float8(
     spare, upcoming = _span_of_floats(), address(stack.codes[index, panel])
     for span in range(stack.scales.shape[2]):
         upcoming += stack.span * PANEL
-        weights = _widen_span(stack, index, panel, span, spare)
+        weights = spare[: _widen_span(stack, index, panel, span, spare)]
         multiply(rows[:, span * stack.span :], weights, 0, outputs, np.bool_(adds or span > 0), upcoming)
 
 
@@ -67,6 +68,5 @@ def _multiply_float8(
 def _read_float8(stack: Float8Matrices, column: int, target: Floats) -> None:
     spare = _span_of_floats()
     for span in range(stack.scales.shape[2]):
-        weights = _widen_span(stack, np.int64(0), column // PANEL, span, spare)
-        for step in range(len(weights)):
-            target[span * stack.span + step] = weights[step, column % PANEL]
+        for step in range(_widen_span(stack, ONLY, column // PANEL, span, spare)):
+            target[span * stack.span + step] = spare[step, column % PANEL]

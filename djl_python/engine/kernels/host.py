@@ -43,6 +43,8 @@ IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
 def _find_unit() -> VectorUnit | None:
     try:
         features = binding.get_host_cpu_features()
+        if (allowed := os.environ.get("NUMBA_CPU_FEATURES")) is not None:  # Numba then compiles for no others
+            features = {name: has and f"+{name}" in allowed.split(",") for name, has in features.items()}
     except RuntimeError:  # LLVM cannot list them on every system
         features = {}
     return next((unit for unit in (ARM_UNITS if IS_ARM else X86_UNITS) if all(map(features.get, unit.features))), None)

@@ -1,15 +1,11 @@
 """What LoRA adapters add to a product. Each row has its own adapter, or none, and no row's sums involve another's."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from numba import types
-from numba.np.arrayobj import populate_array
-
-from djl_python.engine.kernels.compiler import instruction, kernel
-from djl_python.engine.kernels.emitter import FLOAT, INT64
+from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats, Integers
-from djl_python.engine.kernels.panels import ADD, address, multiply
+from djl_python.engine.kernels.panels import ADD, address, floats_at, multiply
 from djl_python.engine.kernels.thread_pool import PoolThread, phase
 from djl_python.engine.kernels.vectors import broadcast, fma, lane_sum, load
 
@@ -34,19 +30,6 @@ class LowRank(NamedTuple):
     tiles: Integers  # [tiles, 3]: a first row, an end row, and the adapter that they share
     updates: Integers  # [adapters, sites, modules, fields of Update]
     reduced: Floats  # [threads, TILE_ROWS, the highest rank]
-
-
-@instruction
-def _floats_at(_: Any, place: Any, rows: Any, columns: Any) -> Any:
-    kind = types.float32[:, ::1]
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array, (start, *shape) = context.make_array(kind)(context, builder), arguments
-        strides = [builder.mul(shape[1], INT64(4)), INT64(4)]
-        populate_array(array, builder.inttoptr(start, FLOAT.as_pointer()), shape, strides, INT64(4), None)
-        return array._getvalue()
-
-    return kind(types.int64, types.int64, types.int64), emit
 
 
 @kernel
@@ -76,9 +59,9 @@ def add_low_rank(thread: PoolThread, inputs: Floats, adapters: LowRank, site: in
         for module in range(len(updates)):
             entry = updates[module]
             update = Update(entry[0], entry[1], entry[2], entry[3], entry[4], entry[5])
-            _reduce(inputs[first:end], _floats_at(update.down, update.rank, update.depth), reduced)
+            _reduce(inputs[first:end], floats_at(update.down, update.rank, update.depth), reduced)
             panel_bytes = 4 * update.rank * PANEL
             for panel in range(update.panels):
                 target = outputs[first:end, update.column + panel * PANEL :]
-                up = _floats_at(update.up + panel * panel_bytes, update.rank, PANEL)
+                up = floats_at(update.up + panel * panel_bytes, update.rank, PANEL)
                 multiply(reduced, up, 0, target, ADD, address(up) + panel_bytes)

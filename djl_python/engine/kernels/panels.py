@@ -50,6 +50,20 @@ def copy_bytes(_: Any, source: Any, target: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), emit
 
 
+@instruction
+def floats_at(_: Any, place: Any, rows: Any, columns: Any) -> Any:
+    """The matrix at an address."""
+    kind = types.float32[:, ::1]
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, (start, *shape) = context.make_array(kind)(context, builder), arguments
+        strides = [builder.mul(shape[1], INT64(4)), INT64(4)]
+        populate_array(array, builder.inttoptr(start, FLOAT.as_pointer()), shape, strides, INT64(4), None)
+        return array._getvalue()
+
+    return kind(types.int64, types.int64, types.int64), emit
+
+
 def on_stack(*shape: int) -> Callable[[], Floats]:
     """An instruction that gives an array of floats, which lasts until the kernel that asked for it returns."""
     kind, strides = types.Array(types.float32, len(shape), "C"), np.empty(shape, np.float32).strides

@@ -141,6 +141,17 @@ def lane_max(_: Any, value: Any) -> Any:
 
 
 @instruction
+def next_power_of_two(_: Any, value: Any) -> Any:
+    """The least one that is no smaller than a positive value."""
+
+    def emit(builder: Any, lanes: Any) -> Any:
+        raised = builder.add(builder.bitcast(lanes, INTEGERS), INTEGERS([0x7F_FFFF] * LANES))
+        return builder.bitcast(builder.and_(raised, INTEGERS([0x7F80_0000] * LANES)), FLOATS)
+
+    return _VECTOR(value), _lanewise(emit)
+
+
+@instruction
 def _low_bits_as_exponent(_: Any, value: Any) -> Any:
     def emit(builder: Any, lanes: Any) -> Any:
         return builder.bitcast(builder.shl(builder.bitcast(lanes, INTEGERS), INTEGERS([23] * LANES)), FLOATS)

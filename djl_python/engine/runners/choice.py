@@ -27,8 +27,11 @@ _PACKAGE_BY_METHOD = {"awq": "gptqmodel", "gptq": "gptqmodel", "compressed-tenso
 _PACKAGE_BY_METHOD |= {method: method for method in ("bitsandbytes", "hqq", "torchao", "aqlm")}
 
 
-def fit_to_checkpoint(options: Options, config: dict[str, Any]) -> Options:
-    """Note if only the kernels can read its weights. Raises LoadError if they are not what `option.quantize` says."""
+def fit_to_checkpoint(options: Options, config: dict[str, Any], may_install: bool = False) -> Options:
+    """Note if only the kernels can read its weights. Raises LoadError if they are not what `option.quantize` says.
+
+    `may_install` is for a preview of a model whose `requirements.txt` is not installed yet.
+    """
     method, stated = "gguf" if GGUF_KEY in config else method_of(config), (options.quantize or "").lower()
     if method not in QUANTIZED_BY.get(stated, [method]):
         found = (
@@ -37,7 +40,7 @@ def fit_to_checkpoint(options: Options, config: dict[str, Any]) -> Options:
         raise LoadError(f"option.quantize={options.quantize!r} cannot be honoured: this model {found}")
     if method == "gguf":
         return options.needing_kernels("A GGUF file needs the CPU kernels")
-    if (package := _PACKAGE_BY_METHOD.get(method)) and not importlib.util.find_spec(package):
+    if (package := _PACKAGE_BY_METHOD.get(method)) and not (may_install or importlib.util.find_spec(package)):
         return options.needing_kernels(f"Without the package {package}, a checkpoint of {method} needs the CPU kernels")
     return options
 

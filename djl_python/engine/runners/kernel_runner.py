@@ -66,6 +66,7 @@ class KernelRunner(Runner):
         packer = Packer(tensors, report, f"int{options.rounded_bits}" if options.rounded_bits else "exact")
         self.model = model = _tie_embeddings(model, packer, warns=not inside_vision)
         matrices = packer.pack(find_all(Linear, model), choose_recipe(model, options.rounded_bits))
+        self.packed_bytes = packer.packed_bytes
 
         report("Loading kernels (the first start compiles them)")
         step_tokens, context = options.max_rolling_batch_prefill_tokens, options.max_model_len or model.context_length

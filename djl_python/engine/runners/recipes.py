@@ -1,5 +1,8 @@
 """What `option.quantize` makes of each matrix of floats."""
 
+import re
+from itertools import groupby
+
 from djl_python.engine.kernels.grouped.scheme import Scheme
 from djl_python.engine.models.description import Attention, Decoder, Mlp, find_all
 from djl_python.engine.weights.formats import Form
@@ -24,9 +27,9 @@ def _mixed_int4(model: Decoder) -> Recipe:
     That gives two more bits to the values and the down projections of half the layers. A bit cuts the squared error
     to a quarter, so one more bit in nearly all layers is worth more.
     """
-    mixers = [mixer.qkv.modules[-1].name for mixer in find_all(Attention, model) if not mixer.kv_source]
-    mlps = [mlp.down.modules[0].name for mlp in find_all(Mlp, model)]
-    favoured = {name for names in (mixers, mlps) for name in names if _is_favoured(name, model)}
+    values = [mixer.qkv.modules[-1].name for mixer in find_all(Attention, model) if not mixer.kv_source]
+    names = sorted(dict.fromkeys([*values, *(mlp.down.modules[0].name for mlp in find_all(Mlp, model))]), key=_role)
+    favoured = {name for _, same in groupby(names, _role) for name in _affordable(list(same))}
 
     def recipe(linear: Linear, module: Module) -> Form:
         rank = 2 if linear is model.head else int(module.name in favoured)
@@ -35,5 +38,13 @@ def _mixed_int4(model: Decoder) -> Recipe:
     return recipe
 
 
-def _is_favoured(name: str, model: Decoder) -> bool:
-    return True
+def _role(name: str) -> str:
+    return re.sub(r"\d+\.", "", name, count=1)
+
+
+def _affordable(layers: list[str]) -> list[str]:
+    """Twice as many as Q4_K_M favours, which are both outer eighths and a third of the rest."""
+    count = len(layers)
+    middle = 7 * count // 8 - count // 8
+    excess = max(0, count - 2 * (count - middle + middle // 3))
+    return layers[: count // 2] + layers[count // 2 + excess :]

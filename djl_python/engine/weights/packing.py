@@ -1,6 +1,7 @@
 """Lay a checkpoint's tensors out as the kernels read them. Unless a recipe rounds them, their values stay exact."""
 
 import hashlib
+import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,8 @@ from djl_python.engine.weights.tensors import Tensor, Weight
 from djl_python.progress import Report
 from protocol.system.resources import cpu_budget
 
+logger = logging.getLogger(__name__)
+
 _VERSION = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))).hexdigest()
 _WEIGHTS_AT_ONCE = 2**19  # so that no tensor is ever mapped or widened whole
 _ALIGNMENT = 128
@@ -34,6 +37,7 @@ class Packer:
         if not tensors:
             raise Unsupported("the weights are not in safetensors files")
         self.used: set[str] = set()  # the names that `tensor` was asked for
+        self.packed_bytes = 0
         self._tensors = tensors
         self._report = report
         self._cache = WeightCache({each.path for each in tensors.values()}, variant, _VERSION)
@@ -69,6 +73,13 @@ class Packer:
         plans = [each for linear in dict.fromkeys(linears) for each in plan(linear, self._weight, recipe)]
         *starts, size = accumulate((round_up(each.geometry.size, _ALIGNMENT) for each in plans), initial=0)
 
+        if widened := [each for each in plans if each.widens_quantized]:
+            logger.warning(
+                "Some products, such as %s, mix types or orders that cannot share panels. They take %d MB as float32",
+                widened[0].linear.modules[0].name,
+                sum(each.geometry.size for each in widened) // 10**6,
+            )
+
         def places(data: Bytes) -> Iterator[tuple[Plan, Bytes]]:
             return ((each, data[start:][: each.geometry.size]) for each, start in zip(plans, starts, strict=True))
 
@@ -81,6 +92,7 @@ class Packer:
                         self._report(f"Packing weights: {shown}%")
 
         data = self._cache.get([each.identity for each in plans], size, fill)
+        self.packed_bytes += size
         by_linear = groupby(places(data), lambda pair: pair[0].linear)
         return {linear: self._finish(linear, list(own)) for linear, own in by_linear}
 

@@ -45,6 +45,10 @@ class Plan(NamedTuple):
     sources: list[Source]
 
     @property
+    def widens_quantized(self) -> bool:
+        return self.form == "F32" and not all(isinstance(source.tensor.form, str) for source in self.sources)
+
+    @property
     def identity(self) -> object:
         """Whatever decides its bytes, beside the files and the code."""
         sources = [
@@ -94,7 +98,7 @@ def panel_columns(linear: Linear, outputs: Integers) -> Integers:
     if not linear.is_gated:
         return outputs
     halves, own = np.divmod(outputs, linear.outputs // 2)
-    return own // LANES * PANEL + own % LANES + halves * LANES
+    return np.asarray(own // LANES * PANEL + own % LANES + halves * LANES)
 
 
 def _list_sources(linear: Linear, find: Callable[[Linear, Module, int], Weight], recipe: Recipe) -> Iterator[Source]:

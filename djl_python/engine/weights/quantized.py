@@ -123,7 +123,7 @@ def _read_compressed(layer: _Layer, settings: Quantization) -> Weight:
     if len(scales.shape) != 2 or scales.shape[0] not in (1, outputs):
         raise layer.misfit("weight_scale")
 
-    def codes(some: slice) -> Bytes:
+    def codes(some: slice) -> NDArray[Any]:
         stored = words.stored()[some]
         return split_bytes(stored, bits)[:, :depth] if is_packed else stored.view(np.uint8) ^ 0x80
 
@@ -143,7 +143,7 @@ def _compressed_zeros(layer: _Layer, scales: Tensor, bits: int) -> Reader:
         whole = (
             stored.view(np.uint8) + np.uint8(2 ** (bits - 1)) if zeros.dtype == "I8" else split_bytes(stored.T, bits).T
         )
-        return whole[np.arange(some.start, some.stop) % rows]
+        return np.take(whole, np.arange(some.start, some.stop) % rows, 0)
 
     return read
 

@@ -119,6 +119,11 @@ class Arranged(Weight):
     pieces: tuple[Piece, ...]
     input_order: Integers | None = None  # the input that each place in a stored row is for
 
+    def rows(self, start: int, count: int) -> Self:
+        """Only of one tensor whose rows are in order."""
+        ((tensor, _),) = self.pieces
+        return replace(self, shape=(count, self.shape[1]), pieces=(Piece(tensor.rows(start, count), np.arange(count)),))
+
     def floats(self) -> Floats:
         whole = np.empty(self.shape, np.float32)
         for tensor, outputs in self.pieces:

@@ -1,6 +1,7 @@
 """The tokenizer that a GGUF file's vocabulary came from, as a `tokenizer.json`. Raises ValueError."""
 
 from enum import IntEnum
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from protocol.errors import shorten
 
 _SPACE = "▁"
 _LONGEST_MERGED = 256  # characters. Finding a token's halves takes time by the square of that.
+_MOST_MERGES = 2**20
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEADER, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -169,12 +171,15 @@ class Vocabulary:
             for token, index in ids.items()
             if self._types[index] == TokenType.NORMAL and len(token) <= _LONGEST_MERGED
         ]
-        return [
+        merges = (
             (token[:cut], token[cut:])
             for token in sorted(normal, key=lambda token: (-scores[ids[token]], ids[token]))
             for cut in range(len(token) - 1, 0, -1)
             if token[:cut] in ids and token[cut:] in ids
-        ]
+        )
+        if len(listed := list(islice(merges, _MOST_MERGES + 1))) > _MOST_MERGES:
+            raise ValueError(f"its tokens make more than {_MOST_MERGES} merges")
+        return listed
 
     def _id(self, name: str) -> int | None:
         token: int = self._get(f"{name}_token_id", int, -1)

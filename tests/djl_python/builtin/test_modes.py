@@ -66,8 +66,8 @@ def test_bedrock_compat(server, register):
 
 
 def test_an_option_that_would_change_results_fails_the_load(register):
-    reply = register(quantize="awq", model_id="never/downloaded")
-    assert (reply.status_code, "option.quantize='awq' cannot be honoured" in reply.text) == (500, True)
+    reply = register(quantize="smoothquant", model_id="never/downloaded")
+    assert (reply.status_code, "option.quantize='smoothquant' cannot be honoured" in reply.text) == (500, True)
 
 
 def test_int8_is_refused_where_it_would_do_nothing(register):

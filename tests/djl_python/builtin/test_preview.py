@@ -8,7 +8,7 @@ from djl_python.builtin.preview import preview
 
 SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
 LLAMA = dict.fromkeys(SIZES, 32) | {"model_type": "llama", "head_dim": 8}
-QUANTIZED_LLAVA = {"model_type": "llava", "text_config": LLAMA, "quantization_config": {"bits": 4}}
+QUANTIZED_LLAVA = {"model_type": "llava", "text_config": LLAMA, "quantization_config": {"quant_method": "novel"}}
 TORCH = "transformers, packed if it can be"
 
 
@@ -17,7 +17,7 @@ TORCH = "transformers, packed if it can be"
     [
         (LLAMA, {}, "CPU kernels", ""),
         (LLAMA, {"runner": "own_cache"}, "transformers, own cache", ""),
-        (QUANTIZED_LLAVA, {}, f"{TORCH}, since the kernels do not cover quantized checkpoints", ""),
+        (QUANTIZED_LLAVA, {}, f"{TORCH}, since the kernels do not cover quant_method='novel'", ""),
         (LLAMA, {"tensor_parallel_degree": "2"}, f"{TORCH}, on the CPU, as 2 ranks if it can be split", ""),
         (LLAMA, {"tensor_parallel_degree": "4"}, "CPU kernels", "it has only 2 of the cores"),
     ],

@@ -1,4 +1,4 @@
-"""A model's int8 form against its stored one, on real text."""
+"""A model's rounded forms against a reference, on real text."""
 
 import contextlib
 from pydoc_data.topics import topics
@@ -20,7 +20,7 @@ from protocol.wire.generation import GenerationRequest
 
 
 class Comparison(NamedTuple):
-    tokens: int
+    packed_bytes: int
     divergence: float  # Kullback-Leibler, in nats for each token
     agreement: float
     perplexities: tuple[float, float]
@@ -42,20 +42,24 @@ def logprobs(runner, ids):
     return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
 
-def compare_with_int8(folder, text, passages, length):
-    """The passages are spread evenly over the text."""
-    ids, measures = Tokenizer((folder / "tokenizer.json").read_bytes()).encode(text), []
+def compare(reference, others, text, passages, length):
+    """`others` are each a folder and its options. The passages are spread evenly over the text."""
+    ids, others = Tokenizer((reference / "tokenizer.json").read_bytes()).encode(text), list(others)
     assert len(ids) > passages * (length + 1), "the text is too short"
+    sizes, measures = {"max_rolling_batch_prefill_tokens": length, "max_model_len": length}, [[] for _ in others]
     with contextlib.closing(ThreadPool(cpu_budget())) as thread_pool:
-        options = {"max_rolling_batch_prefill_tokens": length, "max_model_len": length}
-        runners = [
-            KernelRunner(Checkpoint(folder), Options.parse(options | each), thread_pool, lambda _: None)
-            for each in ({}, {"quantize": "int8"})
-        ]
+        first, *runners = (
+            KernelRunner(Checkpoint(folder), Options.parse(sizes | options), thread_pool, lambda _: None)
+            for folder, options in [(reference, {}), *others]
+        )
         for start in range(0, len(ids) // passages * passages, len(ids) // passages):
-            exact, rounded = (logprobs(runner, ids[start : start + length]) for runner in runners)
-            following = np.arange(length), ids[start + 1 : start + length + 1]
-            divergence, agreement = (np.exp(exact) * (exact - rounded)).sum(1), exact.argmax(1) == rounded.argmax(1)
-            measures.append([divergence, agreement, exact[following], rounded[following]])
-    divergence, agreement, *likelihoods = np.mean(measures, (0, 2)).tolist()
-    return Comparison(passages * length, divergence, agreement, tuple(np.exp(np.negative(likelihoods)).tolist()))
+            exact, following = logprobs(first, ids[start:][:length]), (np.arange(length), ids[start + 1 :][:length])
+            for runner, own in zip(runners, measures, strict=True):
+                rounded = logprobs(runner, ids[start:][:length])
+                divergence, agreement = (np.exp(exact) * (exact - rounded)).sum(1), exact.argmax(1) == rounded.argmax(1)
+                own.append([divergence, agreement, exact[following], rounded[following]])
+    means = np.mean(measures, (1, 3)).tolist()
+    return [
+        Comparison(runner.packed_bytes, divergence, agreement, tuple(np.exp(np.negative(likelihoods)).tolist()))
+        for runner, (divergence, agreement, *likelihoods) in zip(runners, means, strict=True)
+    ]

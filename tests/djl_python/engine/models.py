@@ -92,6 +92,21 @@ def generate(engine, requests, loras=()):
     return list(picks.values())
 
 
+def assert_stays_near(folder, reference, lora=None, **options):
+    """For a model that rounds on the kernels. A random one magnifies that, but a wrong one is off by about 1."""
+
+    def scores(folder, **options):
+        ids = random.Random(0).choices(range(3, 300), k=200)
+        with open_engine(folder, runner="kernels", **options) as engine:
+            (picks,) = generate(
+                engine, [GenerationRequest(prompt_ids=ids, max_new_tokens=1, score_prompt=True)], [lora]
+            )
+        return torch.tensor([pick.logprob for pick in picks[:199]])
+
+    exact = scores(reference)
+    assert 0 < (scores(folder, **options) - exact).abs().median() < 0.2 * exact.std()
+
+
 def assert_equals_generate(model, requests, answers, tolerance=TOLERANCE / 10, **more):
     """The tokens and logprobs of greedy `generate`, for each request alone. After a near-tie the two may part."""
     for request, picks in zip(requests, answers, strict=True):

@@ -19,6 +19,7 @@ from tests.adapters import save_adapter, with_peft
 from tests.djl_python.engine.families import FAMILIES, family_folder, randomize_all, tiny_config
 from tests.djl_python.engine.models import (
     assert_agrees_with_transformers,
+    assert_stays_near,
     fill_caches_with_nan,
     generate,
     greedy,
@@ -147,12 +148,7 @@ def test_the_same_bits_whatever_the_scheduler_does(folder, quantize):
 
 @pytest.mark.parametrize("name", AT_INT8)
 def test_int8_stays_near_the_stored_weights(folder):
-    def scores(**options):
-        with open_engine(folder, **options) as engine:
-            return torch.tensor([pick.logprob for pick in generate(engine, [scored(200)])[0][:199]])
-
-    exact = scores()
-    assert 0 < (scores(quantize="int8") - exact).abs().median() < 0.2 * exact.std()  # a wrong model gives about 1
+    assert_stays_near(folder, folder, quantize="int8")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -171,7 +171,7 @@ def test_closing_or_dropping_a_pipeline_ends_its_threads(tiny_folder):
     wait_until(lambda: set(threading.enumerate()) <= before, 10)
 
 
-@pytest.mark.parametrize("option", [{"quantize": "awq"}, {"dtype": "int4"}, {"tensor_parallel_degree": 2}], ids=str)
+@pytest.mark.parametrize("option", [{"quantize": "hqq"}, {"dtype": "int4"}, {"tensor_parallel_degree": 2}], ids=str)
 def test_an_option_that_cannot_be_honoured_is_named(tiny_folder, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         TextGeneration(tiny_folder, **option)

@@ -280,7 +280,7 @@ def test_check_shows_sources_handler_and_runner(root_folder):
 
 
 def test_check_finds_problems_and_runs_no_handler(tmp_path):
-    status, report = check(GPT2, "--set", "option.quantize=awq", "--set", "option.revison=main")
+    status, report = check(GPT2, "--set", "option.quantize=hqq", "--set", "option.revison=main")
     assert status == 1
     assert all(
         text in report for text in ("error: option.quantize", "did you mean option.revision", "Runner: CPU kernels")

@@ -136,13 +136,13 @@ def test_options_of_other_engines():
     properties = {
         "engine": "MPI",
         "rolling_batch": "lmi-dist",
-        "quantize": "awq",
+        "quantize": "hqq",
         "enforce_eager": "true",
         "swap_space": "4",
     }
     findings = review_options(properties | {"tensor_parallel_degree": "4", "load_in_8bit": "False"})
     assert [(level, text.split(":")[-1] if level == "warning" else text[:21]) for level, text in findings] == [
-        ("error", "option.quantize='awq'"),
+        ("error", "option.quantize='hqq'"),
         ("warning", " option.swap_space"),
         ("info", "Rollserve's own engin"),
     ]

@@ -14,7 +14,7 @@ from djl_python.engine.kernels.emitter import ADDRESS, BYTE, FLOAT, INT32
 from djl_python.engine.kernels.formats import Packed, QuantizedRows
 from djl_python.engine.kernels.grouped.inputs import chunked
 from djl_python.engine.kernels.grouped.scheme import CHUNK, Scheme
-from djl_python.engine.kernels.grouped.tile import GroupedOperands, GroupedTile
+from djl_python.engine.kernels.grouped.tile import GroupedOperands, GroupedTile, zero_in_sums
 from djl_python.engine.kernels.grouped.unpacking import Group, Unpacker
 from djl_python.engine.kernels.host import LANES, PANEL, UNIT
 from djl_python.engine.kernels.memory import Floats, Integers
@@ -27,7 +27,7 @@ class GroupedMatrices(NamedTuple):
 
 
 def grouped(scheme: Scheme, spans: NDArray[np.uint8], input_order: Integers | None) -> Packed:
-    rounding = chunked(spans.shape[2] * scheme.span, input_order)
+    rounding = chunked(spans.shape[2] * scheme.span, input_order, zero_in_sums(UNIT, scheme))
     return Packed(GroupedMatrices(spans), spans.shape[1], _multiplier(scheme), _column_reader(scheme), rounding)
 
 
@@ -99,7 +99,7 @@ def _emit_column(emit: Unpacker, panel: Any, spans: Any, column: Any, target: An
         for group in groups:
             for step, codes in zip(group.steps, group.codes, strict=True):
                 quad = builder.zext(builder.bitcast(own(codes), ir.VectorType(BYTE, 4)), integers)
-                levels = builder.sitofp(builder.sub(quad, integers([emit.zero] * 4)), floats)
+                levels = builder.sitofp(builder.sub(quad, integers([emit.scheme.unpacked_zero] * 4)), floats)
                 weights = builder.fmul(levels, emit.broadcast(own(group.scales), 4))
                 if group.offsets:
                     weights = builder.fsub(weights, emit.broadcast(own(group.offsets), 4))

@@ -21,7 +21,7 @@ class Scheme(NamedTuple):
     """A weight is `scale * factor * level - offset * minimum`. The level is `code - zero`, or `table[code]`."""
 
     bits: int
-    zero: int = 0  # a power of two; or 0, for a format that has a table or offsets
+    zero: int = 0  # 0 in a format that has a table or offsets
     table: tuple[int, ...] = ()
     group: int = CHUNK  # weights that share a factor and a minimum: 16, or a multiple of 32
     span: int = CHUNK  # weights that share a scale and an offset
@@ -30,6 +30,15 @@ class Scheme(NamedTuple):
     offsets: Literal["none", "own", "scale"] = "none"  # with the last, a minimum is the group's zero point
     scale_type: Literal["F16", "BF16", "F32"] = "F16"
     vectors: int = 2  # that a panel is wide
+
+    @property
+    def unpacked_zero(self) -> int:
+        """Unpacked, a code is an unsigned byte: its level plus this."""
+        return -min(self.table) if self.table else self.zero
+
+    @property
+    def highest_unpacked(self) -> int:
+        return max(self.table) - min(self.table) if self.table else int(2**self.bits) - 1
 
     @property
     def groups(self) -> int:

@@ -11,12 +11,12 @@ from numba.core import cgutils
 
 from djl_python.engine.kernels import dots
 from djl_python.engine.kernels.emitter import FLOAT, INT32, INT64, Value
-from djl_python.engine.kernels.grouped.inputs import CHUNK_BYTES, SCALE_AT, SUM_AT
-from djl_python.engine.kernels.grouped.scheme import Scheme
+from djl_python.engine.kernels.grouped.inputs import BASE_AT, CHUNK_BYTES, SUM_AT
+from djl_python.engine.kernels.grouped.scheme import CHUNK, Scheme
 from djl_python.engine.kernels.grouped.unpacking import Group, Unpacker
 from djl_python.engine.kernels.host import VectorUnit
 from djl_python.engine.kernels.projection import BLOCK_ROWS
-PREF = 1
+
 
 class GroupedOperands(NamedTuple):
     """Addresses, and 64-bit integers. Strides are in bytes."""
@@ -31,13 +31,26 @@ class GroupedOperands(NamedTuple):
     accumulates: Value  # one bit: add to the outputs
 
 
+def _is_signed(unit: VectorUnit, scheme: Scheme) -> bool:
+    """Whether codes lose 128 before they multiply. Else two products overflow 16 bits, or `sdot` misreads them."""
+    return scheme.highest_unpacked > 127 and unit.byte_dot in ("pairs", "sdot")
+
+
+def _zero(unit: VectorUnit, scheme: Scheme) -> int:
+    return scheme.unpacked_zero - 128 * _is_signed(unit, scheme)
+
+
+def zero_in_sums(unit: VectorUnit, scheme: Scheme) -> int | None:
+    """What `chunked` is given. Offsets need the plain sums, and so do the halves of a product, which share them."""
+    return _zero(unit, scheme) if scheme.offsets == "none" and scheme.vectors == 2 else None
+
+
 class GroupedTile(Unpacker):
     def __init__(self, builder: Any, unit: VectorUnit, scheme: Scheme, at: GroupedOperands) -> None:
         super().__init__(builder, unit, scheme)
         self._at, self._parts = at, range(scheme.vectors)
         self._sums = self.stack(self.floats, BLOCK_ROWS * scheme.vectors)
-        # Two products of such codes overflow 16 bits, and `sdot` cannot read them.
-        self._is_signed = self.highest_code > 127 and unit.byte_dot in ("pairs", "sdot")
+        self._is_signed, self._highest = _is_signed(unit, scheme), scheme.highest_unpacked
 
     def emit(self) -> None:
         builder, at = self.builder, self._at
@@ -50,9 +63,13 @@ class GroupedTile(Unpacker):
             with together:
                 self.walk(at.panel, at.spans, self._add_chunk)
         with cgutils.for_range(builder, at.rows) as row:
+            last = builder.mul(at.spans, INT64(self.scheme.span // CHUNK))
+            scale = self._spread(
+                FLOAT, self.offset(at.inputs, (last, at.chunk_stride), (row.index, CHUNK_BYTES)), BASE_AT
+            )
             for part in self._parts:
                 place = self.offset(at.outputs, (row.index, at.output_stride), (part, 4 * self.unit.lanes))
-                total = builder.load(self._sum(row.index, part))
+                total = builder.fmul(builder.load(self._sum(row.index, part)), scale)
                 added = builder.fadd(self.load(self.floats, place), total)
                 self.store(builder.select(at.accumulates, added, total), place)
 
@@ -62,7 +79,7 @@ class GroupedTile(Unpacker):
 
     def _rows_at_once(self, groups: int) -> int:
         """Enough sums to hide the latency of each, and no more than the registers hold."""
-        return 2 if groups > 1 or (self.unit.byte_dot == "pairs" and self.highest_code > 15) else 4
+        return 2 if groups > 1 or (self.unit.byte_dot == "pairs" and self._highest > 15) else 4
 
     def _add_chunk(self, chunk: Value, groups: list[Group]) -> None:
         builder, rows, count = self.builder, self._at.rows, self._rows_at_once(len(groups))
@@ -75,33 +92,33 @@ class GroupedTile(Unpacker):
     def _add_rows(self, chunk: Value, groups: list[Group], first: Value, count: int) -> None:
         builder, at = self.builder, self._at
         inputs = self.offset(at.inputs, (chunk, at.chunk_stride), (first, CHUNK_BYTES))
-        for line in range(0, count * CHUNK_BYTES * (count > 1) * PREF, 64):
-            self.prefetch(self.offset(inputs, (PREF, at.chunk_stride), (line, 1)), 1)
+        for line in range(
+            0, count * CHUNK_BYTES, 64
+        ):  # a few rows' chunks lie too far apart for the hardware to follow
+            self.prefetch(self.offset(inputs, (2, at.chunk_stride), (line, 1)), 1)
         rows = [self.offset(inputs, (row, CHUNK_BYTES)) for row in range(count)]
         products = [self._multiply(group, rows) for group in groups]
         for index, row in enumerate(rows):
-            values: list[Value] = []
-            for group, totals in zip(groups, products, strict=True):
-                values = self._add_scaled(values, totals[index], group.scales)
-                if group.offsets:
-                    values = self._add_scaled(values, [self._negated_sum(group, row)] * len(values), group.offsets)
-            for part, value in enumerate(values):
+            sums = []
+            for part in self._parts:
                 place = self._sum(builder.add(first, INT64(index)), part)
-                builder.store(self.fma(value, self._spread(FLOAT, row, SCALE_AT), builder.load(place)), place)
-
-    def _add_scaled(self, values: list[Value], integers: list[Value], scales: list[Value]) -> list[Value]:
-        terms = [(self.builder.sitofp(each, self.floats), scale) for each, scale in zip(integers, scales, strict=True)]
-        if not values:
-            return [self.builder.fmul(*term) for term in terms]
-        return [self.fma(*term, value) for term, value in zip(terms, values, strict=True)]
+                total = builder.load(place)
+                for group, bits in zip(groups, products, strict=True):
+                    product = builder.fsub(builder.bitcast(bits[index][part], self.floats), self._excess(group, row))
+                    total = self.fma(product, group.scales[part], total)
+                    if group.offsets:
+                        total = self.fma(self._spread(FLOAT, row, SUM_AT[group.steps]), group.offsets[part], total)
+                sums.append((total, place))
+            for total, place in sums:
+                builder.store(total, place)
 
     def _multiply(self, group: Group, rows: list[Value]) -> list[list[Value]]:
-        """For each row and part, the sum of levels times inputs."""
+        """For each row and part, the bits of the base plus the sum of codes times inputs."""
         builder, unit = self.builder, self.unit
-        totals = [[self._start(group, row)] * len(self._parts) for row in rows]
+        totals = [[self._spread(INT32, row, BASE_AT)] * len(self._parts) for row in rows]
         pairs: dict[tuple[int, int], Value] = {}
         # So many results of `multiply_pairs` add up within 16 bits.
-        run = min(len(group.steps), 1 if self._is_signed else 128 >> self.highest_code.bit_length())
+        run = min(len(group.steps), 1 if self._is_signed else 128 >> self._highest.bit_length())
         for step, codes in zip(group.steps, group.codes, strict=True):
             weights = [dots.flip_signs(self, each) if self._is_signed else each for each in codes]
             for row, own in enumerate(totals):
@@ -118,15 +135,13 @@ class GroupedTile(Unpacker):
                         own[part] = dots.in_order(self, unit, builder.add(own[part], dots.add_pairs(self, pair)))
         return totals
 
-    def _negated_sum(self, group: Group, row: Value) -> Value:
-        """Pinned, or LLVM works on the scalar and spreads it later, which takes a shuffle."""
-        return dots.in_order(self, self.unit, self._spread(INT32, row, SUM_AT[group.steps]))
-
-    def _start(self, group: Group, row: Value) -> Value:
-        """What undoes the zero that the codes hold."""
-        if not (zero := self.zero - 128 * self._is_signed):
-            return self.integers(None)
-        return self.builder.mul(self._negated_sum(group, row), self.each(zero))
+    def _excess(self, group: Group, row: Value) -> Value:
+        """What a group's sum holds beside levels times inputs: the base, and the zero times the inputs."""
+        kept = self._spread(FLOAT, row, SUM_AT[group.steps])
+        if zero_in_sums(self.unit, self.scheme) is not None:
+            return kept
+        base, zero = self._spread(FLOAT, row, BASE_AT), _zero(self.unit, self.scheme)
+        return self.fma(kept, self.floats([-float(zero)] * self.unit.lanes), base) if zero else base
 
     def _unsigned(self, weights: Value, inputs: Value) -> tuple[Value, Value]:
         """The same products, with the weights' signs moved to the inputs."""

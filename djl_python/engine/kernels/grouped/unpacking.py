@@ -20,7 +20,7 @@ class Group(NamedTuple):
     """At most a chunk of weights. Each list has a vector for each part of the panel's width."""
 
     steps: range  # of the chunk
-    codes: list[list[Value]]  # for each step, unsigned bytes: the levels plus `Unpacker.zero`
+    codes: list[list[Value]]  # for each step, as unsigned bytes
     scales: list[Value]  # times their factors
     offsets: list[Value]  # times their minimums; or none
 
@@ -30,8 +30,6 @@ class Unpacker(Emitter):
         super().__init__(builder)
         self.unit, self.scheme, self.width = unit, scheme, scheme.vectors * unit.lanes
         self.floats, self.integers = ir.VectorType(FLOAT, unit.lanes), ir.VectorType(INT32, unit.lanes)
-        self.zero = 1 << (-min(scheme.table) - 1).bit_length() if scheme.table else scheme.zero
-        self.highest_code = max(scheme.table) + self.zero if scheme.table else 2**scheme.bits - 1
 
     def walk(self, panel: Value, spans: Value, visit: Callable[[Value, list[Group]], None]) -> None:
         """`visit` gets each chunk's index and its groups."""
@@ -63,7 +61,7 @@ class Unpacker(Emitter):
 
     def _fetch_ahead(self, address: Value, size: int) -> None:
         for line in range(0, size, _CACHE_LINE):
-            self.prefetch(self.offset(address, (_BYTES_AHEAD + line, 1)), 2)
+            self.prefetch(self.offset(address, (_BYTES_AHEAD + line, 1)), 1)
 
     def _read_header(self, header: Value) -> list[Value]:
         """For each group, its scales and then its offsets."""
@@ -117,7 +115,10 @@ class Unpacker(Emitter):
         return builder.bitcast(self._look_up(as_bytes(self, codes)), self.integers) if self.scheme.table else codes
 
     def _look_up(self, codes: Value) -> Value:
-        kind, levels = codes.type, [(level + self.zero + 128) % 256 - 128 for level in self.scheme.table]
+        kind, levels = (
+            codes.type,
+            [(level + self.scheme.unpacked_zero + 128) % 256 - 128 for level in self.scheme.table],
+        )
         if self.unit in X86_UNITS:
             name = {32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[kind.count]
             return self.call(f"llvm.x86.{name}", kind, kind(levels * (kind.count // 16)), codes)

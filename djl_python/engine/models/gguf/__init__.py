@@ -31,7 +31,7 @@ def read_tensors(parts: list[Path]) -> dict[str, Weight]:
     for kind, weights in (+file.widened).items():
         block = WIDENED_TYPES[kind]
         sizes = weights * block.scheme.span_bytes / block.scheme.span / 1e6, weights * block.size / block.weights / 1e6
-        message = "Weights of the type %s are widened to 8 bits: they take %.1f MB for the file's %.1f, and are that much slower"
+        message = "Weights of the type %s are widened to 8 bits. Each step reads %.1f MB of them for the file's %.1f MB"
         logger.warning(message, block.name, *sizes)
     tensors = keys.tensors
     for restore in architecture.restorers:

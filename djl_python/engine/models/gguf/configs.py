@@ -46,8 +46,10 @@ def usual(keys: Metadata, model_type: str, size: int = 0) -> Settings:
 
 def _rope(keys: Metadata, size: int) -> Settings:
     rope: Settings = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 1e4)}
-    if (rotated := keys.get("rope.dimension_count", size)) != size:
-        rope["partial_rotary_factor"] = math.nextafter(min(rotated / size, 2), 2)  # its product is cut to an integer
+    share = keys.get("rope.dimension_count", size) / size
+    rope["partial_rotary_factor"] = (
+        share if share >= 1 else math.nextafter(share, 1)
+    )  # its product is cut to an integer
     if keys.has("rope_freqs.weight"):
         rope["frequency_divisors"] = keys.numbers("rope_freqs.weight")
     factor = keys.get("rope.scaling.factor", 0.0) or keys.get("rope.scale_linear", 0.0) or 1.0
@@ -181,7 +183,6 @@ def qwen_hybrid(keys: Metadata) -> Settings:
     config = qwen(keys) | _types(keys, "ssm_out.weight", LINEAR)
     return config | {
         "model_type": model_type[keys.architecture],
-        "partial_rotary_factor": config["rope_parameters"].get("partial_rotary_factor", 1.0),
         "linear_num_key_heads": key_heads,
         "linear_key_head_dim": key_size,
         "linear_num_value_heads": heads,
@@ -268,8 +269,7 @@ def phi3(keys: Metadata) -> Settings:
 
 
 def glm4(keys: Metadata) -> Settings:
-    config = usual(keys, "glm4")
-    return config | {"partial_rotary_factor": config["rope_parameters"].get("partial_rotary_factor", 1.0)}
+    return usual(keys, "glm4")
 
 
 def gpt(keys: Metadata) -> Settings:
@@ -279,8 +279,7 @@ def gpt(keys: Metadata) -> Settings:
 
 
 def gpt_neox(keys: Metadata) -> Settings:
-    config = usual(keys, "gpt_neox") | {"use_parallel_residual": keys.get("use_parallel_residual", True)}
-    return config | {"partial_rotary_factor": config["rope_parameters"].get("partial_rotary_factor", 1.0)}
+    return usual(keys, "gpt_neox") | {"use_parallel_residual": keys.get("use_parallel_residual", True)}
 
 
 def mpt(keys: Metadata) -> Settings:

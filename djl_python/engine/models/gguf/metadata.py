@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from djl_python.engine.weights.gguf.header import GgufFile
 from djl_python.engine.weights.tensors import Stored, Weight
 from protocol.errors import LoadError, shorten
 
-Value = TypeVar("Value", int, float, bool, str)
+Value = TypeVar("Value", bound=float | str)
 
 _MOST_LAYERS, _LARGEST_SIZE, _WIDEST_HEADS = 256, 2**26, 2**16
 # They repeat what the tensors' shapes or other keys say, or they are for drafts and images.
@@ -45,12 +45,12 @@ class Metadata:
         self._read.add(key)
         value = self._values.get(key, default)
         if isinstance(default, float) and type(value) in (int, float) and math.isfinite(value):
-            return float(f"{value:.8g}")  # as it was before it became a float32
-        if type(value) is not type(default) or isinstance(value, float):
+            value = float(f"{value:.7g}")  # as it was before it became a float32
+        elif type(value) is not type(default) or isinstance(value, float):
             raise self.refusal(key)
         if isinstance(value, int) and not 0 <= value <= _LARGEST_SIZE:
             raise self.refusal(key)
-        return value
+        return cast(Value, value)
 
     def size(self, key: str, default: int = 0) -> int:
         """The largest, if each layer has its own."""

@@ -50,7 +50,7 @@ LLAMA = {
 
 
 def to_original_names(tensors: Mapping[str, Weight], own: Names) -> dict[str, Weight]:
-    """`own` are the names that differ from Llama's. A tensor that has none keeps its name, and is reported as unused."""
+    """`own` are the names that differ from Llama's. Any other tensor keeps its name, and is reported as unused."""
     names, found = LLAMA | dict(own), {}
     for name, tensor in tensors.items():
         layer, module, ending = match.groups() if (match := _NAME.fullmatch(name)) else (None, name, "")

@@ -55,14 +55,16 @@ class _Search:
         else:
             low = np.minimum(low, 0)
             scales = (high - low) / (self._most + _REACH)
-            offsets = -low - scales * _REACH / 2
+            offsets = np.maximum(-low - scales * _REACH / 2, 0)
         for _ in range(2):
             ee, eq, e, qq, q = self._measure(scales, offsets)
             share = 0 if zero else 1 / self._scheme.group  # with an offset, the sums are about their means
             eq, qq = eq - e * q * share, qq - q * q * share
             change = eq * _inverse(qq)
-            errors = ee - e * e * share - change * eq
-            scales, offsets = _best(errors, scales + change, np.maximum(offsets - (e - change * q) * share, 0))
+            shift = (e - change * q) * share
+            is_allowed = shift <= offsets  # a minimum has no sign
+            errors = ee - (e * e * share + change * eq) * is_allowed
+            scales, offsets = _best(errors, scales + change * is_allowed, offsets - shift * is_allowed)
         return scales[0], offsets[0]
 
     def choose(self, scale: NDArray[Any], factors: Floats, offset: NDArray[Any], minimums: Floats) -> list[Any]:

@@ -50,5 +50,7 @@ def tiny_model(name):
     no_window = {"sliding_window": None} if name in ("mistral", "mixtral") else {}
     config = tiny_config(name, **sizes | _CHANGES.get(name, {}))
     config.update(no_window)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    )
     return randomize_all(model).eval()

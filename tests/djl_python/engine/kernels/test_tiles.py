@@ -20,14 +20,22 @@ binding.initialize_native_asmparser()
 
 
 def build(unit, form):
+    def emit(builder, at):
+        emit_tile(builder, unit, form, STRIPES, at._replace(rows=INT64(height(unit, form))))
+
+    return compile_for(unit, Operands, emit)
+
+
+def compile_for(unit, operands, emit):
+    """A function named `tile`, of those operands."""
     is_arm, features = is_for_arm(unit), ",".join(f"+{feature}" for feature in unit.features)
     triple = binding.get_process_triple() if is_arm == IS_ARM else f"{'aarch64' if is_arm else 'x86_64'}-linux-gnu"
+    features = features or "+f16c" * (not is_arm)  # or float16 takes a library that is not linked here
     module = ir.Module()
     kinds = dict.fromkeys(("inputs", "panel", "scales", "outputs", "upcoming"), ADDRESS)
-    signature = ir.FunctionType(ir.VoidType(), [kinds.get(name, INT64) for name in Operands._fields])
+    signature = ir.FunctionType(ir.VoidType(), [kinds.get(name, INT64) for name in operands._fields])
     builder = ir.IRBuilder((function := ir.Function(module, signature, "tile")).append_basic_block())
-    fixed = {"rows": INT64(height(unit, form)), "accumulates": ir.IntType(1)(0)}
-    emit_tile(builder, unit, form, STRIPES, Operands(*function.args)._replace(**fixed))
+    emit(builder, operands(*function.args)._replace(accumulates=ir.IntType(1)(0)))
     builder.ret_void()
     machine = binding.Target.from_triple(triple).create_target_machine(features=features)
     parsed, passes = binding.parse_assembly(str(module)), binding.create_new_module_pass_manager()

@@ -4,17 +4,18 @@ import numba
 import numpy as np
 import pytest
 
-from djl_python.engine.kernels.quantization import MIXED, encode
-from djl_python.engine.kernels.thread_pool import ThreadPool
+from djl_python.engine.kernels.quantization import MIXED, RotatedInputs, encode_rotated
 from djl_python.engine.kernels.tiles import GROUP, GROUP_BYTES
 from protocol.errors import LoadError
 from protocol.wire.generation import GenerationRequest
-from tests.djl_python.engine.divergence import compare_with_int8, reference_prose
+from tests.djl_python.engine.divergence import compare, reference_prose
 from tests.djl_python.engine.models import assert_agrees_with_transformers, generate, open_engine, save_tiny_model
 
 
 def test_smollm2_predicts_nearly_the_same(smol_folder):
-    found = compare_with_int8(smol_folder, reference_prose()[:20_000], passages=2, length=160)
+    (found,) = compare(
+        smol_folder, [(smol_folder, {"quantize": "int8"})], reference_prose()[:20_000], passages=2, length=160
+    )
     assert 0 < found.divergence < 0.01
     assert found.perplexities[1] == pytest.approx(found.perplexities[0], rel=0.02)
 
@@ -30,7 +31,9 @@ def test_activations_are_rotated_and_rounded_so_that_no_pair_saturates():
     hadamard = np.array([[(-1) ** (row & column).bit_count() for column in range(MIXED)] for row in range(MIXED)]) / 8
     rows = np.random.default_rng(0).standard_cauchy((50, GROUP)).astype("f4")
     rows[0], rows[1, 1:] = 0, 0  # the second rotates to equal entries
-    ThreadPool(1).run(numba.njit(lambda *call: encode(*call)), rows, GROUP, codes := np.zeros((50, GROUP_BYTES), "i1"))
+    encode, codes = numba.njit(lambda *call: encode_rotated(*call)), np.zeros((50, GROUP_BYTES), "i1")
+    for index, row in enumerate(rows):
+        encode(RotatedInputs(1), row, codes.reshape(50, 1, -1), index)
     levels, scales, sums = codes[:, :GROUP].astype(int), codes[:, GROUP:-4].view("f4"), codes[:, -4:].view("i4")
     rotated = (rows.reshape(-1, MIXED) @ hadamard).reshape(rows.shape)
     assert (abs(levels * scales - rotated) <= 0.501 * scales).all()
