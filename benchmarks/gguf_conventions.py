@@ -15,7 +15,7 @@ import torch
 from benchmarks.comparison import peers
 from tests import gguf_files
 from tests.djl_python.engine.families import FAMILIES
-from tests.djl_python.engine.gguf.models import tiny_model
+from tests.djl_python.engine.weights.gguf.models import tiny_model
 
 TOLERANCE = 0.05  # llama.cpp has its GELU as a table of float16. A wrong convention gives more than 1.
 

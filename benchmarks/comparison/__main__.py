@@ -14,9 +14,11 @@ from pathlib import Path
 from benchmarks.comparison import client, report
 from benchmarks.comparison.limit import Machine
 from benchmarks.comparison.models import RANDOM, RANDOM_7B, find_checkpoint
-from benchmarks.comparison.peers import GGUF_TYPES, USUAL_FOLDER, Peers
+from benchmarks.comparison.peers import GGUF_TYPES, USUAL_FOLDER, Peers, list_peers
 from benchmarks.comparison.workloads import NO_GUESSES, WORKLOADS
 from tests.support import SMOL, Server
+
+CONTENDS = 0.8  # a peer that falls below this share of the fastest one is left out of later rounds
 
 
 def read_arguments():
@@ -49,12 +51,14 @@ def measure_ours(model, settings, bits, workload):
 
 def main():
     arguments, results = read_arguments(), defaultdict(list)
-    peers, with_openvino = Peers(arguments.peers, arguments.model), not arguments.without_openvino
+    peers, fastest = Peers(arguments.peers, arguments.model), {}
     for bits, name in [(bits, name) for bits in arguments.bits for name in arguments.workloads] * arguments.rounds:
         ours = {
             key: measure_ours(*each, bits, WORKLOADS[name]) for key, each in list_ours(arguments, peers, bits).items()
         }
-        theirs = peers.rates(bits, name, arguments.files if bits == 4 else GGUF_TYPES[bits], with_openvino)
+        listed = list_peers(arguments.files if bits == 4 else GGUF_TYPES[bits], name)[arguments.without_openvino :]
+        theirs = {peer: peers.rate(peer, bits, name) for peer in fastest.get((bits, name), listed)}
+        fastest[bits, name] = [peer for peer in theirs if theirs[peer] > CONTENDS * max(theirs.values())]
         for weights, (rates, speeds) in ours.items():
             results[weights, name].append(rates := rates | theirs)
             print(weights, name, json.dumps({key: round(rate, 2) for key, rate in rates.items()}), speeds, flush=True)

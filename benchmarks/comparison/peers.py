@@ -11,6 +11,7 @@ from benchmarks.comparison.workloads import WORKLOADS
 from protocol.system.resources import cache_root
 
 USUAL_FOLDER = cache_root() / "peers"
+OPENVINO = "OpenVINO"
 GGUF_TYPES = {16: ["F16"], 8: ["Q8_0"], 4: ["Q4_0", "Q4_K_M"]}
 
 _PACKAGES = "torch==2.13.0", "openvino-genai", "optimum-intel", "nncf", "llama-cpp-python", "psutil"
@@ -33,6 +34,12 @@ def ask(folder, *arguments):
     return json.loads(
         _run(folder / "bin" / "python", Path(__file__).with_name("peer_side.py"), *arguments).splitlines()[-1]
     )
+
+
+def list_peers(kinds, name):
+    """For long prompts, which of llama.cpp's two attentions is faster depends on the CPU."""
+    attentions = ["", ", plain attention"][: 1 + (WORKLOADS[name].own_words > 512)]
+    return [OPENVINO, *(f"llama.cpp {kind}{attention}" for kind in kinds for attention in attentions)]
 
 
 class Peers:
@@ -58,14 +65,12 @@ class Peers:
             partial.rename(path)
         return path
 
-    def rates(self, bits, name, kinds, with_openvino):
-        """Tokens per second, by peer. Which of llama.cpp's two attentions is faster for long prompts varies."""
-        attentions = ["flash", "plain"][: 1 + (WORKLOADS[name].own_words > 512)]
-        rates = {
-            f"llama.cpp {kind}": max(ask(self._folder, "measure", self.gguf(kind), name, each) for each in attentions)
-            for kind in kinds
-        }
-        return rates | ({"OpenVINO": ask(self._folder, "measure", self._openvino(bits), name)} if with_openvino else {})
+    def rate(self, peer, bits, name):
+        """Tokens per second. `peer` is one of `list_peers`."""
+        if peer == OPENVINO:
+            return ask(self._folder, "measure", self._openvino(bits), name)
+        kind, _, attention = peer.removeprefix("llama.cpp ").partition(", ")
+        return ask(self._folder, "measure", self.gguf(kind), name, attention or "flash")
 
     def _openvino(self, bits):
         if not (path := self._converted / f"openvino-{bits}").exists():

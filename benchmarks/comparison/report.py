@@ -21,8 +21,8 @@ class Row(NamedTuple):
 
     @classmethod
     def summarize(cls, weights, workload, rounds):
-        """Each round has a rate for "ours", "limit" and every peer."""
-        medians = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+        """Each round has a rate for "ours", "limit" and each peer that still contends."""
+        medians = {name: statistics.median(each[name] for each in rounds) for name in rounds[-1]}
         ours, limit = medians.pop("ours"), medians.pop("limit")
         peer = max(medians, key=medians.get)
         return cls(weights, workload, ours, peer, medians[peer], limit, [each["ours"] / each[peer] for each in rounds])

@@ -98,7 +98,7 @@ def kernel_obstacle(read: Callable[[dict[str, Any]], object], config: dict[str, 
 
 def _rank_obstacle(ranks: int, options: Options, gpus: int) -> str:
     if options.needs_kernels or options.runner == "own_cache":
-        return "the weights, option.quantize or option.runner ask for a runner that cannot be split"
+        return "option.quantize or option.runner, or the weights' format, asks for a runner that cannot be split"
     if not gpus and visible_gpus(os.environ):
         return "the degree is meant for the GPUs"
     most = gpus or options.threads or cpu_budget()

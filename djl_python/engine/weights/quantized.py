@@ -26,7 +26,7 @@ _UNNEEDED = ("input_scale", "input_zero_point", "input_scale_ub", "activation_sc
 _AWQ_NIBBLES = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])  # that each of a word's outputs has
 
 
-class _Layer:
+class _LayerTensors:
     """The tensors whose names begin alike. Those that are asked for leave the checkpoint's list."""
 
     def __init__(self, tensors: dict[str, Any], prefix: str) -> None:
@@ -56,13 +56,13 @@ def join_layers(tensors: Mapping[str, Tensor], settings: Quantization) -> dict[s
         module = name.rpartition(".")[0]
         if name.endswith(".qweight"):
             read = _read_awq if settings.method == "awq" else _read_gptq
-            found[f"{module}.weight"] = read(_Layer(found, f"{module}."), settings)
+            found[f"{module}.weight"] = read(_LayerTensors(found, f"{module}."), settings)
         elif name.endswith(".weight_packed") or (name.endswith(".weight") and tensor.dtype == "I8"):
-            found[f"{module}.weight"] = _read_compressed(_Layer(found, f"{module}."), settings)
+            found[f"{module}.weight"] = _read_compressed(_LayerTensors(found, f"{module}."), settings)
         elif name.endswith("_blocks"):
-            found[name.removesuffix("_blocks")] = _read_mxfp4(_Layer(found, name.removesuffix("blocks")))
+            found[name.removesuffix("_blocks")] = _read_mxfp4(_LayerTensors(found, name.removesuffix("blocks")))
         elif tensor.dtype == "F8_E4M3":
-            found[name] = _read_float8(_Layer(found, name), settings)
+            found[name] = _read_float8(_LayerTensors(found, name), settings)
     return found
 
 
@@ -80,7 +80,7 @@ def _unpack_outputs(words: Tensor, bits: int, is_awq: bool = False, carry: int =
     return read
 
 
-def _read_awq(layer: _Layer, settings: Quantization) -> Weight:
+def _read_awq(layer: _LayerTensors, settings: Quantization) -> Weight:
     words = layer.take("qweight", ["I32"], None, None)
     scales = layer.take("scales", FLOAT_TYPES, None, 8 * words.shape[1])
     zeros = _unpack_outputs(layer.take("qzeros", ["I32"], scales.shape[0], words.shape[1]), 4, True)
@@ -88,7 +88,7 @@ def _read_awq(layer: _Layer, settings: Quantization) -> Weight:
     return _grouped(words, shape, 4, settings, codes, scales, True, zeros)
 
 
-def _read_gptq(layer: _Layer, settings: Quantization) -> Weight:
+def _read_gptq(layer: _LayerTensors, settings: Quantization) -> Weight:
     scales = layer.take("scales", FLOAT_TYPES, None, None)
     (groups, outputs), words = scales.shape, layer.take("qweight", ["I32"], None, scales.shape[1])
     zeros = layer.take("qzeros", ["I32"], groups, None)
@@ -107,7 +107,7 @@ def _read_gptq(layer: _Layer, settings: Quantization) -> Weight:
     return _grouped(words, (outputs, depth), bits, settings, codes, scales, True, read_zeros, groups_of)
 
 
-def _read_compressed(layer: _Layer, settings: Quantization) -> Weight:
+def _read_compressed(layer: _LayerTensors, settings: Quantization) -> Weight:
     if is_packed := layer.has("weight_packed"):
         outputs, depth = layer.take("weight_shape", ["I32", "I64"], 2).stored().tolist()
         words = layer.take("weight_packed", ["I32"], outputs, None)
@@ -132,7 +132,7 @@ def _read_compressed(layer: _Layer, settings: Quantization) -> Weight:
     return _grouped(words, (outputs, depth), bits, settings, codes, scales, False, zeros, groups_of)
 
 
-def _compressed_zeros(layer: _Layer, scales: Tensor, bits: int) -> Reader:
+def _compressed_zeros(layer: _LayerTensors, scales: Tensor, bits: int) -> Reader:
     """They are packed along the outputs, or are signed bytes."""
     (rows, groups), zeros = scales.shape, layer.take("weight_zero_point", ["I32", "I8"])
     if math.prod(zeros.shape) != groups * (rows if zeros.dtype == "I8" else -(-rows * bits // 32)):
@@ -191,7 +191,7 @@ def _sort_by_group(groups_of: Tensor, group: int) -> Integers | None:
     return order
 
 
-def _read_mxfp4(layer: _Layer) -> Weight:
+def _read_mxfp4(layer: _LayerTensors) -> Weight:
     blocks = layer.take("blocks", ["U8"], None, None, None, CHUNK // 2)
     exponents, groups = layer.take("scales", ["U8"], *blocks.shape[:3]), blocks.shape[2]
 
@@ -202,7 +202,7 @@ def _read_mxfp4(layer: _Layer) -> Weight:
     return Decoded(blocks.name, blocks.path, (*blocks.shape[:2], groups * CHUNK), MXFP4, decode)
 
 
-def _read_float8(layer: _Layer, settings: Quantization) -> Weight:
+def _read_float8(layer: _LayerTensors, settings: Quantization) -> Weight:
     """A scale is for the matrix, for each output, or for a block. A stack of matrices has them for each."""
     codes, name = layer.take("", ["F8_E4M3"]), "_scale_inv" if layer.has("_scale_inv") else "_scale"
     scales = layer.take(name, [*FLOAT_TYPES, "U8", "F8_E8M0"])

@@ -10,9 +10,9 @@ from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.serving.gguf.choice import choose, list_models
 from protocol.errors import LoadError
 from tests import gguf_files
-from tests.djl_python.engine.gguf.models import tiny_model
 from tests.djl_python.engine.models import generate, open_engine
 from tests.djl_python.engine.test_families import scored
+from tests.djl_python.engine.weights.gguf.models import tiny_model
 from tests.djl_python.serving.test_served_families import assert_same_answers
 from tests.gguf_files import Type
 from tests.mock_hub import COMMIT, MockHub

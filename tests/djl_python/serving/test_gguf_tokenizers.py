@@ -15,7 +15,7 @@ from protocol.errors import LoadError
 from protocol.tokenizer.tokenizer import Tokenizer
 from tests import gguf_files
 from tests.djl_python.engine.divergence import reference_prose
-from tests.djl_python.engine.gguf.models import tiny_model
+from tests.djl_python.engine.weights.gguf.models import tiny_model
 from tests.support import GPT2, GRANITE, GRANITE_EXPERTS, SMOL, SMOL_3B, model_folder
 
 PIECES = [*"  \n\t\r.,'-/_(){}", "  ", "\n\n", "'s", "'LL", "1", "2025", "3.14159", "the", "The", "HTTPServer", "naïve"]

@@ -67,7 +67,8 @@ def test_two_ranks_say_what_one_does_and_outlive_the_loss_of_either(one_rank, ti
         (leader,) = server.workers
         (follower,) = leader.children()
         assert answers_despite(server, follower.kill, STREAMS) == one_rank.undisturbed
-        assert "Rank 1 ended with status -9" in server.log and is_gone(leader)
+        wait_until(lambda: "Rank 1 ended with status -9" in server.log and is_gone(leader))
+        wait_until(lambda: server.http.get("/ping").is_success and server.workers and server.workers[0].children(), 120)
         (follower,) = server.workers[0].children()
         server.workers[0].kill()
         wait_until(lambda: is_gone(follower))

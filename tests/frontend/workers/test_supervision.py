@@ -138,7 +138,7 @@ def test_errors_leave_nothing_behind():
                 return reply.status, b"boom" in reply.read()
 
         processes, sizes = [psutil.Process(server.process.pid), *server.workers], []
-        for count in (500, 2000):  # benchmarks/overload.py sends 20,000
+        for count in (2000, 2000):  # the first ones take back pages that the load gave up
             assert {fail() for _ in range(count)} == {(424, True)}
             sizes.append(sum(process.memory_info().rss for process in processes))
         assert sizes[1] < sizes[0] + 2**20

@@ -71,17 +71,17 @@ class Scheme(NamedTuple):
     def field_word_bytes(self) -> int:
         return next(size for size in (4, 2, 1) if self.field_bytes % size == 0)
 
-    def places(self, step: int) -> list["Place"]:
+    def places(self, step: int) -> list["CodeBits"]:
         """Where a chunk has the parts of a step's codes. Five bits are four and one, and so on."""
         places, word, shift = [], 0, 0
         for width in (width for width in (8, 4, 2, 1) if self.bits & width):
             index, bit = divmod(step * width, 8)
-            places.append(Place(word + index, bit, width, shift))
+            places.append(CodeBits(word + index, bit, width, shift))
             word, shift = word + width, shift + width
         return places
 
 
-class Place(NamedTuple):
+class CodeBits(NamedTuple):
     word: int
     bit: int  # of each byte
     width: int

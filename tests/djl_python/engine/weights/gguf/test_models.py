@@ -3,6 +3,7 @@
 import itertools
 import re
 
+import gguf
 import pytest
 import torch
 import transformers
@@ -14,9 +15,9 @@ from tests.adapters import save_adapter, with_peft
 from tests.djl_python.engine import test_families
 from tests.djl_python.engine.divergence import compare, reference_prose
 from tests.djl_python.engine.families import FAMILIES, randomize_all, tiny_config
-from tests.djl_python.engine.gguf.models import tiny_model
 from tests.djl_python.engine.models import assert_stays_near, generate, load_reference, open_engine
 from tests.djl_python.engine.test_families import TOLERANCE, assert_agrees, largest_error, scored
+from tests.djl_python.engine.weights.gguf.models import tiny_model
 from tests.gguf_files import Type, widen_file
 from tests.support import model_folder
 
@@ -137,8 +138,14 @@ def test_an_option_that_does_not_go_with_gguf(k_quants, options, message):
 
 
 def test_rounding_the_inputs_costs_a_trained_model_little(tmp_path, smol_folder):
-    model, text = load_reference(smol_folder), gguf_files.text_keys(smol_folder, "smollm")
-    file = gguf_files.write(tmp_path / "model.gguf", *gguf_files.convert(model), lambda _: Type.Q4_0, text)
-    wide = folder_of(widen_file(file, tmp_path / "wide.gguf"))
+    architecture, keys, tensors = gguf_files.convert(load_reference(smol_folder))
+    file = gguf_files.write(tmp_path / "model.gguf", architecture, keys, tensors, lambda _: Type.Q4_0)
+    tensors |= {
+        name: gguf.dequantize(gguf.quantize(each, Type.Q4_0), Type.Q4_0)
+        for name, each in tensors.items()
+        if each.ndim > 1
+    }
+    text = gguf_files.text_keys(smol_folder, "smollm")
+    wide = folder_of(gguf_files.write(tmp_path / "wide.gguf", architecture, keys, tensors, more=text))
     (found,) = compare(wide, [(folder_of(file), {})], reference_prose()[:20_000], passages=2, length=160)
     assert 0 < found.divergence < 0.01

@@ -21,7 +21,7 @@ from djl_python.serving.gguf.tokenizer import Vocabulary
 from protocol.config.settings import Options
 from protocol.errors import LoadError
 from tests import gguf_files
-from tests.djl_python.engine.gguf.models import tiny_model
+from tests.djl_python.engine.weights.gguf.models import tiny_model
 from tests.gguf_files import Type
 
 MEMORY = 40e6
