@@ -1,6 +1,6 @@
 """Models beyond Llama on the kernels: what they cost to start, and a hybrid's speed against transformers.
 
-    .venv/bin/python -m benchmarks.families [memory] [hybrid]
+    .venv/bin/python -m benchmarks.families [memory] [hybrid] [FILE.gguf ...]
 
 Run it on an idle Linux machine with 16 GB of memory.
 """
@@ -48,13 +48,17 @@ def start_and_measure(folder, settings, cache):
     return "{:.1f} s; {:.0f} MB packed, {:.0f} in use, {:.0f} at the peak".format(seconds, *sizes)
 
 
+def start_twice(model, settings=None):
+    with tempfile.TemporaryDirectory() as cache:
+        for start in ("first", "warm"):
+            print(f"  {settings or model}, {start} start: {start_and_measure(model, settings, cache)}", flush=True)
+
+
 def memory():
     for folder, model in zip(map(model_folder, TRAINED), TRAINED, strict=True):
         print(f"{model}: {sum(path.stat().st_size for path in folder.glob('*.safetensors')) / 1e6:.0f} MB")
         for settings in ({}, INT8):
-            with tempfile.TemporaryDirectory() as cache:
-                for start in ("first", "warm"):
-                    print(f"  {settings}, {start} start: {start_and_measure(folder, settings, cache)}", flush=True)
+            start_twice(folder, settings)
 
 
 def rate_of_generate(model, workload):
@@ -87,4 +91,4 @@ def hybrid():
 if __name__ == "__main__":
     parts = {"memory": memory, "hybrid": hybrid}
     for part in sys.argv[1:] or parts:
-        parts[part]()
+        parts[part]() if part in parts else start_twice(Path(part).absolute())

@@ -36,7 +36,7 @@ def _multiply_in_registers(member, results):
 
 
 @numba.njit(nogil=True, _nrt=False)
-def _read_four_streams(member, data, results):
+def read_four_streams(member, data, results):
     for task in phase(member, _TASKS):
         a = b = c = d = broadcast(0.0)
         for at in range(0, data.shape[2], LANES):
@@ -62,7 +62,7 @@ class Machine(NamedTuple):
             return time.perf_counter() - start
 
         computing = min(seconds(_multiply_in_registers, results) for _ in range(6))
-        reading = min(seconds(_read_four_streams, data, results) for _ in range(12))
+        reading = min(seconds(read_four_streams, data, results) for _ in range(12))
         thread_pool.close()
         return cls(_TASKS * _TURNS * 10 * LANES / computing, data.nbytes / reading)
 

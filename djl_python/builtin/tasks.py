@@ -58,9 +58,6 @@ def refuse_engine_options(options: Options, checkpoint: Checkpoint, has_adapters
     """For a model that does not use the engine."""
     if checkpoint.gguf_parts:
         raise LoadError("A GGUF file is served only for text generation in a rolling batch (option.rolling_batch=auto)")
-    if (
-        name := f"option.quantize={options.quantize}"
-        if (options.quantize or "").lower() in {*ROUNDINGS, *QUANTIZED_BY}
-        else "option.enable_lora" * has_adapters
-    ):
+    quantizes = (options.quantize or "").lower() in {*ROUNDINGS, *QUANTIZED_BY}
+    if name := f"option.quantize={options.quantize}" if quantizes else "option.enable_lora" * has_adapters:
         raise LoadError(f"{name} cannot be honoured: it is for text generation in a rolling batch")

@@ -29,17 +29,14 @@ def sources_from_arguments(models: list[str], overrides: Entries, server: Server
         return [
             dataclasses.replace(source, overrides=source.overrides | overrides) for source in sources_from_keys(server)
         ]
-    urls = [
-        model
-        if "://" in model
-        or model.startswith((".", "/", "~"))
-        or (model.lower().endswith(".gguf") and ":" not in model)
-        or Path(model).exists()
-        else HUB_SCHEME + model
-        for model in models or ["."]
-    ]
+    urls = [HUB_SCHEME + model if _is_hub_id(model) else model for model in models or ["."]]
     fallbacks = variables.hub_fallbacks(server.environment) if len(urls) == 1 and not hub_id(urls[0]) else {}
     return [ModelSource(url, default_name(url), None, overrides, fallbacks) for url in urls]
+
+
+def _is_hub_id(argument: str) -> bool:
+    is_file = argument.lower().endswith(".gguf") and ":" not in argument
+    return not ("://" in argument or argument.startswith((".", "/", "~")) or is_file or Path(argument).exists())
 
 
 def sources_from_keys(server: ServerConfig) -> list[ModelSource]:

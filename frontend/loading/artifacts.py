@@ -27,9 +27,8 @@ def fetch_folder(url: str, scratch: Path, report: Report) -> Path:
         return new_folder(scratch)
     path = local_path(url) or fetch(url, scratch, report)
     if path.is_file() and not is_archive(path.name) and is_gguf(path):
-        return (
-            path if "://" in url or url.startswith("file:") else Path(url).expanduser().absolute()
-        )  # a link's name counts
+        is_plain = "://" not in url and not url.startswith("file:")
+        return Path(url).expanduser().absolute() if is_plain else path  # a link's own name leads to the other parts
     if path.is_file() and is_archive(path.name):
         report(f"Unpacking {path.name}")
         unpack(path, path := new_folder(scratch))

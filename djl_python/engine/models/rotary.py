@@ -51,6 +51,8 @@ def read_rope(
     if scaling not in _SCALINGS:
         raise Unsupported(f"the kernels do not cover the RoPE scaling {shorten(repr(scaling))}")
     width = head_size if scaling == "proportional" else int(head_size * share)
+    if width > head_size:
+        raise Unsupported("the kernels do not cover RoPE that is wider than a head")
     if width % 2 or (width != head_size and not may_be_partial):
         raise Unsupported("the kernels do not cover partial RoPE of this width, or in this family")
     return _scale(config, scaling, rope, width)

@@ -27,8 +27,9 @@ class Checkpoint:
         self.config = self.read_json("config.json")
         self.generation_config = self.read_json("generation_config.json")
         for name, method in _QUANTIZATION_FILES.items():
-            if not self.config.get("quantization_config") and (settings := self.read_json(name)):
-                self.config["quantization_config"] = {"quant_method": method} | settings
+            is_stated = self.config.get("quantization_config") or not (folder / name).is_file()
+            if not is_stated and self._has_packed_layers():  # else the file is left over
+                self.config["quantization_config"] = {"quant_method": method} | self.read_json(name)
         # The folder of a GGUF file is one that we wrote. It links to the file's parts.
         links = sorted(folder.glob(GGUF_LINK)) if GGUF_KEY in self.config else []
         self.gguf_parts = [link.readlink() for link in links if link.is_symlink()]
@@ -55,6 +56,9 @@ class Checkpoint:
         else:
             files = {entry} if entry.endswith(".safetensors") else set()
         return {name: tensor for file in sorted(files) for name, tensor in list_tensors(self.folder / file).items()}
+
+    def _has_packed_layers(self) -> bool:
+        return any(self.folder.glob("*.safetensors")) and any(name.endswith(".qweight") for name in self.tensors)
 
     def read_json(self, name: str) -> dict[str, Any]:
         return read_json(dict, self.folder / name)

@@ -123,6 +123,8 @@ class Vocabulary:
     def _byte_level(self) -> tuple[Tokenizer, bool]:
         if not (splitting := _SPLITTINGS.get(name := self._get("pre", str))):
             raise ValueError(f"its way to split text, tokenizer.ggml.pre={shorten(name)!r}, is not known")
+        if name == "refact" and self._metadata.get("general.architecture") in ("granite", "granitemoe"):
+            splitting = _SPLITTINGS["gpt-2"]  # Granite 3 gets that name, but does not set digits apart
         tokenizer = Tokenizer(
             models.BPE(ids := self._ids(), self._merges(ids), ignore_merges=splitting.takes_whole_words)
         )

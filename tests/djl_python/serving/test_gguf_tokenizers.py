@@ -28,8 +28,8 @@ def texts(*special):
     return ["", *mixed, *(prose[start : start + 500] for start in range(0, 30_000, 500))]
 
 
-def folder_with(tmp_path, keys):
-    path = gguf_files.write(tmp_path / "model.gguf", *gguf_files.convert(tiny_model("llama")), more=keys)
+def folder_with(tmp_path, keys, name="llama"):
+    path = gguf_files.write(tmp_path / "model.gguf", *gguf_files.convert(tiny_model(name)), more=keys)
     return model_folder(str(path))
 
 
@@ -47,7 +47,8 @@ def read(folder):
 )
 def test_byte_level_bpe(tmp_path, model, pre):
     original = read(source := model_folder(model))
-    folder = folder_with(tmp_path, gguf_files.text_keys(source, pre, original.vocab_size + 9))
+    keys = gguf_files.text_keys(source, pre, original.vocab_size + 9)
+    folder = folder_with(tmp_path, keys, "granitemoe" if model == GRANITE_EXPERTS else "llama")
     ours = read(folder)
     assert (ours.vocabulary(), ours.special_ids) == (original.vocabulary(), original.special_ids)
     for text in texts(*map(original.name_of, sorted(original.special_ids)[:3])):

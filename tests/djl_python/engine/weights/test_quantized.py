@@ -205,6 +205,7 @@ def test_the_mxfp4_experts_of_gpt_oss(tmp_path):
 def test_settings_in_a_file_of_their_own_and_the_options_of_djl(tmp_path):
     small, wide = save_both(tmp_path, "awq")
     (edit(small, None) / "quant_config.json").write_text('{"zero_point": true, "q_group_size": 64, "w_bit": 4}')
+    shutil.copy(small / "quant_config.json", wide)  # where it means nothing
     with open_engine(small, quantize="AWQ") as engine:
         assert engine.runner.name == "CPU kernels"
     for folder, stated, cause in ((small, "gptq", "is quantized by awq"), (wide, "awq", "is not quantized")):

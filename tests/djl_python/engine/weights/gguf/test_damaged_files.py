@@ -121,6 +121,7 @@ def test_a_file_that_is_cut_anywhere(tmp_path, sound):
         ({"attention.head_count_kv": 3}, r"attn_k\.weight has 32 rows, but its keys call for 48"),
         ({"embedding_length": "wide"}, r"llama\.embedding_length is 'wide'"),
         ({"context_length": None}, r"llama\.context_length is missing"),
+        ({"rope.dimension_count": 2**25}, "RoPE that is wider than a head"),
         ({"rope.freq_base": float("nan")}, r"llama\.rope\.freq_base is nan"),
     ],
 )
