@@ -94,6 +94,8 @@ def _read_fields(
     if "messages" in fields:
         if not kwargs.get("rolling_batch"):
             raise InvalidRequest("messages", "a conversation needs the rolling batch")
-        info_for = getattr(kwargs["rolling_batch"], "info_for", None)  # only our engine has it
-        return bodies.read_chat(fields, info_for and info_for(adapter_name(adapter)), kwargs.get("tokenizer"), writer)
+        if chat_model := getattr(kwargs["rolling_batch"], "chat_model", None):  # only our engine has it
+            model, tokenizer = chat_model(adapter_name(adapter))
+            return bodies.read_chat(fields, model, tokenizer, writer)
+        return bodies.read_chat(fields, None, kwargs.get("tokenizer"), writer)
     return bodies.read_bedrock(fields) if configs.bedrock_compat else bodies.read_prompt(fields)

@@ -83,8 +83,8 @@ class RequestInput:
     tgi_compat: bool = False
     is_chat: bool = field(default=False, kw_only=True)
     tenant: str = field(default="", kw_only=True)
-    chat: Any = field(default=None, kw_only=True, repr=False)  # if our engine is to answer it
-    tool_use: Any = field(default=None, kw_only=True, repr=False)
+    chat: Any = field(default=None, kw_only=True, repr=False)  # with its prompt, if our engine is to answer it
+    tool_use: Any = field(default=None, kw_only=True, repr=False)  # how to read the calls and the thought
     images: list[Any] = field(default_factory=list, kw_only=True, repr=False)  # of a chat
 
 

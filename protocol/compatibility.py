@@ -7,7 +7,8 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from protocol.chat.tool_parser import TOOL_FORMATS
+from protocol.chat.formats.calls import TOOL_FORMAT_NAMES
+from protocol.chat.formats.thoughts import THOUGHT_FORMAT_NAMES
 from protocol.config.settings import QUANTIZED_BY, ROUNDINGS
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,6 @@ _OFF = {"", "none", "false"}
 
 # These change results or memory. By option: the values that ask for nothing, and why others cannot be honoured.
 _NO_QUANTIZING = _OFF, "weights are rounded only by option.quantize=int8 or int4"
-_NO_PARSING = _OFF, "reasoning is not parsed"
 _REFUSED: dict[str, tuple[set[str], str]] = {
     "quantize": ({*_OFF, *ROUNDINGS, *QUANTIZED_BY}, f"the values are {', '.join([*ROUNDINGS, *QUANTIZED_BY])}"),
     "quantization": _NO_QUANTIZING,
@@ -41,9 +41,11 @@ _REFUSED: dict[str, tuple[set[str], str]] = {
     ),
     "kv_cache_dtype": ({"", "auto"}, "keys and values are kept in the precision that the model computes in"),
     "pipeline_parallel_degree": ({"", "1"}, "a model is not split into stages"),
-    "tool_call_parser": ({*_OFF, *TOOL_FORMATS}, f"the formats that we parse are {', '.join(TOOL_FORMATS)}"),
-    "enable_reasoning": _NO_PARSING,
-    "reasoning_parser": _NO_PARSING,
+    **{
+        option: ({*_OFF, *names}, f"the formats that we parse are {', '.join(names)}")
+        for option, names in (("tool_call_parser", TOOL_FORMAT_NAMES), ("reasoning_parser", THOUGHT_FORMAT_NAMES))
+    },
+    "enable_reasoning": ({*_OFF, "true"}, "it is true or false"),
     "rope_scaling": (_OFF, "put it in the model's config.json"),
     "rope_theta": (_OFF, "put it in the model's config.json"),
     "hf_overrides": (_OFF, "put them in the model's config.json"),

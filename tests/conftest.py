@@ -74,3 +74,12 @@ def bystander(smol):
             assert reply.result().json() == alone
 
     return running
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory, smol_folder):
+    """It also has an embedder and a reranker, and needs a key."""
+    from tests.scripted import serve_scripted
+
+    with serve_scripted(tmp_path_factory.mktemp("scripted"), smol_folder) as server:
+        yield server

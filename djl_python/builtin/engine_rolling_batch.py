@@ -28,6 +28,7 @@ from djl_python.utils import add_items
 from protocol.config.media import ImageLimits
 from protocol.config.settings import AdapterOptions, DeviceOptions
 from protocol.lmi import adapter_name
+from protocol.tokenizer.tokenizer import Tokenizer
 from protocol.wire import batch
 from protocol.wire.generation import GenerationRequest
 from protocol.wire.journal import decode_journals
@@ -105,8 +106,13 @@ class EngineRollingBatch(RollingBatch):
         self.adapters.register(lora_name, self.adapters.find(lora_name).folder, pins=True)
         return True
 
-    def info_for(self, adapter_name: str | None) -> ModelInfo:
-        return self.info.with_template(self.adapters.find(adapter_name).chat_template) if adapter_name else self.info
+    def chat_model(self, adapter_name: str | None) -> tuple[ModelInfo, Tokenizer]:
+        """With the chat template and the tokenizer of that adapter."""
+        if not adapter_name:
+            return self.info, self.generator.tokenizer
+        adapter = self.adapters.find(adapter_name)
+        variant = self.adapters.variant_of(adapter) if adapter.has_own_tokenizer else self.generator.variant
+        return self.info.with_template(adapter.chat_template), variant.tokenizer
 
     def get_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -134,9 +140,8 @@ class EngineRollingBatch(RollingBatch):
             request.parameters["stop_sequences"] = self.configs.stop_sequence
         if self.configs.enable_lora:  # where there are adapters, a misspelt one must not pass for the model
             request.adapter = request.adapter or request.parameters.get("adapter_id")
-        adapter = self.adapters.find(name) if (name := adapter_name(request.adapter)) else None
-        variant = self.adapters.variant_of(adapter) if adapter and adapter.has_own_tokenizer else self.generator.variant
-        return FormattedWriter(to_generation_request(request, variant.tokenizer, self.info), request)
+        _, tokenizer = self.chat_model(adapter_name(request.adapter))
+        return FormattedWriter(to_generation_request(request, tokenizer, self.info), request)
 
     def _with_statistics(self, output: Output) -> Output:
         scheduler, speculator = self.generator.engine.scheduler, self.generator.engine.speculator

@@ -42,10 +42,12 @@ def to_generation_request(request: Request, tokenizer: Tokenizer, model: ModelIn
         raise InvalidRequest(field, "must be a string")
     text, images = (text, given.images) if given.is_chat else model.split_images(field, text)
     model.check_text(field, text)
-    ids, options = tokenizer.encode(text, parameters.add_special_tokens), parameters.resolved()
+    options = parameters.resolved()
     if given.chat:
-        typed: GenerationRequest = given.chat.to_request(ids, options)
+        (chat, prompt), ids = given.chat, tokenizer.encode_with_breaks(text, parameters.add_special_tokens)
+        typed: GenerationRequest = chat.to_request(prompt, ids, options)
     else:
+        ids = tokenizer.encode(text, parameters.add_special_tokens)
         typed = options.to_request(field, ids, options.to_grammar(), model)
     if parameters.return_full_text:
         model.check_listed("return_full_text", typed.sequences, len(ids))

@@ -56,7 +56,9 @@ def load_engine(
     layer_caches = tuple(_reserve_layer_caches(runner, sizes, step_tokens))
     runner.reserve(blocks)
 
-    pool = BlockPool(blocks, BLOCK_TOKENS, sizes.cached_blocks if runner.shares_blocks else 0)
+    # An agent's history that did not fit the cache would be computed again in every turn.
+    keeps_longest = "prefix_cache_tokens" not in options.model_fields_set
+    pool = BlockPool(blocks, BLOCK_TOKENS, sizes.cached_blocks if runner.shares_blocks else 0, keeps_longest)
     scheduler = Scheduler(pool, step_tokens, options.max_rolling_batch_size, runner.splits_prompts, layer_caches)
     limits = ModelLimits(max_model_len=context, vocab_size=runner.vocab_size)
     engine = Engine(runner, scheduler, thread_pool, limits, frozenset(checkpoint.eos_ids(runner.vocab_size)), options)

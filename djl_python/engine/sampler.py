@@ -153,7 +153,7 @@ class Sampler:
             self._adjusted[index] = self._logits[row.source]
             _adjust(self._adjusted[index], row.edits())
         if row.sequence.constraint and not row.in_prompt:
-            allowed = np.frombuffer(row.sequence.constraint.allowed(), np.uint8)[: self._masks.shape[1]]
+            allowed = np.frombuffer(row.sequence.constraint.allowed(row.draft_tokens), np.uint8)[: self._masks.shape[1]]
             self._masks[index, : len(allowed)] = allowed
         return row.settings
 

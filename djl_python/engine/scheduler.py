@@ -217,6 +217,8 @@ class Scheduler:
             if not self._preempt_spare(sequence.rank):
                 return False
         sequence.num_computed = len(cached) * self.pool.block_tokens
+        if sequence.num_cached is None:
+            sequence.num_cached = sequence.num_computed
         self.tokens_admitted += len(sequence.tokens)
         self.tokens_reused += sequence.num_computed
         self.waiting.remove(sequence)

@@ -15,6 +15,8 @@ from protocol.wire.generation import FinishReason, GenerationRequest
 class Constraint(Protocol):
     """Says which tokens may come next. It allows an end only through EOS."""
 
+    allows_text: bool  # it leaves the answer free but for parts, so an EOS can be ignored
+
     @property
     def is_complete(self) -> bool:
         """Nothing but EOS may follow."""
@@ -22,8 +24,11 @@ class Constraint(Protocol):
     @property
     def error(self) -> str: ...
 
-    def allowed(self) -> bytes:
-        """A bit for each token, lowest first. All are clear after an error."""
+    def allowed(self, drafts: tuple[int, ...] = ()) -> bytes:
+        """A bit for each token that may follow `drafts`, lowest first. All are clear after an error."""
+
+    def count_allowed(self, drafts: list[int]) -> int:
+        """How many of these may come next, and be given to `allowed`."""
 
     def advance(self, token: int) -> None: ...
 
@@ -90,7 +95,8 @@ class TokenSequence:
         self.tokens = list(request.prompt_ids)
         self.group = request.group or id(request)
         self.rank = 0  # the scheduler's
-        ending_ids = frozenset(request.stop_ids) | (frozenset() if request.ignore_eos and not constraint else eos_ids)
+        ignores_eos = request.ignore_eos and (not constraint or constraint.allows_text)
+        ending_ids = frozenset(request.stop_ids) | (frozenset() if ignores_eos else eos_ids)
         self.named = NamedTokens(ending_ids, request.sampling.logit_bias)
         self.constraint = constraint
         self.lora = lora
@@ -102,6 +108,7 @@ class TokenSequence:
 
         self.is_paused = False
         self.num_computed = 0  # leading tokens whose keys and values are in the cache
+        self.num_cached: int | None = None  # those that the prefix cache had, when it first got a place
         # The first position whose logits nobody has read. Logits are never cached, so reuse stops here.
         self.first_unread = 0 if request.score_prompt and index == 0 else len(self.tokens) - 1
         self.blocks: list[int] = []

@@ -88,11 +88,14 @@ class Speculator:
     def _with_drafts(self, chunk: Chunk, share: int, least_chance: float) -> Chunk:
         sequence = chunk.sequence
         most = min(share, sequence.request.max_new_tokens - sequence.generated - 1)
-        if sequence.constraint or not most:  # a grammar would have to be advanced for each draft, and rolled back
+        # Below the least length, a row must know whether its grammar is complete.
+        if not most or (sequence.constraint and sequence.generated < sequence.request.min_new_tokens):
             return chunk
         if sequence not in self._proposers:
             self._proposers[sequence] = NgramProposer()
         draft_tokens = self._proposers[sequence].propose(sequence.tokens, most, least_chance)
+        if draft_tokens and sequence.constraint:
+            del draft_tokens[sequence.constraint.count_allowed(draft_tokens) :]
         if not draft_tokens or not self._scheduler.make_room(sequence, len(draft_tokens)):
             return chunk
         self.drafted += len(draft_tokens)

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 from djl_python.request_io import TextInput
 from protocol.chat.conversation import Conversation
 from protocol.chat.pipeline import Chat, ChatOptions
-from protocol.chat.template import render_prompt
+from protocol.chat.template.prompt import render_prompt
 from protocol.errors import InvalidRequest
 from protocol.json.schema import Schema
 from protocol.lmi import LmiParameters
@@ -38,29 +38,30 @@ def read_prompt(fields: dict[str, Any]) -> TextInput:
 
 
 def read_chat(fields: dict[str, Any], model: ModelInfo | None, tokenizer: Any, configured_format: object) -> TextInput:
-    """`model` is our engine's. Another backend has only transformers' `tokenizer`."""
+    """`model` and `tokenizer` are our engine's. Another backend has no model, and transformers' tokenizer."""
     conversation = Conversation.read(fields)
     options = ChatOptions.read(fields, model) if model else ChatOptions.parse(fields)
     chat = model and Chat(conversation, options, model)
+    prompt = model and render_prompt(model, conversation, tokenizer)
     # Formatters and backends see the options as LMI's parameters, and may change them.
     given = {name: fields[name] for name in ChatOptions.model_fields if fields.get(name) is not None}
     given |= options.model_dump(include=_ALWAYS_GIVEN | set(model.sampling_defaults if model else ()))
     streamed = "sse_chat" if configured_format in ("sse", "sse_chat") else "jsonlines_chat"
     return TextInput(
-        input_text=render_prompt(model, conversation) if model else _render_with(tokenizer, conversation, options),
+        input_text=prompt.text if prompt else _render_with(tokenizer, conversation, options),
         parameters={LmiParameters.model_fields[name].alias or name: value for name, value in given.items()},
         server_parameters={"add_special_tokens": options.add_special_tokens},
         is_chat=True,
-        chat=chat,
-        images=conversation.images,
-        tool_use=chat and chat.tool_use,
+        chat=prompt and (chat, prompt),
+        images=prompt.images if prompt else [],
+        tool_use=chat.plan_answer(prompt) if chat and prompt else None,
         output_formatter=None if callable(configured_format) else streamed if options.stream else "json_chat",
     )
 
 
 def _render_with(tokenizer: Any, conversation: Conversation, options: ChatOptions) -> str:
-    if conversation.images:
-        raise InvalidRequest(conversation.images[0].field, "images are not supported by this handler")
+    if images := conversation.images("user") + conversation.images("tool"):
+        raise InvalidRequest(images[0].field, "images are not supported by this handler")
     if (grammar := options.to_grammar()) or conversation.tools:
         raise InvalidRequest(grammar.field if grammar else "tools", "is not supported by this handler")
     if tokenizer is None:
@@ -69,7 +70,8 @@ def _render_with(tokenizer: Any, conversation: Conversation, options: ChatOption
         "add_generation_prompt": conversation.starts_new_turn,
         "continue_final_message": conversation.continue_final_message,
     }
-    return str(tokenizer.apply_chat_template(conversation.as_dicts(), tokenize=False, **keywords))
+    turns = [message.as_turn("messages") for message in conversation.messages]
+    return str(tokenizer.apply_chat_template(turns, tokenize=False, **keywords))
 
 
 def read_bedrock(fields: dict[str, Any]) -> TextInput:

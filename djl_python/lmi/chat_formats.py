@@ -24,12 +24,17 @@ def is_streamed_out(output: TextGenerationOutput) -> bool:
 
 
 def chat_completion(output: TextGenerationOutput) -> Json:
-    """Each of its choices is made when it is read."""
+    """The logprobs of each choice are made when it is read."""
     kept = sorted(output.sequences.items())
     if len(kept) > (wanted := output.input.parameters.get("n") or 1) and output.input.chat:  # with `best_of`
         kept = sorted(kept, key=lambda pair: -pair[1].cumulative_log_prob / len(pair[1].tokens))[:wanted]
-    choices = (_whole_choice(output, index, sequence) for index, (_, sequence) in enumerate(kept))
-    usage = render_usage(output.count_prompt_tokens(), sum(len(each.tokens) for each in output.sequences.values()))
+    readers = {number: _reader(output, number) for number in output.sequences}
+    said = {number: _read(reader, output.sequences[number]) for number, reader in readers.items()}
+    choices = (
+        {"index": index, **said[number], "logprobs": _logprobs(output, sequence, range(len(sequence.tokens)))}
+        for index, (number, sequence) in enumerate(kept)
+    )
+    usage = _usage(output, sum(len(each.tokens) for each in output.sequences.values()), list(readers.values()))
     return _envelope(output, "chat.completion") | {"choices": choices, "usage": usage}
 
 
@@ -40,19 +45,26 @@ def next_chat_chunks(output: TextGenerationOutput) -> list[Json]:
     if token is None:
         return []
     reader = sequence.tool_reader = sequence.tool_reader or _reader(output, 0)
-    choice = render_choice(reader.push(token.text, sequence.finish_reason if is_last else None), True)
+    events = reader.push(token.text, sequence.finish_reason if is_last else None, token.id)
+    choice = render_choice(events, True, reader.plan.thought_fields)
     choice = {"index": 0, **choice, "logprobs": _logprobs(output, sequence, range(index, index + 1))}
     chunk = _envelope(output, "chat.completion.chunk") | {"choices": [choice]}
     if not (asked := output.input.parameters.get("stream_options")) or not asked.get("include_usage"):
         return [chunk]
-    usage = render_usage(output.count_prompt_tokens(), index + 1)
+    usage = _usage(output, index + 1, [reader])
     ending = [chunk | {"choices": [], "usage": usage}] if is_last else []
     return [chunk | {"usage": usage if asked.get("continuous_usage_stats") else None}, *ending]
 
 
-def _whole_choice(output: TextGenerationOutput, index: int, sequence: Sequence) -> Json:
-    choice = render_choice(_reader(output, index).push(sequence.text, sequence.finish_reason), False)
-    return {"index": index, **choice, "logprobs": _logprobs(output, sequence, range(len(sequence.tokens)))}
+def _read(reader: AnswerReader, sequence: Sequence) -> Json:
+    tokens = [(sequence.text, -1)] if reader.is_plain else [(token.text, token.id) for token in sequence.tokens]
+    events = [event for text, token in tokens for event in reader.push(text, token=token)]
+    return render_choice(events + reader.push("", sequence.finish_reason), False, reader.plan.thought_fields)
+
+
+def _usage(output: TextGenerationOutput, generated: int, readers: list[AnswerReader]) -> Json:
+    thought = sum(each.thought_tokens for each in readers) if readers[0].plan.markup.thought_format else None
+    return render_usage(output.count_prompt_tokens(), generated, thought=thought)
 
 
 def _reader(output: TextGenerationOutput, index: int) -> AnswerReader:

@@ -33,6 +33,7 @@ class Generation:
     events: list[TokenEvent] = field(default_factory=list)
     logits: list[Floats] = field(default_factory=list)  # of each token, if the request keeps them
     error: str | None = None
+    cached_tokens: int = 0  # of the prompt. It is reported once, with the first events.
 
     def take_events(self) -> list[TokenEvent]:
         events, self.events = self.events, []
@@ -101,6 +102,8 @@ class Generator:
 
     def _process(self, result: TokenOutput, generation: Generation) -> None:
         processor = generation.unfinished[result.sequence]
+        if result.sequence.index == 0 and result.sequence.generated == 1:
+            generation.cached_tokens = result.sequence.num_cached or 0
         if result.sampled and result.sampled.logits is not None:
             generation.logits.append(result.sampled.logits)
         if result.sampled is None:

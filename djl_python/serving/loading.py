@@ -9,6 +9,7 @@ from djl_python.engine.loading import load_engine
 from djl_python.engine.weights.checkpoint import Checkpoint, read_json
 from djl_python.progress import report_progress
 from djl_python.serving.generator import Generator
+from protocol.chat.formats.calls import TOOL_FORMATS
 from protocol.config.settings import DeviceOptions, Options
 from protocol.errors import LoadError
 from protocol.tokenizer.folder import has_vocabulary, names_own_class, read_tokenizer
@@ -25,8 +26,11 @@ def load_generator(folder: Path, options: Options, for_device: DeviceOptions) ->
     described = options.request_limits() | {
         "sampling_defaults": _sampling_defaults(checkpoint),
         "default_max_tokens": checkpoint.generation_config.get("max_new_tokens"),
+        "model_type": str(checkpoint.config.get("model_type", "")),
         "takes_grammars": True,
+        "takes_markup": True,
         "chat_template": template,
+        "chat_settings": options.chat_settings(),
     }
     with ThreadPoolExecutor(1, "tokenizer") as pool:  # at a first start it waits seconds for another process
         reading = pool.submit(read_tokenizer, folder, options.trust_remote_code)
@@ -69,9 +73,10 @@ def brings_tokenizer(adapter: Path, base: Tokenizer) -> bool:
 
 
 def turn_endings(tokenizer: Tokenizer, template: ChatTemplate, vocab_size: int) -> frozenset[int]:
-    """The tokenizer's EOS. Many fine-tunes end their turns with one that the model's configs do not list."""
-    token = tokenizer.id_of(template.special_tokens.get("eos_token", ""))
-    return frozenset([token] if token is not None and token < vocab_size else [])
+    """The tokenizer's EOS, and those after calls. Many models end turns with one that their configs do not list."""
+    after_calls = (name for form in TOOL_FORMATS.values() for name in form.endings if name in (template.source or ""))
+    tokens = map(tokenizer.id_of, (template.special_tokens.get("eos_token", ""), *after_calls))
+    return frozenset(token for token in tokens if token is not None and token < vocab_size)
 
 
 def read_chat_template(folder: Path, options: Options) -> ChatTemplate:
@@ -90,7 +95,7 @@ def read_chat_template(folder: Path, options: Options) -> ChatTemplate:
         except (OSError, ValueError) as error:
             raise LoadError(f"Cannot read the chat template (option.chat_template): {error}") from None
     named = {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
-    return ChatTemplate(source=source, special_tokens=named, tool_call_parser=(options.tool_call_parser or "").lower())
+    return ChatTemplate(source=source, special_tokens=named)
 
 
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:

@@ -122,6 +122,8 @@ def _take_item(started: Started) -> Item:
     item: Item = writer.write(events) if events else {"data": ""}
     if "error" in item:
         return item
+    if generation.cached_tokens and writer.is_typed:
+        item["cached_tokens"], generation.cached_tokens = generation.cached_tokens, 0
     if generation.logits:  # kept only for a caller in this process
         item["logits"], generation.logits = generation.logits, []
     return item | {"last": not generation.unfinished, "tokens": sum(not event.in_prompt for event in events)}

@@ -10,7 +10,7 @@ from djl_python.errors import describe_parse_error, explain
 from djl_python.serving import generator as serving
 from djl_python.serving.adapters import LoraManager
 from djl_python.serving.replies import Item, ItemWriter, ResumeState, failed_item
-from djl_python.serving.text.grammars import Matcher
+from djl_python.serving.text.matcher import Matcher
 from djl_python.serving.timed_executor import TimedExecutor
 from protocol.config.settings import Options
 from protocol.errors import InvalidRequest

@@ -8,14 +8,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from frontend.api import health, openapi, shared_paths
+from frontend.api import cohere, health, infill, openapi, shared_paths
+from frontend.api.anthropic import routes as anthropic
+from frontend.api.anthropic.errors import ANTHROPIC
 from frontend.api.djl import routes as djl
 from frontend.api.djl.errors import DJL
 from frontend.api.management import adapters as adapter_management
 from frontend.api.management import models as management
+from frontend.api.ollama import routes as ollama
+from frontend.api.ollama.errors import OLLAMA
 from frontend.api.openai import embeddings, tokens
 from frontend.api.openai import routes as openai
 from frontend.api.openai.errors import OPENAI
+from frontend.api.responses import routes as responses
 from frontend.api.tei import routes as tei
 from frontend.api.tgi import routes as tgi
 from frontend.api.ui import routes as ui
@@ -25,7 +30,8 @@ from frontend.http.operation import Dialect, Operation
 from frontend.http.state import AppState, state_of
 from protocol.errors import InvalidRequest, shorten
 
-_INFERENCE = djl, openai, embeddings, tokens, tgi, tei, shared_paths, ui
+_INFERENCE = djl, openai, embeddings, tokens, responses, anthropic, ollama, cohere, infill, tgi, tei, shared_paths, ui
+_BY_PREFIX = {"/v1/messages": ANTHROPIC, "/v1/": OPENAI, "/api/": OLLAMA, "": DJL}  # for paths that are no route's
 
 
 def route_table(serves_inference: bool = True, serves_management: bool = True) -> list[Operation]:
@@ -38,6 +44,7 @@ def create_app(app_state: AppState) -> ASGIApp:
     routes = route_table(app_state.serves_inference, app_state.serves_management)
     app = Starlette(routes=routes)
     app.state.rollserve = app_state
+    app.state.response_stores = {}
     app.state.dialects = {route.path: route.dialect for route in reversed(routes)}  # a path's first route speaks for it
     for kind in (Failure, InvalidRequest, HTTPException, Exception):
         app.add_exception_handler(kind, _respond_with_error)
@@ -68,6 +75,7 @@ async def _respond_with_error(request: Request, error: Exception) -> Response:
 def _dialect_of(request: Request) -> Dialect:
     """On a path that several dialects share, the endpoint says which one it found."""
     path = request.scope["path"]
-    by_path = request.app.state.dialects.get(path, OPENAI if path.startswith("/v1/") else DJL)
+    by_prefix = next(dialect for prefix, dialect in _BY_PREFIX.items() if path.startswith(prefix))
+    by_path = request.app.state.dialects.get(path, by_prefix)
     dialect: Dialect = request.scope["state"].get("dialect", by_path)
     return dialect

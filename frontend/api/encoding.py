@@ -1,5 +1,6 @@
 """From a dialect's inputs to an encoder's jobs, and from their rows to the reply."""
 
+import math
 import time
 from array import array
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
@@ -12,7 +13,7 @@ from pydantic_core import to_json
 from starlette.requests import Request
 
 from frontend.failures import ClientLeft
-from frontend.http.framing import JSON_HEADERS, json_array
+from frontend.http.framing import JSON_HEADERS, dump, json_array
 from frontend.http.job_response import JobResponse
 from frontend.jobs.job import Job
 from frontend.jobs.wakeup import Wakeup
@@ -30,6 +31,7 @@ Rows = Iterator["array[float]"]
 Entry = TypeVar("Entry", bound=Source)
 
 _CHARACTERS_IN_A_SLICE = 2**15
+_CHARACTERS_IN_A_PART = 2**16
 _CHARACTERS_FOR_A_CALL = 16  # what a call to the tokenizer costs beside its text
 _MAX_UNPOOLED_VALUES = 2**24  # 32 inputs of 512 tokens, 1024 wide
 
@@ -143,3 +145,17 @@ class EncodingResponse(JobResponse):
 
 def render_vectors(rows: Rows) -> Iterator[bytes]:
     return json_array(to_json(row.tolist()) for row in rows)
+
+
+def render_text(text: str) -> Iterator[bytes]:
+    yield b'"'
+    yield from (dump(text[at : at + _CHARACTERS_IN_A_PART])[1:-1] for at in range(0, len(text), _CHARACTERS_IN_A_PART))
+    yield b'"'
+
+
+def to_scores(logits: Sequence[float]) -> list[float]:
+    """Softmax. The sigmoid of a lone logit is its softmax against zero."""
+    rivals = [*logits, 0.0] if len(logits) == 1 else logits
+    peak = max(rivals)
+    total = sum(math.exp(logit - peak) for logit in rivals)
+    return [math.exp(logit - peak) / total for logit in logits]

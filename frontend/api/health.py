@@ -32,9 +32,13 @@ async def ping(request: Request) -> Response:
     return JSONResponse({model.name: _report(model, trouble) for model in models}, status)
 
 
-async def health(request: Request) -> Response:
+async def health(request: Request, text: str = "") -> Response:
     is_ready = (await ping(request)).status_code == 200
-    return Response() if is_ready else JSONResponse({"error": "unhealthy", "error_type": "healthcheck"}, 503)
+    return (
+        Response(text, media_type="text/plain" if text else None)
+        if is_ready
+        else JSONResponse({"error": "unhealthy", "error_type": "healthcheck"}, 503)
+    )
 
 
 async def live(request: Request) -> Response:
@@ -66,7 +70,10 @@ _probe = partial(Operation, _PROBES, needs_key=False, is_monitoring=True)
 ROUTES = [
     _probe("GET POST", "/ping", ping, "Readiness: 200 once the start-up models serve", reply=dict[str, ModelHealth]),
     _probe("GET", "/live", live, "Liveness: 200 unless the server needs a restart", reply=Liveness),
-    *(_probe("GET", path, health, "Readiness, as TGI and TEI give it") for path in ("/health", "/")),
+    _probe("GET", "/health", health, "Readiness, as TGI and TEI give it"),
+    _probe(
+        "GET", "/", partial(health, text="Ollama is running"), "Readiness, with the words that Ollama's clients expect"
+    ),
     *(
         Operation(_PROBES, "GET", path, metrics, "Metrics, as Prometheus text", is_monitoring=True)
         for path in ("/metrics", "/server/metrics")

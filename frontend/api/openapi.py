@@ -74,7 +74,10 @@ def _describe_operation(operation: Operation, schemas: dict[Any, _Json]) -> _Jso
     ]
     content = _as_json(schemas[operation.reply]) if operation.reply else {}
     if operation.event:
-        content["text/event-stream"] = {"schema": {"type": "string"}, "x-event-data": schemas[operation.event]}
+        content[operation.dialect.stream_type] = {
+            "schema": {"type": "string"},
+            "x-event-data": schemas[operation.event],
+        }
     responses = {
         "2XX": {"description": "Success"} | ({"content": content} if content else {}),
         "default": {"description": "An error", "content": _as_json(schemas[operation.dialect.error_shape])},

@@ -1,4 +1,4 @@
-"""`POST /`, `/tokenize` and `/info`, where the body and the kind of model decide which dialect is spoken."""
+"""`POST /`, `/tokenize`, `/rerank` and `/info`, where the body and the kind of model decide which dialect is spoken."""
 
 import re
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
+from frontend.api import cohere
 from frontend.api.openai import shapes as openai_shapes
 from frontend.api.openai import tokens as openai
 from frontend.api.openai.errors import OPENAI, OpenAiError
@@ -49,6 +50,13 @@ async def _tokenize(call: ApiCall) -> Response:
     return await (tgi.tokenize if call.model.text else tei.tokenize)(call)
 
 
+async def _rerank(call: ApiCall) -> Response:
+    if call.fields.get("documents") is None or call.fields.get("texts") is not None:
+        return await tei.rerank(call)
+    call.request.state.dialect = cohere.COHERE
+    return await cohere.rerank(call)
+
+
 async def _info(request: Request) -> Response:
     call = await find_model_without_body(request, ANY_KIND)
     pool = call.model.ready_pool()
@@ -73,7 +81,10 @@ _AnyResult = list[tgi_shapes.GenerateReply] | list[list[float]] | list[float] | 
 _AnyText = Generate | tei_schema.TokenizeTexts | openai.TokenizePrompt
 _AnyTokens = list[tgi_shapes.TokenSpan] | list[list[tei_schema.EncoderToken]] | openai_shapes.TokenList
 _AnyInfo = tgi_shapes.GeneratorInfo | tei_schema.EncoderServerInfo
+_RANKERS = TEI._replace(error_shape=TeiError | cohere.CohereError)
+_AnyRerank, _AnyRanking = tei_schema.Rerank | cohere.RerankDocuments, list[RankedText] | cohere.Ranking
 ROUTES = [
+    typed_route(_RANKERS, "/rerank", _rerank, ["reranker"], "Rank texts for a query", _AnyRerank, _AnyRanking),
     typed_route(_SHARED, "/", _root, _kinds_for, "Do the model's task", _AnyTask, _AnyResult, tgi_shapes.StreamEvent),
     typed_route(_SHARED, "/tokenize", _tokenize, ANY_KIND, "Turn text into tokens", _AnyText, _AnyTokens),
     Operation(_SHARED, "GET", "/info", _info, "Describe the model and its limits", reply=_AnyInfo),

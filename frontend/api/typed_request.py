@@ -19,9 +19,12 @@ from frontend.jobs.job import Job
 from frontend.jobs.wakeup import Wakeup
 from frontend.models.handshake import EncoderModel, TextModel
 from frontend.models.model import Kind, ServedModel
+from protocol.chat.answer import AnswerPlan
 from protocol.chat.conversation import Conversation
+from protocol.chat.infill import Infill, encode_infill
+from protocol.chat.options import GenerationOptions
 from protocol.chat.pipeline import Chat
-from protocol.chat.template import encode_prompt
+from protocol.chat.template.prompt import Prompt, encode_prompt
 from protocol.errors import InvalidRequest, shorten
 from protocol.json.schema import Schema
 from protocol.lmi import ADAPTER_HEADER, adapter_name, choose_adapter
@@ -40,7 +43,9 @@ GENERATORS: Kinds = ["generator"]
 ENCODERS: Kinds = "embedding", "reranker", "classifier"
 ANY_KIND: Kinds = "generator", *ENCODERS
 
-_PLACEHOLDER_NAMES = "tgi", "dummy", "lmi"  # sent by clients that assume a server has one model
+_PLACEHOLDER_NAMES = "tgi", "dummy", "lmi"  # sent by clients that assume a server has one model, as "claude-…" is
+_DEFAULT_TAG = ":latest"  # Ollama's
+_COUNTED_CONTEXT = 2**17
 _DESCRIPTIONS = {
     "generator": "a generator",
     "embedding": "an embedder",
@@ -56,6 +61,8 @@ class ApiCall:
     fields: dict[str, Any]
     adapter: str | None = None
     adapted: TextModel | None = None  # the model with that adapter's tokenizer and chat template
+    name_asked: str | None = None  # the body's `model`, as it came
+    _more_bytes: int = 0
     _changed: Wakeup = dataclasses.field(default_factory=Wakeup)
 
     @property
@@ -84,8 +91,10 @@ class ApiCall:
     async def parse(self, kind: type[Body]) -> Body:
         return await self.work(lambda: kind.parse(self.fields))
 
-    async def work(self, function: Callable[[], Result]) -> Result:
-        return await work_on_body(self.request, function)
+    async def work(self, function: Callable[[], Result], more_bytes: int = 0) -> Result:
+        """`more_bytes` are those that the request brings in beside its body. They count from now on."""
+        self._more_bytes += more_bytes
+        return await work_on_body(self.request, function, self._more_bytes)
 
     def make_job(self, typed: GenerationRequest, waits_indefinitely: bool = False) -> Job:
         """From any thread. Its time grows with the request."""
@@ -100,13 +109,36 @@ class ApiCall:
         self.model.submit(*jobs, has_reserved=True)
         return jobs
 
-    async def encode_chat(self, conversation: Conversation, add_special_tokens: bool) -> list[int]:
-        work = partial(encode_prompt, self.generator.info, conversation, add_special_tokens)
-        return await self.generator.tokenizers.run(None, work)
+    async def encode_chat(
+        self, conversation: Conversation, add_special_tokens: bool = False, is_only_counted: bool = False
+    ) -> tuple[Prompt, list[int]]:
+        info = self.generator.info
+        if is_only_counted:  # agents count a history to learn that it does not fit
+            info = info.model_copy(update={"max_model_len": max(info.max_model_len, _COUNTED_CONTEXT)})
+        return await self.generator.tokenizers.run(None, partial(encode_prompt, info, conversation, add_special_tokens))
 
-    async def submit_chat(self, chat: Chat) -> Job:
-        ids = await self.encode_chat(chat.conversation, chat.options.add_special_tokens)
-        return self.submit([await self.work(lambda: self.make_job(chat.to_request(ids)))])[0]
+    async def submit_chat(self, chat: Chat, waits_indefinitely: bool = False) -> tuple[Job, AnswerPlan]:
+        prompt, ids = await self.encode_chat(chat.conversation, chat.options.add_special_tokens)
+        job = await self.work(lambda: self.make_job(chat.to_request(prompt, ids), waits_indefinitely))
+        return self.submit([job])[0], chat.plan_answer(prompt)
+
+    async def encode_text(
+        self, field: str, prompt: str | Infill, add_special_tokens: bool
+    ) -> tuple[list[int], list[int]]:
+        """A prompt that needs no chat template, and the tokens that end its answer beside the usual ones."""
+        info, tokenizers = self.generator.info, self.generator.tokenizers
+        if isinstance(prompt, str):
+            info.check_text(field, prompt)
+            return await tokenizers.encode_async(prompt, add_special_tokens), []
+        info.check_length(field, prompt.characters)
+        ids, endings = await tokenizers.run(None, partial(encode_infill, field, prompt))
+        return ids, [token for token in endings if token < info.vocab_size]
+
+    async def submit_text(self, field: str, prompt: str | Infill, options: GenerationOptions) -> Job:
+        ids, endings = await self.encode_text(field, prompt, options.add_special_tokens)
+        options.stop_token_ids = [*options.stop_token_ids, *endings]
+        typed = await self.work(lambda: options.to_request(field, ids, options.to_grammar(), self.generator.info))
+        return self.submit([await self.work(lambda: self.make_job(typed))])[0]
 
     def _wrong_kind(self, wanted: Kinds) -> WrongKind:
         needs = " or ".join(_DESCRIPTIONS[kind] for kind in wanted)
@@ -126,13 +158,14 @@ def typed_route(
             fields, fault = await parse_body(request, dict(content).get("data", b"")), None
         except InvalidRequest as error:
             fields, fault = {}, error.problem  # a raw handler may take what is not JSON
+        name = fields.get("model")
         model = find_model(request, content, fields, kinds(fields) if callable(kinds) else kinds)
         if not model.kind or (path == CHAT_PATH and model.text and model.text.has_formatters):
             return await djl.invoke(request, model, content)
         if fault:
             raise ClientError(fault)
         with model.reserving():
-            call = ApiCall(request, model, fields)
+            call = ApiCall(request, model, fields, name_asked=name if isinstance(name, str) else None)
             if model.text:
                 await call.find_adapter(content)
             return await serve(call)
@@ -151,10 +184,14 @@ def find_model(request: Request, content: Content, fields: dict[str, Any], kinds
     except ModelNotFound:
         if owners := [model for model in registry if model.pool and name in model.pool.adapters]:
             return owners[0]
+        if name and name.endswith(_DEFAULT_TAG) and (bare := name.removesuffix(_DEFAULT_TAG)) and ":" not in bare:
+            fields["model"] = bare  # it may be an adapter's
+            return find_model(request, content, fields, kinds)
+        is_placeholder = name in _PLACEHOLDER_NAMES or (name or "").startswith("claude")
         # DJL never looks at `model`, so any name reaches a lone handler that gets raw bodies.
         with contextlib.suppress(ClientError):
-            only = registry.find(None, None, kinds if name in _PLACEHOLDER_NAMES else ())
-            if name in _PLACEHOLDER_NAMES or not only.kind or (only.text and only.text.has_formatters):
+            only = registry.find(None, None, kinds if is_placeholder else ())
+            if is_placeholder or not only.kind or (only.text and only.text.has_formatters):
                 return only
         raise
 

@@ -223,6 +223,7 @@ class RollingBatcher(Batcher):
             job.journal.memo = item.memo or job.journal.memo
             job.record.note_progress()
         job.input_tokens = item.prompt_tokens or job.input_tokens
+        job.cached_tokens = item.cached_tokens or job.cached_tokens
         job.count_tokens(item.tokens)
         self.dispatcher.tokens += item.tokens
         job.write(item.events if job.is_typed else item.data)

@@ -60,6 +60,9 @@ class ServerSettings(JsonLimits):
     max_request_size: PositiveInt = 64 * 2**20
     max_total_request_size: PositiveInt | None = None
     client_timeout: Seconds = 60
+    keep_alive_interval: Seconds = 10
+    response_store_size: PositiveInt = 256 * 2**20
+    response_store_seconds: Seconds = 24 * 3600
     shutdown_grace: float = Field(25, ge=0, allow_inf_nan=False)
     request_id_header_key: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] = "x-request-id"
     allow_request_handler_override: bool = False

@@ -12,16 +12,24 @@ class ApiKeys:
         # Digests have one length, so the time of a comparison does not tell a key's length either.
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
-    def __bool__(self) -> bool:
-        return bool(self._digests)
+    def __len__(self) -> int:
+        return len(self._digests)
 
-    def identify(self, authorization: bytes) -> str:
-        """The caller's tenant: the number of its key, which tells a handler nothing about the key."""
-        scheme, _, key = authorization.strip().partition(b" ")
+    def identify(self, authorization: bytes, api_key: bytes = b"") -> str:
+        """The caller's tenant: the number of its key, which tells a handler nothing about the key.
+
+        `api_key` is the header `x-api-key`. Anthropic's clients may send both, with a placeholder in one.
+        """
+        scheme, _, bearer = authorization.strip().partition(b" ")
+        offered = [*[bearer] * (scheme.lower() == b"bearer"), *filter(None, [api_key])]
+        if not offered:
+            raise BadApiKey("This server needs an API key, as in the header 'Authorization: Bearer KEY'")
+        if not (number := next(filter(None, map(self.number_of, offered)), 0)):
+            raise BadApiKey("The API key is wrong")
+        return str(number)
+
+    def number_of(self, key: bytes) -> int:
+        """0 if it is none of ours."""
         offered = hashlib.sha256(key.strip()).digest()
         matches = [hmac.compare_digest(offered, digest) for digest in self._digests]
-        if scheme.lower() != b"bearer":
-            raise BadApiKey("This server needs an API key, as in the header 'Authorization: Bearer KEY'")
-        if not any(matches):
-            raise BadApiKey("The API key is wrong")
-        return str(matches.index(True) + 1)
+        return matches.index(True) + 1 if any(matches) else 0

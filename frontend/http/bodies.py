@@ -78,9 +78,9 @@ def _too_large(relation: str, limit: int) -> TooLarge:
     return TooLarge(f"The body {relation} {limit} bytes (max_request_size)")
 
 
-async def work_on_body(request: Request, work: Callable[[], Result]) -> Result:
+async def work_on_body(request: Request, work: Callable[[], Result], more_bytes: int = 0) -> Result:
     """Do work whose time grows with the size of the request's body."""
-    if (size := request.scope["state"]["body_bytes"]) <= _INLINE_BYTES:
+    if (size := request.scope["state"]["body_bytes"] + more_bytes) <= _INLINE_BYTES:
         return work()
     return await asyncio.wrap_future((_HUGE_BODIES if size > _HUGE_BYTES else _LARGE_BODIES).submit(work))
 

@@ -46,6 +46,11 @@ def event(value: Any) -> bytes:
     return b"data: %s\n\n" % dump(value)
 
 
+def named_event(value: dict[str, Any]) -> bytes:
+    """Its name is its `type`."""
+    return b"event: %s\n%s" % (value["type"].encode(), event(value))
+
+
 def event_in_parts(value: Any) -> Iterator[bytes]:
     return itertools.chain([b"data: "], dump_in_parts(value), [b"\n\n"])
 

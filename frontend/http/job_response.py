@@ -6,10 +6,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from frontend.failures import ClientLeft, Failure
+from frontend.http.state import state_of
 from frontend.jobs.job import Job
 
 # The scope's key for the server's own `send`. Middleware cares only for a response's head, so the chunks skip it.
@@ -29,15 +31,19 @@ class JobResponse(Response, ABC):
     """Streams what a dialect renders from its jobs, and cancels them if the client leaves.
 
     The status waits for the first byte, so a failure up to then gets a proper error response.
+    A stream that has signs of life sends one whenever it has been silent for `keep_alive_interval`.
     Rendering takes short turns on the event loop, so a large reply holds up no other.
     """
+
+    has_signs_of_life = False
 
     def __init__(self, jobs: list[Job]) -> None:
         self.jobs = jobs
         self.background = None
         self._unsent: list[bytes] = []
         self._turn_ends = 0.0
-        self._has_started = self._is_done = self._has_client_left = False
+        self._sent_at = time.monotonic()
+        self._has_started = self._is_done = self._has_client_left = self._is_silent = False
 
     @abstractmethod
     def head(self) -> tuple[int, dict[str, str]]: ...
@@ -48,20 +54,28 @@ class JobResponse(Response, ABC):
     def render_end(self) -> Rendered:
         return b""
 
+    def render_sign_of_life(self) -> Rendered:
+        return b""
+
     def render_late_failure(self, failure: Failure) -> bytes:
         """Only a response that sends something before its end can have one."""
         raise failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send_head, self._send_body = send, scope.get(SERVER_SEND, send)
-        watcher = asyncio.create_task(self._watch_client(receive))
+        watchers = [asyncio.create_task(self._watch_client(receive))]
+        if self.has_signs_of_life:
+            watchers.append(
+                asyncio.create_task(self._watch_silence(state_of(Request(scope)).settings.keep_alive_interval))
+            )
         try:
             await self._relay()
         except ClientLeft:
             if not self._has_started:
                 raise
         finally:
-            watcher.cancel()
+            for watcher in watchers:
+                watcher.cancel()
             self._end_jobs()
 
     async def _relay(self) -> None:
@@ -98,6 +112,7 @@ class JobResponse(Response, ABC):
 
     async def _flush(self, is_last: bool) -> None:
         pieces, self._unsent = self._unsent, []
+        self._sent_at, self._is_silent = time.monotonic(), False
         if not self._has_started:
             await self._send_head(self._start_message(sum(map(len, pieces)) if is_last and len(pieces) < 2 else None))
             self._has_started = True
@@ -123,6 +138,8 @@ class JobResponse(Response, ABC):
             yield self.render_late_failure(failure)
         elif is_done:
             yield self.render_end()
+        elif self._is_silent and not self._unsent:
+            yield self.render_sign_of_life()
 
     def _start_message(self, length: int | None) -> dict[str, object]:
         status, headers = self.head()
@@ -141,6 +158,13 @@ class JobResponse(Response, ABC):
             pass
         self._has_client_left = True
         self._end_jobs(ClientLeft())
+
+    async def _watch_silence(self, interval: float) -> None:
+        while True:
+            await asyncio.sleep(interval if self._is_silent else self._sent_at + interval - time.monotonic())
+            if time.monotonic() >= self._sent_at + interval:
+                self._is_silent = True
+                self.jobs[0].changed.wake()
 
     def _end_jobs(self, failure: Failure | None = None) -> None:
         for job in self.jobs:

@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from frontend.failures import Failure
+from frontend.http.api_keys import ApiKeys
 from frontend.http.job_response import SERVER_SEND
 from frontend.http.operation import Operation
 from frontend.http.state import AppState
@@ -69,8 +70,7 @@ class Middleware:
         is_work = address not in self._monitoring
         try:
             if app_state.keys and address not in self._open:
-                scope["state"]["tenant"] = app_state.keys.identify(_header(scope, b"authorization"))
-                scope["headers"] = [pair for pair in scope["headers"] if pair[0] != b"authorization"]
+                _identify(scope, app_state.keys)
             if is_work:
                 app_state.traffic.enter()
         except Failure as failure:
@@ -102,6 +102,16 @@ class Middleware:
         # A client that left, or that has no key, must not be able to fail `/ping`.
         elif 400 <= status < 499 and not (status == 401 and self._state.keys):
             error_rates.note("any")
+
+
+def _identify(scope: Scope, keys: ApiKeys) -> None:
+    """Handlers see the headers, but never one of our keys."""
+    scope["state"]["tenant"] = keys.identify(_header(scope, b"authorization"), _header(scope, b"x-api-key"))
+    scope["headers"] = [
+        (name, value)
+        for name, value in scope["headers"]
+        if name != b"authorization" and not (name == b"x-api-key" and keys.number_of(value))
+    ]
 
 
 def _drop_spare_slashes(scope: Scope) -> None:

@@ -20,6 +20,7 @@ class Dialect(NamedTuple):
     name: str
     error_shape: Any
     render_error: Callable[[Failure, ServerSettings], tuple[int, Any]]  # the status and the body
+    stream_type: str = "text/event-stream"
 
 
 class Operation(Route):

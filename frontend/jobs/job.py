@@ -31,6 +31,7 @@ class Job:
         self.changed = changed or Wakeup()
         self.size = _BOOKKEEPING_BYTES + sum(len(value) for _, value in content)  # about the memory that it holds
         self.input_tokens = 0  # of a typed request
+        self.cached_tokens = 0  # of those, the ones that the prefix cache had
         self.prefixes: list[int] = []  # see `batching/affinity.py`
         self.waits_indefinitely = False  # it may wait in the queue for as long as a worker is up
         self.is_repeatable = is_typed  # by an encoder, after a failure. Users' code may have side effects.

@@ -19,11 +19,16 @@ class Wakeup:
         self.was_set = False  # ever
 
     def set(self) -> None:
+        self.was_set = True
+        self.wake()
+
+    def wake(self) -> None:
+        """With no news."""
         if self._waiter and not self._is_set:
             if not _due:
                 self._waiter.get_loop().call_soon(_wake_some)
             _due.append(self._waiter)
-        self._is_set = self.was_set = True
+        self._is_set = True
 
     async def wait(self) -> None:
         if not self._is_set:

@@ -57,7 +57,8 @@ def check_capabilities(ready: Ready, served: Container[str | None]) -> None:
 def read_text_model(ready: Ready, options: Options, has_ray: bool) -> TextModel | None:
     if TAKES_TYPED_REQUESTS not in ready.capabilities:
         return None
-    info = _read_info(ready, ModelInfo, "model_info").model_copy(update=options.request_limits())
+    info = _read_info(ready, ModelInfo, "model_info")
+    info = info.model_copy(update=options.request_limits() | {"chat_settings": options.chat_settings()})
     is_built_in = messages.CAN_RESUME in ready.capabilities and MODEL_FOLDER in ready.properties
     tokenizers = _start_tokenizers(ready, info.max_input_tokens, options, has_ray)
     return TextModel(info, tokenizers, messages.HAS_FORMATTERS in ready.capabilities, is_built_in)

@@ -22,11 +22,13 @@ from frontend.models.adapters import RegisteredAdapter, find_bundled
 from frontend.models.handshake import EncoderModel, TextModel, check_capabilities, read_encoder_model, read_text_model
 from frontend.models.pool import WorkerPool
 from frontend.workers.launcher import Launcher, LocalLauncher
+from protocol.chat.template.probe import traits_of
 from protocol.config.settings import AdapterOptions
 from protocol.errors import LoadError
 from protocol.system.resources import memory_budget
 from protocol.wire.encoder_info import EncoderKind
 from protocol.wire.messages import TAKES_ADAPTERS
+from protocol.wire.model_info import ModelInfo
 
 logger = logging.getLogger(__name__)
 
@@ -188,6 +190,8 @@ class ServedModel:
         if ready := self.pool.ready:
             check_capabilities(ready, {each.batcher.typed_capability for each in self.pool.replicas if each.batcher})
             self.text = read_text_model(ready, self.config.options, bool(server.cluster))
+            if self.text and self.text.info.chat_template.source:
+                await asyncio.to_thread(_probe_template, self.name, self.text.info)
             self.encoder = read_encoder_model(ready, self.config, bool(server.cluster))
             self.takes_adapters = TAKES_ADAPTERS in ready.capabilities and _enables_lora(launch.properties)
         if self.takes_adapters:
@@ -228,6 +232,11 @@ async def _choose_launcher(launch: Launch, server: ServerConfig) -> Launcher:
     from frontend.cluster.launcher import RayLauncher
 
     return await asyncio.to_thread(RayLauncher, launch, server.cluster)
+
+
+def _probe_template(name: str, info: ModelInfo) -> None:
+    traits = traits_of(info)
+    logger.info("%s: tool format %s; reasoning format %s", name, traits.tool_format, traits.thought_format or "none")
 
 
 def _enables_lora(properties: dict[str, str]) -> bool:

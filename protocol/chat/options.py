@@ -80,14 +80,16 @@ class GenerationOptions(Constraints):
         limits.check_stops(self.names.get("stop", "stop"), self.stop)
         limits.check_logprobs(self.names.get("top_logprobs", "top_logprobs"), self.alternatives or 0)
 
-    def to_request(self, field: str, ids: list[int], grammar: Grammar | None, model: ModelInfo) -> GenerationRequest:
+    def to_request(
+        self, field: str, ids: list[int], grammar: Grammar | None, model: ModelInfo, clamps: bool = False
+    ) -> GenerationRequest:
         """`ids` are the tokens of the prompt, which came as `field`."""
         model.check_grammar(grammar)
         # An echo alone still takes a step, whose token is not shown.
         least = 1 if self.max_tokens in (0, UNLIMITED) else self.max_tokens
         kept = max(1, model.max_model_len - least) if self.truncate_prompt_tokens < 0 else self.truncate_prompt_tokens
         room, length_field = model.room_after(field, ids := ids[-kept:]), self.names.get("max_tokens", "max_tokens")
-        model.check_room(length_field, ids, least := min(least, room) if self.clamps else least)
+        model.check_room(length_field, ids, least := min(least, room) if clamps or self.clamps else least)
         if self.alternatives is not None:
             model.check_listed(length_field, self.sequences, least, self.alternatives)
             room = min(room, model.most_listed(self.sequences, self.alternatives))

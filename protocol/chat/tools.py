@@ -1,33 +1,46 @@
-"""The tools that a chat offers: which of them the answer may call, and in what form."""
+"""The tools that a chat offers, and which of them the answer may call."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+import json
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Discriminator, Field, Tag
 
-from protocol.chat.tool_parser import PLAIN_JSON, ToolFormat
 from protocol.errors import InvalidRequest, shorten
+from protocol.json.limits import count_characters
 from protocol.json.schema import Schema
-from protocol.wire.grammar import Grammar, dump_schema
+from protocol.wire.grammar import ANY_OBJECT, dump_schema
 
 MAX_TOOLS = 512
+
+ToolName = Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=256)]
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
 class Function(Schema):
-    name: Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=256)]
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = Field(False, exclude=True)
 
     @property
-    def arguments_schema(self) -> str:
-        return dump_schema("tools", {"type": "object"} | (self.parameters or _NO_ARGUMENTS))
+    def arguments(self) -> dict[str, Any]:
+        """Their schema."""
+        return (self.parameters or _NO_ARGUMENTS) | {"type": "object"}
 
 
 class Tool(Schema):
     type: Literal["function"] = "function"
     function: Function
+
+    def as_shown(self, is_filled_in: bool = False) -> dict[str, Any]:
+        """Some templates fail on a tool that leaves out what is optional."""
+        shown = self.model_dump(exclude_none=True)
+        if is_filled_in:
+            function = shown["function"]
+            function.setdefault("description", "")
+            function["parameters"] = {"type": "object", "properties": {}} | function.get("parameters", {})
+        return shown
 
 
 class NamedTool(Schema):
@@ -66,8 +79,7 @@ class ToolOffer(Schema):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
-    def plan(self, own_format: ToolFormat | None, grammar: Grammar | None) -> "ToolUse | None":
-        """`own_format` is how the model writes calls unforced. `grammar` binds any other answer."""
+    def plan(self) -> "ToolUse | None":
         functions = {tool.function.name: tool.function for tool in self.tools}
 
         def offered(tool: NamedTool) -> Function:
@@ -76,35 +88,29 @@ class ToolOffer(Schema):
             return functions[name]
 
         if isinstance(mode := self.tool_choice, NamedTool):
-            function = offered(mode)
-            forced = Grammar(field="tools", json_schema=function.arguments_schema).checked()
-            return ToolUse(PLAIN_JSON, [function.name], forced, only=function.name)
+            return ToolUse({mode.function.name: offered(mode)}, must_call=True, allows_several=False, is_named=True)
         if isinstance(mode, ToolSubset):
             functions = {tool.function.name: offered(tool) for tool in mode.allowed_tools.tools}
             mode = mode.allowed_tools.mode
-        if not functions:
-            if mode == "required":
-                raise InvalidRequest("tool_choice", "is required, but there are no tools")
-            return None
-        most = None if self.parallel_tool_calls else 1
-        if mode == "auto" and not grammar:
-            if not own_format:
-                raise InvalidRequest(
-                    "tool_choice", "auto needs the model's format for calls; set option.tool_call_parser"
-                )
-            return ToolUse(own_format, list(functions), None, most=most)
-        calls = tuple((name, function.arguments_schema) for name, function in functions.items())
-        otherwise = grammar if grammar and mode == "auto" else Grammar(field="tools")
-        either = otherwise.model_copy(update={"calls": calls, "allows_several_calls": self.parallel_tool_calls})
-        return ToolUse(PLAIN_JSON, list(functions), either.checked(), most=most)
+        if not functions and mode == "required":
+            raise InvalidRequest("tool_choice", "is required, but there are no tools")
+        return ToolUse(functions, mode == "required", self.parallel_tool_calls) if functions else None
 
 
-@dataclass(frozen=True)
-class ToolUse:
-    """How an answer is held to the tools, and how its calls are read."""
+class ToolUse(NamedTuple):
+    """What an answer may call."""
 
-    form: ToolFormat
-    names: list[str]
-    grammar: Grammar | None
-    only: str | None = None
-    most: int | None = None
+    functions: dict[str, Function]
+    must_call: bool = False
+    allows_several: bool = True
+    is_named: bool = False  # the request has chosen the tool
+
+    def schemas(self, room: int) -> tuple[tuple[str, str], ...]:
+        """Each tool's name and schema, as text. One that is not strict takes any object if `room` has run out."""
+        texts = {name: dump_schema("tools", each.arguments) for name, each in self.functions.items() if each.strict}
+        room -= sum(map(len, texts.values())) + len(ANY_OBJECT) * len(self.functions)
+        for name, function in self.functions.items():
+            may_fit = name not in texts and count_characters(function.arguments, room) <= room
+            if may_fit and len(text := json.dumps(function.arguments)) <= room:
+                texts[name], room = text, room - len(text)
+        return tuple((name, texts.get(name, ANY_OBJECT)) for name in self.functions)

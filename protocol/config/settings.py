@@ -38,6 +38,10 @@ def _lower(value: object) -> str:
     return str(value).lower()
 
 
+def is_off(value: object) -> bool:
+    return value is not None and _lower(value) in ("none", "false")
+
+
 class BadSetting(LoadError):
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}")
@@ -98,6 +102,24 @@ class RequestLimits(Settings):
         return self.model_dump(include=set(RequestLimits.model_fields))
 
 
+class ChatSettings(Settings):
+    """The first three are vLLM's, so a handler of the user's may have its own values for them."""
+
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    enable_reasoning: Any = None
+    reasoning_field: Literal["both", "reasoning_content", "reasoning"] = "both"
+    check_tool_arguments: bool = True
+    clamp_max_tokens: bool = False
+
+    @property
+    def thought_fields(self) -> tuple[str, ...]:
+        return ("reasoning_content", "reasoning") if self.reasoning_field == "both" else (self.reasoning_field,)
+
+    def chat_settings(self) -> "ChatSettings":
+        return ChatSettings(**self.model_dump(include=set(ChatSettings.model_fields)))
+
+
 class EncoderOptions(Settings):
     """Apart from `Options`, since handlers of users' own have their own meanings for such names."""
 
@@ -125,7 +147,7 @@ class DeviceOptions(Settings):
     enforce_eager: bool = False
 
 
-class Options(RequestLimits):
+class Options(RequestLimits, ChatSettings):
     """Keys that begin with `option.`."""
 
     model_id: str | None = None
@@ -153,7 +175,6 @@ class Options(RequestLimits):
     task: str | None = None
     enable_streaming: Annotated[Literal["false", "true", "huggingface"], BeforeValidator(_lower)] = "false"
     enable_stateful_sessions: bool = True
-    tool_call_parser: str | None = None
     grammar_timeout: Seconds = 10
     tokenizer_pool_size: int = Field(0, ge=0, le=256)  # 0 is the CPU budget
     tokenizer_pool_type: Annotated[Literal["thread", "process", "ray"], BeforeValidator(_lower)] = "thread"

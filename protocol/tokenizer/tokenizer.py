@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 import tokenizers
 
+from protocol.tokenizer.control import BREAK, ControlTokens
+
 Side = Literal["left", "right"]
 
 # The library does not save this setting, so a definition carries it among the keys of its model, which may be any.
@@ -38,6 +40,11 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
 
+    @functools.cached_property
+    def control(self) -> ControlTokens:
+        added = self._backend.get_added_tokens_decoder()
+        return ControlTokens({token.content: at for at, token in added.items() if token.content}, self.special_ids)
+
     @classmethod
     @functools.lru_cache(maxsize=4)
     def wrap(cls, backend: tokenizers.Tokenizer) -> "Tokenizer":
@@ -48,6 +55,24 @@ class Tokenizer:
         # Only the batch calls release the GIL.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def encode_with_breaks(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """No token spans a `BREAK`."""
+        first, *others = text.split(BREAK)
+        ids = self.encode(first, add_special_tokens)
+        # SentencePiece puts a space before a text. With a newline in front, that one gets it instead.
+        newline = self.encode("\n", False) if others and self.name_of(self.encode("a", False)[0]) != "a" else []
+        pieces = ["\n" + piece for piece in others] if newline else others
+        for piece, encoding in zip(
+            others, self._backend.encode_batch_fast(pieces, add_special_tokens=False), strict=True
+        ):
+            is_apart = encoding.ids[: len(newline)] == newline
+            ids += encoding.ids[len(newline) :] if is_apart else self.encode(piece, False)
+        return ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """As in the middle of a prompt."""
+        return self.encode_with_breaks(BREAK + text)
 
     def encode_for_encoder(self, texts: list[str]) -> tuple[list[int], list[int]]:
         """The ids and type ids of a text or a pair."""

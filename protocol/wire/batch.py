@@ -67,6 +67,7 @@ class Item(NamedTuple):
     tokens: int = 0  # generated in this step
     memo: bytes = b""
     prompt_tokens: int = 0  # if images have made the prompt longer
+    cached_tokens: int = 0  # of the prompt, found in the prefix cache
 
 
 def encode_map(pairs: Mapping[str, object]) -> bytes:
@@ -107,8 +108,8 @@ def decode_item(raw: bytes) -> Item:
         if "data" not in fields:
             raise ValueError("it has no data")
         tokens = int(fields.get("tokens", bool(fields["data"])))  # unless told, a chunk of text is one token
-        events, memo, prompt_tokens = fields.get("events", b""), fields.get("memo", b""), fields.get("prompt_tokens", 0)
-        return Item(fields["data"], last, None, "", events, tokens, memo, int(prompt_tokens))
+        counts = int(fields.get("prompt_tokens", 0)), int(fields.get("cached_tokens", 0))
+        return Item(fields["data"], last, None, "", fields.get("events", b""), tokens, fields.get("memo", b""), *counts)
     except (ValueError, RecursionError, struct.error) as error:
         raise ProtocolError(f"malformed reply item: {error}") from None
 

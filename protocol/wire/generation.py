@@ -16,6 +16,7 @@ MAX_CHARACTERS_PER_TOKEN = 32
 # In `logit_bias` and `stop_token_ids` together. Each prompt of a request gets a copy of them, and counts them again.
 MAX_NAMED_TOKENS = 2**19
 UNLIMITED = 2**31  # new tokens; the context ends the answer first
+OVERFLOW, TOO_LONG = "context_length_exceeded", "prompt is too long"
 
 Temperature = Annotated[float, Field(ge=0, le=1e6)]
 TopK = Annotated[int, Field(ge=-1, lt=2**31)]
@@ -88,6 +89,7 @@ class GenerationRequest(BaseModel):
     keep_stop_string: bool = False
     stops_only_at_token_ends: bool = False
     skip_special_tokens: bool = True
+    kept_ids: TokenIds = []  # special tokens that are not skipped
     grammar: Grammar | None = None
     top_logprobs: TopLogprobs = 0
     filtered_logprobs: bool = False  # of the distribution that was sampled from, not of the raw logits
@@ -180,7 +182,7 @@ class ModelLimits(RequestLimits):
 
     def check_length(self, field: str, characters: int) -> None:
         if characters > (limit := self.max_model_len * MAX_CHARACTERS_PER_TOKEN):
-            raise self.too_long(field, f"has {characters} characters; the limit is {limit}")
+            raise self.too_long(field, f"has {characters} characters; the limit is {limit}", "too many characters")
 
     def check_ids(self, field: str, ids: list[int] | dict[int, float]) -> None:
         for token in (min(ids), max(ids)) if ids else ():
@@ -192,10 +194,11 @@ class ModelLimits(RequestLimits):
         if not prompt_ids:
             raise InvalidRequest(field, "must hold at least one token")
         if len(prompt_ids) >= self.max_model_len:
-            raise self.too_long(field, f"has {len(prompt_ids)} tokens, which leaves no room for an answer")
+            problem = f"has {len(prompt_ids)} tokens, which leaves no room for an answer"
+            raise self.too_long(field, problem, f"{len(prompt_ids)} tokens > {self.max_input_tokens} maximum")
         if self.max_prompt_tokens and len(prompt_ids) > self.max_prompt_tokens:
-            limit = f"{self.max_prompt_tokens} (option.max_prompt_tokens)"
-            raise self.too_long(field, f"has {len(prompt_ids)} tokens; the limit is {limit}")
+            problem = f"has {len(prompt_ids)} tokens; the limit is {self.max_prompt_tokens} (option.max_prompt_tokens)"
+            raise self.too_long(field, problem, f"{len(prompt_ids)} tokens > {self.max_input_tokens} maximum")
         self.check_ids(field, prompt_ids)
         return self.max_model_len - len(prompt_ids)
 
@@ -209,10 +212,11 @@ class ModelLimits(RequestLimits):
         self.check_ids("stop_ids", request.stop_ids)
         self.check_ids("logit_bias", request.sampling.logit_bias)
 
-    def too_long(self, field: str, problem: str) -> InvalidRequest:
-        """LiteLLM and agent frameworks know an overflow by the words of the second sentence."""
+    def too_long(self, field: str, problem: str, sizes: str = "") -> InvalidRequest:
+        """Gateways know an overflow by the words of the second sentence, and agents by those of the third."""
         context = f"This model's maximum context length is {self.max_model_len} tokens"
-        return InvalidRequest(field, f"{problem}. {context}", code="context_length_exceeded")
+        text = f"{problem}. {context}" + (f". The {TOO_LONG}: {sizes}" if sizes else "")
+        return InvalidRequest(field, text, code=OVERFLOW)
 
 
 def _check_most(field: str, count: int, limit: int, unit: str, option: str) -> None:

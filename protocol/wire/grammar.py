@@ -11,6 +11,8 @@ from protocol.json.schema import Schema
 
 MAX_GRAMMAR_CHARACTERS = 2**18
 _MOST_CHARACTERS_OVER_PROMPTS = 2**22  # more, since only a batch's worth of a request's prompts run at once
+PLAIN_CALLS = "json_array"  # the tool format that needs no knowledge of the model
+ANY_OBJECT = json.dumps({"type": "object"})
 
 JsonSchema = dict[str, Any] | str  # or its JSON text
 Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
@@ -25,8 +27,16 @@ class Grammar(BaseModel):
     json_schema: str | None = None
     regex: str | None = None
     choice: tuple[str, ...] = ()
-    calls: tuple[tuple[str, str], ...] = ()  # a JSON array of tool calls: each tool's name and schema
+    calls: tuple[tuple[str, str], ...] = ()  # each tool's name and schema
     allows_several_calls: bool = True
+
+    # Only a worker that `takes_markup` gets other values than these. Formats are rows in `chat/formats`.
+    allows_text: bool = False  # any text, with any calls in it
+    tool_format: str = PLAIN_CALLS
+    lenient_tools: tuple[str, ...] = ()  # of their schemas, what cannot be enforced is left out
+    thought_format: str = ""  # a free thought may come before the answer
+    is_in_thought: bool = False  # the prompt has opened it
+    thought_budget: int = -1  # after this many tokens it is closed
 
     @property
     def size(self) -> int:

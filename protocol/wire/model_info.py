@@ -1,12 +1,11 @@
 """What a handler that takes typed requests says of its model, in the output of the warm-up call."""
 
-import re
-from functools import cached_property
 from typing import Self
 
 from pydantic import BaseModel, Field
 
 from protocol.config.media import ImageLimits, ImageSource
+from protocol.config.settings import ChatSettings
 from protocol.errors import InvalidRequest
 from protocol.wire.generation import ModelLimits
 from protocol.wire.grammar import Grammar
@@ -15,19 +14,17 @@ from protocol.wire.grammar import Grammar
 class ChatTemplate(BaseModel):
     source: str | None = None
     special_tokens: dict[str, str] = {}  # as in {"bos_token": "<s>"}
-    tool_call_parser: str | None = None  # the operator's choice
     takes_parts: bool = False  # a vision-language model's expects each content as a list
-
-    @cached_property
-    def knows_tools(self) -> bool:
-        return bool(re.search(r"\btools\b", self.source or ""))
 
 
 class ModelInfo(ModelLimits):
     sampling_defaults: dict[str, float] = Field(default_factory=dict)  # the model's own, by the names in `Sampling`
+    model_type: str = ""  # as in `config.json`
     chat_template: ChatTemplate = ChatTemplate()
     default_max_tokens: int | None = None  # for a chat
     takes_grammars: bool = False
+    takes_markup: bool = False  # in grammars: the model's own formats for thoughts and calls. Also `kept_ids`.
+    chat_settings: ChatSettings = ChatSettings()
     image_placeholder: str | None = None  # what stands for an image in a prompt, if the model takes any
     image_limits: ImageLimits = ImageLimits()
 

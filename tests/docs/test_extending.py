@@ -3,19 +3,25 @@
 import re
 import sys
 
-from protocol.chat import tool_parser
-from protocol.wire.model_info import ChatTemplate
+from protocol.chat.formats import calls
+from protocol.chat.template.probe import traits_of
+from protocol.wire.model_info import ChatTemplate, ModelInfo
 from tests.support import ROOT, Server
 
 ROW, DIALECT = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
 
 
 def test_the_row_adds_a_tool_format(monkeypatch):
-    ((name, form),) = eval(f"{{{ROW}}}", vars(tool_parser)).items()
-    monkeypatch.setitem(tool_parser.TOOL_FORMATS, name, form)
-    found = tool_parser.find_format(ChatTemplate(source="{{ tools }}<|tool_call|>"))
-    pieces = tool_parser.ToolParser(found, ["nap"]).push('<|tool_call|>[{"name": "nap", "arguments": {}}]', True)
-    assert pieces == [("call", "nap"), ("arguments", "{}")]
+    ((name, form),) = eval(f"{{{ROW}}}", vars(calls)).items()
+    monkeypatch.setitem(calls.TOOL_FORMATS, name, form)
+    source = (
+        "{{ tools }}{% for each in messages %}{{ each.content }}{% for call in each.tool_calls %}"
+        "<call>{{ call.function.name }}: {{ call.function.arguments | tojson }}</call>{% endfor %}{% endfor %}"
+    )
+    assert (
+        traits_of(ModelInfo(max_model_len=9, vocab_size=9, chat_template=ChatTemplate(source=source))).tool_format
+        == name
+    )
 
 
 def test_the_dialect_says_what_openais_does(smol, root_folder):

@@ -17,10 +17,12 @@ class BlockPool:
     it grows, so finished prompts alone never fill a large pool. `trim` gives back what a burst of requests took.
     """
 
-    def __init__(self, capacity: int, block_tokens: int, cache_blocks: int) -> None:
+    def __init__(self, capacity: int, block_tokens: int, cache_blocks: int, keeps_longest: bool = False) -> None:
+        """With `keeps_longest`, `cache_blocks` rises to hold the longest sequence, and half as many beside it."""
         self.capacity = capacity
         self.block_tokens = block_tokens
         self.cache_blocks = cache_blocks
+        self._beside_longest = cache_blocks // 2 if keeps_longest else 0
         self._references: list[int] = []  # one count for each block ever used
         self._free: list[int] = []
         self._trimmed: list[int] = []  # free, and with no memory behind them
@@ -73,6 +75,8 @@ class BlockPool:
                 self._free.append(block)
 
     def release(self, blocks: list[int]) -> None:
+        if self._beside_longest:
+            self.cache_blocks = max(self.cache_blocks, len(blocks) + self._beside_longest)
         # The tail is evicted first: a block is of no use without those before it.
         for block in reversed(blocks):
             self._references[block] -= 1

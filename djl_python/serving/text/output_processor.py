@@ -13,7 +13,9 @@ class OutputProcessor:
         self._tokenizer = tokenizer
         self._request = request
         self._index = index
-        self._skipped = tokenizer.special_ids if request.skip_special_tokens else frozenset()
+        self._skipped = (
+            tokenizer.special_ids.difference(request.kept_ids) if request.skip_special_tokens else frozenset()
+        )
         context = [token for token in request.prompt_ids[-_CONTEXT_TOKENS:] if token not in self._skipped]
         self._answer = Detokenizer(tokenizer, context)
         self._prompt = Detokenizer(tokenizer, [])

@@ -18,7 +18,7 @@ from frontend.http.state import state_of
 from frontend.jobs.job import Job
 from frontend.models.model import ServedModel
 from protocol.chat.conversation import Conversation
-from protocol.chat.template import check_size
+from protocol.chat.template.prompt import check_size
 from protocol.errors import PARSE_FAILURE, InvalidRequest
 from protocol.json.schema import Schema
 from protocol.lmi import ADAPTER_HEADER, LmiParameters

@@ -5,7 +5,7 @@ import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from frontend.api.openai import errors
@@ -14,10 +14,9 @@ from frontend.http import framing
 from frontend.http.job_response import JobResponse, Rendered
 from frontend.jobs.job import Job
 from protocol import RELEASE
-from protocol.chat.answer import AnswerReader
+from protocol.chat.answer import AnswerEvent, AnswerPlan, AnswerReader, Block, Delta
 from protocol.chat.openai import openai_reason, render_choice, render_logprob, render_usage
 from protocol.chat.options import GenerationOptions, StreamOptions
-from protocol.chat.tools import ToolUse
 from protocol.json.writer import WrittenArray
 from protocol.wire.generation import TokenEvent, decode_events
 
@@ -44,6 +43,7 @@ class _Choice:
     logprobs: _Logprobs | None = None  # from its first token on
     tokens: int = 0
     logprob_sum: float = 0
+    said: list[AnswerEvent] = field(default_factory=list)  # in a chat, in place of `unsent`
     has_begun: bool = False
     finish_reason: str | None = None
 
@@ -56,7 +56,7 @@ class _GenerationResponse(JobResponse):
 
     def __init__(self, jobs: list[Job], body: GenerationOptions, model: str, echoes: list[str]) -> None:
         super().__init__(jobs)
-        self.asked = body
+        self.asked, self.has_signs_of_life = body, body.stream
         self._options = body.stream_options or StreamOptions()
         self._choices = [
             _Choice(index, [echoes[index // body.sequences]]) for index in range(len(jobs) * body.sequences)
@@ -81,6 +81,9 @@ class _GenerationResponse(JobResponse):
     def describe_token(self, event: TokenEvent, offset: int) -> tuple[Any, ...]:
         """Its entry for each of `logprob_keys`."""
 
+    def add_text(self, choice: _Choice, event: TokenEvent) -> None:
+        choice.unsent.append(event.text)
+
     def head(self) -> tuple[int, dict[str, str]]:
         return 200, framing.STREAM_HEADERS if self.asked.stream else framing.JSON_HEADERS
 
@@ -102,6 +105,9 @@ class _GenerationResponse(JobResponse):
         usage = self._envelope | {"choices": [], "usage": self._usage()}
         return (framing.event(usage) if self._options.include_usage else b"") + errors.DONE
 
+    def render_sign_of_life(self) -> bytes:
+        return b":\n\n"
+
     def render_late_failure(self, failure: Failure) -> bytes:
         return framing.event(errors.error_body(failure)) + errors.DONE
 
@@ -119,7 +125,7 @@ class _GenerationResponse(JobResponse):
             return
         if choice.logprobs:
             self._list(choice.logprobs, event)
-        choice.unsent.append(event.text)
+        self.add_text(choice, event)
         choice.tokens += 1
         choice.logprob_sum += event.logprob or 0.0
         choice.finish_reason = event.finish_reason
@@ -158,7 +164,7 @@ class _GenerationResponse(JobResponse):
             "finish_reason": openai_reason(text["finish_reason"]),
         }
 
-    def _usage(self) -> dict[str, int]:
+    def _usage(self) -> dict[str, Any]:
         prompt_tokens = sum(job.input_tokens for job in self.jobs)  # the worker counts those of images
         return render_usage(prompt_tokens, self._completion_tokens)
 
@@ -178,20 +184,30 @@ class ChatResponse(_GenerationResponse):
     id_prefix, kind, streamed_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
     logprob_keys = ("content",)
 
-    def __init__(self, jobs: list[Job], body: GenerationOptions, model: str, tool_use: ToolUse | None) -> None:
+    def __init__(self, jobs: list[Job], body: GenerationOptions, model: str, plan: AnswerPlan) -> None:
         super().__init__(jobs, body, model, [""])
-        self._readers = [AnswerReader(tool_use, f"{self._envelope['id']} {index}") for index in range(body.sequences)]
+        self._plan = plan
+        self._readers = [AnswerReader(plan, f"{self._envelope['id']} {index}") for index in range(body.sequences)]
+
+    def add_text(self, choice: _Choice, event: TokenEvent) -> None:
+        choice.said += self._readers[choice.index].push(event.text, event.finish_reason, event.id)
 
     def render_event(self, choice: _Choice) -> Iterable[bytes]:
         if choice.has_begun or not choice.logprobs:
             return super().render_event(choice)
         # OpenAI's client counts the logprobs of a choice's first chunk twice, so that chunk carries only the role.
         choice.has_begun = True
-        opening = _Choice(choice.index, [], _Logprobs(self.logprob_keys))
+        no_text = [Delta(Block("text"), "")] * self._readers[choice.index].is_plain
+        opening = _Choice(choice.index, [], _Logprobs(self.logprob_keys), said=[choice.said.pop(0), *no_text])
         return itertools.chain(super().render_event(opening), super().render_event(choice))
 
     def render_text(self, choice: _Choice, text: str) -> dict[str, Any]:
-        return render_choice(self._readers[choice.index].push(text, choice.finish_reason), self.asked.stream)
+        events, choice.said = choice.said, []
+        return render_choice(events, self.asked.stream, self._plan.thought_fields)
+
+    def _usage(self) -> dict[str, Any]:
+        (job,), thought = self.jobs, sum(reader.thought_tokens for reader in self._readers)
+        return render_usage(job.input_tokens, self._completion_tokens, job.cached_tokens, thought)
 
     def describe_token(self, event: TokenEvent, offset: int) -> tuple[Any, ...]:
         return (render_logprob(event.piece, event.logprob, (other[1:] for other in event.top)),)

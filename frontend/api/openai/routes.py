@@ -14,6 +14,7 @@ from frontend.api.openai.shapes import ChatCompletion, ChatReply, TextReply
 from frontend.api.typed_request import CHAT_PATH, GENERATORS, ApiCall, typed_route
 from frontend.jobs.job import Job
 from protocol.chat.conversation import Conversation
+from protocol.chat.infill import Infill
 from protocol.chat.pipeline import Chat
 
 
@@ -29,12 +30,15 @@ async def complete(call: ApiCall) -> Response:
         typed = body.to_request("prompt", ids, grammar, info)
         return call.make_job(typed.model_copy(update={"group": group})), typed.prompt_ids
 
-    jobs, echoes, echoed = [], [], 0
+    jobs: list[Job] = []
+    echoes, echoed = [], 0
     for prompt in body.prompt:
         ids = prompt
         if isinstance(prompt, str):
-            info.check_text("prompt", prompt)
-            ids = await tokenizers.encode_async(prompt, body.add_special_tokens)
+            field, text = ("suffix", Infill(prompt, body.suffix)) if body.suffix else ("prompt", prompt)
+            ids, endings = await call.encode_text(field, text, body.add_special_tokens)
+            if not jobs:
+                body.stop_token_ids += endings
         job, kept_ids = await call.work(partial(prepare, ids))
         if body.echo:
             info.check_listed("echo", body.sequences, echoed := echoed + len(kept_ids), body.alternatives or 0)
@@ -51,7 +55,8 @@ async def answer_chat(call: ApiCall) -> Response:
     info, fields = call.generator.info, call.fields
     options = await call.work(lambda: OpenAiChat.read(fields, info))
     chat = await call.work(lambda: Chat(Conversation.read(fields), options, info))
-    return ChatResponse([await call.submit_chat(chat)], options, call.model_name, chat.tool_use)
+    job, plan = await call.submit_chat(chat)
+    return ChatResponse([job], options, call.model_name, plan)
 
 
 ROUTES = [

@@ -14,7 +14,7 @@ from protocol.wire.model_info import ModelInfo
 MAX_PROMPTS = 256
 
 # Fields that would change the answer, with the value that does not. Any other is refused rather than ignored.
-_NOT_SUPPORTED = {"suffix": "", "use_beam_search": False}
+_NOT_SUPPORTED = {"use_beam_search": False}
 
 
 class OpenAiOptions(GenerationOptions):
@@ -22,6 +22,7 @@ class OpenAiOptions(GenerationOptions):
 
     model: str | None = None
     echo: bool = False
+    suffix: str = ""
 
     @classmethod
     def read(cls, fields: dict[str, Any], model: ModelInfo) -> Self:
@@ -70,7 +71,11 @@ class Completion(OpenAiOptions):
         super().check_limits(limits, len(self.prompt))
 
     def _own_rules(self) -> list[tuple[object, str, str]]:
-        return [(self.max_tokens == 0 and not self.echo, "max_tokens", "must be at least 1 without echo")]
+        has_ids = not all(isinstance(each, str) for each in self.prompt)
+        return [
+            (self.max_tokens == 0 and not self.echo, "max_tokens", "must be at least 1 without echo"),
+            (self.suffix and (self.echo or has_ids), "suffix", "cannot be combined with echo or with token ids"),
+        ]
 
 
 class OpenAiChat(ChatOptions, OpenAiOptions):
@@ -80,4 +85,5 @@ class OpenAiChat(ChatOptions, OpenAiOptions):
         return [
             (self.top_logprobs and not self.logprobs, "top_logprobs", "needs logprobs to be true"),
             (self.echo, "echo", "is not supported in a chat"),
+            (self.suffix, "suffix", "is not supported in a chat"),
         ]

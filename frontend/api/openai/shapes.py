@@ -15,6 +15,8 @@ class Usage(ReplySchema):
     prompt_tokens: int
     completion_tokens: int | None = None
     total_tokens: int
+    prompt_tokens_details: dict[Literal["cached_tokens"], int] | None = None
+    completion_tokens_details: dict[Literal["reasoning_tokens"], int] | None = None
 
 
 class _Envelope(ReplySchema):
@@ -71,6 +73,8 @@ class ToolCall(ReplySchema):
 class AssistantMessage(ReplySchema):
     role: Literal["assistant"] | None = None
     content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
 
 

@@ -39,7 +39,7 @@ async def tokenize(call: ApiCall) -> Response:
         ids = await typed.tokenizers.encode_async(body.prompt, body.add_special_tokens is not False)
     else:
         conversation = await call.work(lambda: Conversation.read(call.fields))
-        ids = await call.encode_chat(conversation, bool(body.add_special_tokens))
+        _, ids = await call.encode_chat(conversation, bool(body.add_special_tokens))
     names = await typed.tokenizers.run(len(ids), partial(_spell, ids)) if body.return_token_strs else None
     return await long_json_response(
         {"count": len(ids), "max_model_len": typed.info.max_model_len, "tokens": ids, "token_strs": names}

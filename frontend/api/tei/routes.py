@@ -1,6 +1,5 @@
 """TEI's own routes, and its side of the shared paths."""
 
-import math
 import operator
 from array import array
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
@@ -17,7 +16,9 @@ from frontend.api.encoding import (
     Rows,
     count_characters,
     map_in_slices,
+    render_text,
     render_vectors,
+    to_scores,
 )
 from frontend.api.tei import schema
 from frontend.api.tei.errors import TEI
@@ -28,8 +29,6 @@ from frontend.http.framing import JSON_HEADERS, dump, dump_each, json_array
 from protocol.errors import InvalidRequest
 from protocol.tokenizer.tokenizer import Span, Tokenizer
 from protocol.wire.encoder_info import EncoderInfo, Source
-
-_CHARACTERS_IN_A_PART = 2**16
 
 
 async def embed(call: ApiCall) -> Response:
@@ -76,12 +75,10 @@ async def rerank(call: ApiCall) -> Response:
     await encoding.submit("texts" if body.query else "query", pairs, body.cut(encoder.info))
 
     def render_rank(index: int, logit: float) -> Iterator[bytes]:
-        yield b'{"index":%d,"score":%s' % (index, dump(logit if body.raw_scores else _scores([logit])[0]))
+        yield b'{"index":%d,"score":%s' % (index, dump(logit if body.raw_scores else to_scores([logit])[0]))
         if body.return_text:
-            text, size = body.texts[index], _CHARACTERS_IN_A_PART
-            yield b',"text":"'
-            yield from (dump(text[at : at + size])[1:-1] for at in range(0, len(text), size))
-            yield b'"'
+            yield b',"text":'
+            yield from render_text(body.texts[index])
         yield b"}"
 
     def render(rows: Rows) -> Iterator[bytes]:
@@ -102,7 +99,7 @@ async def predict(call: ApiCall, always_nests: bool = False) -> Response:
     await encoding.submit("inputs", sources, body.cut(encoder.info))
 
     def render_row(logits: "array[float]") -> bytes:
-        scored = zip(logits if body.raw_scores else _scores(logits), encoder.info.labels, strict=True)
+        scored = zip(logits if body.raw_scores else to_scores(logits), encoder.info.labels, strict=True)
         return dump([{"score": score, "label": label} for score, label in sorted(scored, key=lambda pair: -pair[0])])
 
     def render(rows: Rows) -> Iterator[bytes]:
@@ -181,7 +178,6 @@ ROUTES = [
     _route("/embed_all", embed_all, ["embedding"], "Embed each token", schema.EmbedAll, list[list[list[float]]]),
     _route("/decode", decode, ENCODERS, "Turn token ids into texts", schema.Decode, list[str]),
     _route("/similarity", similarity, ["embedding"], "Compare sentences with one", schema.Similarity, list[float]),
-    _route("/rerank", rerank, ["reranker"], "Rank texts for a query", schema.Rerank, list[schema.RankedText]),
     _route("/predict", predict, ["classifier", "reranker"], "Classify texts or pairs", schema.Predict, Predictions),
 ]
 
@@ -193,14 +189,6 @@ def _check_batch(info: EncoderInfo, field: str, batch: Sequence[object]) -> None
         raise InvalidRequest(
             field, f"has {len(batch)} entries; the limit is {info.max_client_batch_size} (option.max_client_batch_size)"
         )
-
-
-def _scores(logits: Sequence[float]) -> list[float]:
-    """Softmax. The sigmoid of a lone logit is its softmax against zero."""
-    rivals = [*logits, 0.0] if len(logits) == 1 else logits
-    peak = max(rivals)
-    total = sum(math.exp(logit - peak) for logit in rivals)
-    return [math.exp(logit - peak) / total for logit in logits]
 
 
 def _respond(encoding: Encoding, sources: Sequence[Source], render: Callable[[Rows], Iterable[bytes]]) -> Response:

@@ -2,19 +2,19 @@
 
 import json
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-import tokenizers
 
 from protocol.system.resources import cpu_budget
 from tests.djl_python.engine.models import save_tiny_model
 from tests.support import ROLLSERVE, Server, json_lines, sse_events, write_model
 
-OWL, FRAMING, BREAKS, NAN, CALLS = range(1001, 1006)  # a request's seed chooses its script
+OWL, FRAMING, BREAKS, NAN = range(1001, 1005)  # a request's seed chooses its script
 SCRIPTED = """
-    import time, tokenizers
+    import time
 
     from djl_python.engine.runners.kernel_runner import KernelRunner
     from djl_python.serving.text.grammars import Grammars
@@ -24,10 +24,6 @@ SCRIPTED = """
         1002: [447, 101, 198, 198, 7890, 25, 685, 35, 11651, 60],
         1003: [3797, 3797],
         1004: [3797, None],
-        1005: tokenizers.Tokenizer.from_file("tokenizer.json").encode(
-            'Wait.\\n<tool_call>\\n{"name": "nap", "arguments": {"minutes": 20}}\\n</tool_call>\\n'
-            '<tool_call>{"name": "nap", "arguments": {}}</tool_call><|endoftext|>'
-        ).ids,
     }
     unscripted = KernelRunner.forward
 
@@ -47,10 +43,8 @@ CHAT = [{"role": "user", "content": "Hi"}]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, gpt2_folder):
-    folder = save_tiny_model(tmp_path_factory.mktemp("scripted"), "llama", vocab_size=50258, eos_token_id=50256)
-    tokenizer = tokenizers.Tokenizer.from_file(str(gpt2_folder / "tokenizer.json"))
-    tokenizer.add_special_tokens(["<tool_call>"])  # as some models' markers are
-    tokenizer.save(str(folder / "tokenizer.json"))
+    folder = save_tiny_model(tmp_path_factory.mktemp("scripted"), "llama", vocab_size=50257, eos_token_id=50256)
+    shutil.copy(gpt2_folder / "tokenizer.json", folder)
     return write_model(
         folder, SCRIPTED, served_model_name="scripted", grammar_timeout=0.2, chat_template="{{ messages[0].content }}"
     )
@@ -112,26 +106,6 @@ def test_a_late_error_never_looks_like_success_and_spares_a_bystander(server, se
         with pytest.raises(openai.APIError, match=cause):
             list(server.client.chat.completions.create(model="scripted", messages=CHAT, seed=seed, stream=True))
         assert bystander.result().text == alone
-
-
-def test_calls_that_the_model_chooses_to_make(server):
-    chats = server.client.chat.completions
-    asked = {
-        "model": "scripted",
-        "messages": CHAT,
-        "seed": CALLS,
-        "tools": [{"type": "function", "function": {"name": "nap"}}],
-    }
-    with chats.stream(**asked) as stream:
-        fragments = [event for event in stream if event.type == "tool_calls.function.arguments.delta"]
-        replies = stream.get_final_completion(), chats.create(**asked)
-    assert len(fragments) > 4
-    for reply in replies:
-        (choice,) = reply.choices
-        calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]
-        assert calls == [("nap", '{"minutes": 20}'), ("nap", "{}")]
-        assert (choice.message.content, choice.finish_reason) == ("Wait.", "tool_calls")
-    assert "</tool_call>" in chats.create(**asked, tool_choice="none").choices[0].message.content
 
 
 def test_a_grammar_that_compiles_too_slowly_is_refused(server):

@@ -22,7 +22,7 @@ def test_a_chat_is_the_completion_of_the_rendered_template(smol, smol_folder, ch
     plain = smol.http.post("/v1/completions", json={"prompt": ids, "temperature": 0, "max_tokens": 200}).json()
     parts = [{"role": "user", "content": [{"type": "text", "text": QUESTION[0]["content"]}]}]
     reply = chats.create(model=SMOL, messages=parts, temperature=0)
-    assert (reply.object, reply.usage.to_dict()) == ("chat.completion", plain["usage"])
+    assert (reply.object, reply.usage.model_dump(include=set(plain["usage"]))) == ("chat.completion", plain["usage"])
     assert reply.choices[0].message.to_dict() == {"role": "assistant", "content": plain["choices"][0]["text"]}
     assert reply.choices[0].finish_reason == "stop"
 
@@ -73,7 +73,8 @@ def test_a_chat_on_djls_route(smol, chats):
         smol.invoke(GREEDY | {"logprobs": True, "top_logprobs": 1}).json(),
     )
     (choice,) = reply["choices"]
-    assert (choice["message"], reply["usage"]) == (standard.choices[0].message.to_dict(), standard.usage.to_dict())
+    counts = standard.usage.model_dump(include={"prompt_tokens", "completion_tokens", "total_tokens"})
+    assert (choice["message"], reply["usage"]) == (standard.choices[0].message.to_dict(), counts)
     assert (choice["finish_reason"], "model" in reply, reply["id"][:9]) == ("eos_token", False, "chatcmpl-")
     assert len(choice["logprobs"]["content"][0]["top_logprobs"]) == 1
     chunks = json_lines(smol.invoke(GREEDY | {"stream": True}))

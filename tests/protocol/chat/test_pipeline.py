@@ -7,10 +7,13 @@ from djl_python.lmi.bodies import read_chat
 from djl_python.request import Request
 from djl_python.serving.loading import load_tokenizer
 from frontend.api.openai.schema import OpenAiChat
+from protocol.chat.answer import AnswerReader
 from protocol.chat.conversation import Conversation
 from protocol.chat.pipeline import Chat, ChatOptions
-from protocol.chat.template import encode_prompt
+from protocol.chat.template.prompt import encode_prompt, render_prompt
+from protocol.config.settings import ChatSettings
 from protocol.errors import InvalidRequest
+from protocol.wire.grammar import ANY_OBJECT, PLAIN_CALLS
 from protocol.wire.model_info import ChatTemplate, ModelInfo
 
 MODEL = ModelInfo(
@@ -20,6 +23,7 @@ MODEL = ModelInfo(
     sampling_defaults={"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.1},
     default_max_tokens=50,
     takes_grammars=True,
+    takes_markup=True,
 )
 CHAT = {"messages": [{"role": "user", "content": "One two three four"}], "seed": 1}
 SCHEMA = {"type": "object"}
@@ -57,11 +61,11 @@ def tokenizer(smol_folder):
 
 def as_openai(fields, tokenizer):
     chat = Chat(Conversation.read(fields), OpenAiChat.read(fields, MODEL), MODEL)
-    return chat.to_request(encode_prompt(MODEL, chat.conversation, chat.options.add_special_tokens, tokenizer))
+    return chat.to_request(*encode_prompt(MODEL, chat.conversation, chat.options.add_special_tokens, tokenizer))
 
 
 def as_lmi(fields, tokenizer, **edits):
-    request = Request(read_chat(fields, MODEL, None, None))
+    request = Request(read_chat(fields, MODEL, tokenizer, None))
     request.parameters |= edits
     return to_generation_request(request, tokenizer, MODEL)
 
@@ -92,3 +96,38 @@ def test_djls_routes_take_what_only_openais_rules_refuse(tokenizer, fields):
     assert as_lmi(CHAT | fields, tokenizer).max_new_tokens <= 196
     with pytest.raises(InvalidRequest, match=f"^{next(iter(fields))}: "):
         as_openai(CHAT | fields, tokenizer)
+
+
+def test_a_worker_that_knows_no_markup_gets_the_grammars_that_it_knows(tokenizer):
+    older = MODEL.model_copy(update={"takes_markup": False})
+
+    def ask(**fields):
+        fields |= CHAT | {"tools": [{"function": {"name": "nap"}}]}
+        chat = Chat(Conversation.read(fields), OpenAiChat.read(fields, older), older)
+        prompt, ids = encode_prompt(older, chat.conversation, False, tokenizer)
+        return chat.to_request(prompt, ids).grammar, AnswerReader(chat.plan_answer(prompt), "")
+
+    for choice, answer in (("auto", '<tool_call>{"name": "nap"}'), ("required", '[{"name": "nap", "arguments": {}}]')):
+        grammar, reader = ask(tool_choice=choice)
+        assert reader.push(answer, "eos_token")[-1].reason == "tool_calls"
+        assert (grammar is None) == (choice == "auto")
+    assert (grammar.tool_format, grammar.allows_text, grammar.calls[0][0]) == (PLAIN_CALLS, False, "nap")
+
+
+def test_tools_that_are_too_large_for_a_grammar_are_refused_only_if_strict(tokenizer):
+    model = MODEL.model_copy(update={"max_model_len": 2**20})
+
+    def schemas(strict, **settings):
+        large = {"type": "object", "description": "x" * 2**18}
+        tools = [{"name": "large", "parameters": large, "strict": strict}, {"name": "small"}]
+        fields = CHAT | {"tools": [{"function": each} for each in tools]}
+        served = model.model_copy(update={"chat_settings": ChatSettings(**settings)})
+        chat = Chat(Conversation.read(fields), OpenAiChat.read(fields, served), served)
+        return [
+            text for _, text in chat.to_request(render_prompt(served, chat.conversation, tokenizer), [1]).grammar.calls
+        ]
+
+    assert [text == ANY_OBJECT for text in schemas(False)] == [True, False]
+    assert schemas(False, check_tool_arguments=False) == [ANY_OBJECT] * 2
+    with pytest.raises(InvalidRequest, match=r"^tools: has too many characters"):
+        schemas(True)

@@ -83,7 +83,11 @@ def sampling_inputs(rows: list[SampleRow]) -> SamplingInputs:
         settings=np.array([row.settings for row in rows], np.float64),
         given=np.array([row.sequence.tokens[row.position] if row.in_prompt else -1 for row in rows], np.int64),
         edits={index: row.edits() for index, row in answers.items() if row.is_adjusted},
-        masks={index: row.sequence.constraint.allowed() for index, row in answers.items() if row.sequence.constraint},
+        masks={
+            index: row.sequence.constraint.allowed(row.draft_tokens)
+            for index, row in answers.items()
+            if row.sequence.constraint
+        },
         alternatives=max((row.alternatives for row in rows), default=0),
         keeps_logits=any(row.sequence.request.keeps_logits for row in rows),
     )

@@ -1,0 +1,1 @@
+"""A request's grammar in Lark, the notation that llguidance compiles."""

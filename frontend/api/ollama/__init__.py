@@ -1,0 +1,1 @@
+"""Ollama's API, for the models that are being served."""
