@@ -63,7 +63,7 @@ def second_turn(path, history, result):
 
 def measure_turns(server):
     """The prefill of one token is the slope between a short result and a long one, which no fixed cost affects."""
-    history, starts = words(0, 6900), itertools.count(1)
+    history, starts = words(0, 3700), itertools.count(1)
 
     def turn(path, count):
         body, start = second_turn(path, history, f"{next(starts)} {words(0, count)}"), time.perf_counter()

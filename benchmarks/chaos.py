@@ -59,6 +59,7 @@ def read_answer(raw):
     for line in raw.split(b"\n"):
         if line.endswith(b"}"):
             record = json.loads(line.removeprefix(b"data: "))
+            (record.get("usage") or {}).pop("prompt_tokens_details", None)  # what the cache had
             said["usage"]["usage"] += str(record.get("usage", ""))
             for choice in record.get("choices", [{"index": "record", "record": [record]}]):
                 fields = choice | (choice.pop("delta", None) or {})

@@ -117,9 +117,14 @@ def in_parallel(function, arguments):
         return list(pool.map(function, arguments))
 
 
+def without_signs_of_life(text):
+    """A stream gets them if its worker takes long to come back."""
+    return re.sub(r"(?m)^:.*\n\n", "", text)
+
+
 def sse_events(text):
     """The data of each event, with its framing checked."""
-    *events, rest = text.split("\n\n")
+    *events, rest = without_signs_of_life(text).split("\n\n")
     assert rest == ""
     assert all(event.startswith("data: ") and "\n" not in event for event in events)
     return [event[6:] if event == "data: [DONE]" else json.loads(event[6:]) for event in events]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from djl_python.engine.caches.blocks import BlockPool
 from djl_python.engine.caches.layer_cache import LayerCache
+from djl_python.engine.caches.partial_blocks import PartialBlocks
 from djl_python.engine.caches.sizing import BlockBytes, PoolSizes, size_pools
 from djl_python.engine.caches.states import StateCache
 from djl_python.engine.caches.windows import WindowCache
@@ -15,6 +16,7 @@ from djl_python.engine.kernels.host import UNIT
 from djl_python.engine.kernels.thread_pool import ThreadPool
 from djl_python.engine.runner import Runner
 from djl_python.engine.runners.choice import count_gpus, fit_to_checkpoint, load_runner
+from djl_python.engine.runners.kernel_runner import KernelRunner
 from djl_python.engine.scheduler import Scheduler
 from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.progress import Report
@@ -60,6 +62,8 @@ def load_engine(
     keeps_longest = "prefix_cache_tokens" not in options.model_fields_set
     pool = BlockPool(blocks, BLOCK_TOKENS, sizes.cached_blocks if runner.shares_blocks else 0, keeps_longest)
     scheduler = Scheduler(pool, step_tokens, options.max_rolling_batch_size, runner.splits_prompts, layer_caches)
+    if pool.cache_blocks and isinstance(runner, KernelRunner) and not layer_caches:
+        scheduler.partial_blocks = PartialBlocks(pool, runner.pages.copy)
     limits = ModelLimits(max_model_len=context, vocab_size=runner.vocab_size)
     engine = Engine(runner, scheduler, thread_pool, limits, frozenset(checkpoint.eos_ids(runner.vocab_size)), options)
 

@@ -14,6 +14,7 @@ from operator import attrgetter, eq, methodcaller
 
 from djl_python.engine.caches.blocks import BlockPool, hash_block
 from djl_python.engine.caches.layer_cache import LayerCache
+from djl_python.engine.caches.partial_blocks import PartialBlocks
 from djl_python.engine.sequence import Chunk, TokenSequence
 from djl_python.engine.weights.lora import Lora
 
@@ -33,6 +34,7 @@ class Scheduler:
     ) -> None:
         self.pool = pool
         self.layer_caches = layer_caches
+        self.partial_blocks: PartialBlocks | None = None  # only if there are no `layer_caches`
         self.waiting: deque[TokenSequence] = deque()  # these hold no blocks
         self.running: list[TokenSequence] = []  # oldest first
         self.preemptions = 0
@@ -99,9 +101,20 @@ class Scheduler:
         sequence.first_unread = max(sequence.first_unread, chunk.end)
         filled = self._hashes(sequence, chunk.start, chunk.end)
         for index, name in enumerate(filled, start=chunk.start // self.pool.block_tokens):
-            self.pool.publish(sequence.blocks[index], name)
+            self._publish(sequence, index, name)
         for cache in self.layer_caches:
             cache.complete(chunk, filled)
+
+    def _publish(self, sequence: TokenSequence, index: int, name: bytes = b"") -> None:
+        """Without a name, it is the last block, as far as that is computed."""
+        start = index * self.pool.block_tokens
+        previous, tokens = (
+            _name_before(sequence, index),
+            sequence.tokens[start : min(start + self.pool.block_tokens, sequence.num_computed)],
+        )
+        self.pool.publish(sequence.blocks[index], name := name or hash_block(previous, tokens))
+        if self.partial_blocks and not sequence.images:
+            self.partial_blocks.note(previous, name, tokens)
 
     def _rank(self) -> list[TokenSequence]:
         """Those that are not paused: by rank, then the running before the waiting, then by age."""
@@ -216,7 +229,12 @@ class Scheduler:
                 break
             if not self._preempt_spare(sequence.rank):
                 return False
-        sequence.num_computed = len(cached) * self.pool.block_tokens
+        sequence.num_computed = start = len(cached) * self.pool.block_tokens
+        if self.partial_blocks and not sequence.images:
+            rest = sequence.tokens[start : min(sequence.first_unread, start + self.pool.block_tokens - 1)]
+            sequence.num_computed += self.partial_blocks.reuse(
+                _name_before(sequence, len(cached)), rest, sequence.blocks[len(cached)]
+            )
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
         self.tokens_admitted += len(sequence.tokens)
@@ -237,6 +255,10 @@ class Scheduler:
         self._release(sequence)
 
     def _release(self, sequence: TokenSequence) -> None:
+        whole, rest = divmod(sequence.num_computed, self.pool.block_tokens)
+        if rest and self.partial_blocks and not sequence.images:
+            self._hashes(sequence, 0, sequence.num_computed)  # one that was forked may not know them
+            self._publish(sequence, whole)
         self.pool.release(sequence.blocks)
         for cache in self.layer_caches:
             cache.vacate(sequence)
@@ -251,13 +273,15 @@ class Scheduler:
             return []
         size, known = self.pool.block_tokens, sequence.block_hashes
         for index in range(len(known), end // size):
-            previous = known[-1] if known else _name_origin(sequence)
+            previous = _name_before(sequence, index)
             images = b"".join(each.digest for each in sequence.images if each.positions[0] // size == index)
             known.append(hash_block(previous + images, sequence.tokens[index * size : (index + 1) * size]))
         return known[start // size : end // size]
 
 
-def _name_origin(sequence: TokenSequence) -> bytes:
-    """What keys and values depend on besides the prompt, and who may share them."""
+def _name_before(sequence: TokenSequence, index: int) -> bytes:
+    """Before the first block stands what keys and values depend on besides the prompt, and who may share them."""
+    if index:
+        return sequence.block_hashes[index - 1]
     tenant = hash_block(sequence.request.tenant.encode(), [])
     return tenant + sequence.lora.digest if sequence.lora else tenant

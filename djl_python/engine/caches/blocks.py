@@ -61,7 +61,7 @@ class BlockPool:
         return blocks
 
     def publish(self, block: int, name: bytes) -> None:
-        """Offer a block for reuse. It must be full and computed."""
+        """Offer a block for reuse. Nothing may write to it any more."""
         if name not in self._block_by_hash:
             self._block_by_hash[name] = block
             self._hash_by_block[block] = name

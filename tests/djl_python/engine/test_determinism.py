@@ -59,7 +59,8 @@ def test_with_a_warm_prefix_cache(open_engine, alone):
     with open_engine() as engine:
         generate(engine, PROBES)
         sequence = engine.add(PROBES[0])[0]
-        assert [(chunk.start, chunk.end) for chunk in engine.scheduler.schedule()] == [(STRETCH - 32, STRETCH - 10)]
+        start = STRETCH - 32 if engine.scheduler.layer_caches else STRETCH - 11
+        assert [(chunk.start, chunk.end) for chunk in engine.scheduler.schedule()] == [(start, STRETCH - 10)]
         engine.remove(sequence)
         assert generate(engine, PROBES) == alone
 
@@ -70,6 +71,29 @@ def test_when_the_cached_prefix_was_decoded_and_not_prefilled(open_engine, alone
     with open_engine() as engine:
         generate(engine, PROBES[:1])
         assert generate(engine, [follow_up]) == [alone[0][15:]]
+
+
+@pytest.mark.parametrize("length", [5, 40, STRETCH - 11])
+def test_when_a_cached_prefix_ends_inside_a_block(open_engine, alone, length):
+    def before(tenant):
+        changes = {"prompt_ids": [*PROBES[0].prompt_ids[:length], 7], "max_new_tokens": 1, "tenant": tenant}
+        return PROBES[0].model_copy(update=changes)
+
+    for tenant, reused in (("another key", 0), ("", length)):
+        with open_engine(max_model_len=300) as engine:  # too short for windows to have their own pool
+            models.fill_caches_with_nan(engine)
+            generate(engine, [before(tenant)])
+            assert (generate(engine, PROBES[:1]), engine.scheduler.tokens_reused) == (alone[:1], reused)
+
+
+def test_the_prefix_cache_grows_to_hold_a_long_history_unless_it_has_a_size(tiny_folder, monkeypatch):
+    monkeypatch.setattr(models.Options, "parse", lambda given: small.model_copy(update=given))
+    small = models.Options.model_construct(set(), prefix_cache_tokens=64)
+    for options, reused in (({}, 499), ({"prefix_cache_tokens": 64}, 64)):
+        with models.open_engine(tiny_folder, **options) as engine:
+            for _ in range(2):
+                generate(engine, [request(1, 500, new_tokens=1)])
+            assert engine.scheduler.tokens_reused == reused
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 33, 100])

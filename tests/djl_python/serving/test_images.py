@@ -173,6 +173,18 @@ def test_only_listed_hosts_are_asked(server, hosts, expected):
     assert not unlisted.asked
 
 
+def test_the_model_sees_a_picture_in_a_tools_result(server):
+    def answer(url):
+        source = {"type": "base64", "data": url.partition(",")[2]}
+        call = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image", "source": source}]}
+        turns = ("user", "Look."), ("assistant", [call]), ("user", [result, {"type": "text", "text": QUESTION}])
+        body = {"messages": [{"role": role, "content": content} for role, content in turns], "temperature": 0}
+        return server.http.post("/v1/messages", json=body | {"max_tokens": 20}).json()["content"][0]["text"].lower()
+
+    assert "blue" in answer(SQUARE_URL)
+
+
 def test_a_stream_about_a_picture_outlives_its_worker(server):
     path = "/v1/chat/completions"
     body = {"messages": messages(CIRCLE_URL), "max_tokens": 60, "seed": 1, "ignore_eos": True}

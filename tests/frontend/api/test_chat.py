@@ -105,7 +105,7 @@ def test_metrics_count_tokens_and_cache_hits(smol):
     assert smol.invoke(request).text == smol.invoke(request).text
     grown = {name: value - before.get(name, 0) for name, value in by_name().items()}
     assert (grown["OutputTokens_sum"], grown["TimeToFirstToken_count"], grown["Response_2XX_total"]) == (14, 2, 2)
-    assert (grown["PrefixCacheQueriedTokens_total"], grown["PrefixCacheHitTokens_total"]) == (600, 288)
+    assert (grown["PrefixCacheQueriedTokens_total"], grown["PrefixCacheHitTokens_total"]) == (600, 299)
 
     with smol.raw_request(
         "/invocations", {"inputs": "One", "stream": True, "parameters": {"min_new_tokens": 500, "max_new_tokens": 500}}

@@ -156,7 +156,7 @@ def test_tokenize_info_health_and_metrics(smol, client):
     assert (info["model_id"], info["max_input_tokens"], info["max_total_tokens"]) == (SMOL, 8191, 8192)
     assert (len(info["model_sha"]), info["max_concurrent_requests"]) == (40, 1032)
     assert client.health_check()
-    assert (smol.http.get("/").status_code, smol.http.get("/").content) == (200, b"")
+    assert (smol.http.get("/").status_code, smol.http.get("/").content) == (200, b"Ollama is running")
 
     names = "tgi_request_count", "tgi_request_success", "tgi_request_failure", "tgi_request_generated_tokens_sum"
     before = list(map(smol.metric, names))

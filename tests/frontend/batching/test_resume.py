@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import HANDLERS, Server, in_parallel, wait_until, write_model
+from tests.support import HANDLERS, Server, in_parallel, wait_until, without_signs_of_life, write_model
 
 RAISES, CRASHES, HANGS, LOSES_DEVICE = 101, 102, 103, 104
 PENALTIES = {"repetition_penalty": 1.2, "frequency_penalty": 0.4, "presence_penalty": 0.3, "seed": 5}
@@ -35,12 +35,12 @@ REQUESTS = [
 
 
 def answer(server, path, body):
-    """Its bytes, but for the id and the time, which must each be one value throughout."""
+    """Its bytes, but for what the cache had, and the id and the time, which must each be one value throughout."""
     reply = server.http.post(path, json=body)
     assert reply.status_code == 200, reply.text
     varying = r'cmpl-[\w-]+", ?"object": ?"[\w.]+", ?"created": ?\d+'
     assert len(set(re.findall(varying, reply.text))) <= 1
-    return re.sub(varying, "", reply.text)
+    return re.sub(rf'{varying}|"cached_tokens": ?\d+', "", without_signs_of_life(reply.text))
 
 
 def answers(server, requests=REQUESTS):

@@ -67,7 +67,7 @@ def test_keys_share_no_cached_prefix(server, path, body):
         return server.metric("PrefixCacheHitTokens_total") - before
 
     forged = BLUE | {"cache_tenant": "1", "X-Amzn-SageMaker-Custom-Attributes": "cache_tenant=1;CACHE_TENANT=1"}
-    assert [cached_tokens(headers) for headers in (RED, forged, RED, BLUE)] == [0, 0, 192, 192]
+    assert [cached_tokens(headers) for headers in (RED, forged, RED, BLUE)] == [0, 0, 199, 199]
 
 
 def test_keys_from_the_environment_reach_no_handler_and_open_management():

@@ -243,6 +243,7 @@ def test_other_encodings_get_415_in_the_shape_of_each_route(server):
         reply = server.http.post(path, content=b"{}", headers={"Content-Encoding": "br"})
         assert (path, reply.status_code, reply.headers["accept-encoding"]) == (path, 415, "gzip")
         shape = {"OpenAI": {"error"}, "TGI": {"error", "error_type"}, "TEI": {"error", "error_type"}}
+        shape |= {"Anthropic": {"type", "error"}, "Ollama": {"error"}, "Cohere": {"message", "detail"}}
         assert set(reply.json()) == shape.get(route.dialect.name, {"code", "type", "message"})
 
 
