@@ -11,7 +11,7 @@ from frontend.jobs.job import Job
 from frontend.metrics.prometheus import ModelMetrics
 from frontend.workers.worker import Worker
 from protocol.config.settings import Options
-from protocol.system.resources import cpu_budget
+from protocol.system.resources import core_budget
 
 
 class Batcher(ABC):
@@ -60,7 +60,7 @@ class Dispatcher:
         self.tokens = 0  # generated so far
         self.accepting: list[Batcher] = []  # those whose worker is up, unless it is being retired
         self.batchers: list[Batcher] = []  # all whose worker is up
-        self._cpus = cpu_budget()
+        self._cpus = core_budget()
         self._changed = asyncio.Event()
 
     @property

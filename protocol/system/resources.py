@@ -13,16 +13,19 @@ from pathlib import Path
 
 import psutil
 
+from protocol.system.topology import allowed_cpus, count_cores
+
 GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 CPU_BUDGET_VARIABLE = "ROLLSERVE_CPUS"
 CPU_SHARE_VARIABLE = "ROLLSERVE_CPU_SHARE"  # the frontend sets it for each of several workers
 
 _ROOT = Path("/")
+_FEW_CORES = 4  # so few cannot keep the memory busy, so their second threads help
 
 
 def cpu_budget(root: Path = _ROOT) -> int:
     """The lower of CPU affinity and the cgroup quota, rounded down, and at least 1."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(allowed_cpus())
     for folder in _cgroups(root, "cpu"):
         limit = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if limit and limit[0].isdigit():
@@ -30,9 +33,15 @@ def cpu_budget(root: Path = _ROOT) -> int:
     return max(1, min(cores, _count_in(CPU_BUDGET_VARIABLE) or cores))
 
 
+def core_budget(root: Path = _ROOT) -> int:
+    """The threads that compute a model: the CPU budget, but one for each physical core."""
+    cores = count_cores(allowed_cpus(), root)
+    return min(cpu_budget(root), cores) if cores > _FEW_CORES else cpu_budget(root)
+
+
 def cpu_share() -> int:
-    """This worker's part of the budget while all of the model's workers are busy."""
-    return min(cpu_budget(), _count_in(CPU_SHARE_VARIABLE) or cpu_budget())
+    """This worker's part of those while all of the model's workers are busy."""
+    return min(core_budget(), _count_in(CPU_SHARE_VARIABLE) or core_budget())
 
 
 def memory_budget(root: Path = _ROOT) -> int:

@@ -20,6 +20,7 @@ from djl_python.engine.kernels.host import LANES
 from djl_python.engine.kernels.memory import allocate, prefer_huge_pages, round_up
 from protocol.system.disk_cache import hold, make_room
 from protocol.system.resources import cache_root
+from protocol.system.topology import pinned_cpus
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,8 @@ class WeightCache:
         self._sources = sorted({path.resolve() for path in sources})
         # A copy can keep a file's size and modification time, but not its change time.
         states = [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(Path.stat, self._sources)]
-        self._what = _name(self._sources, form, LANES)
+        # A file's pages lie on the NUMA node that first read them, so each node's workers have a file of their own.
+        self._what = _name(self._sources, form, LANES, *pinned_cpus())
         self._folder = cache_root() / "weights" / f"{self._what}-{_name(states, KERNELS_VERSION, version)}"
         self._has_warned = False
 
