@@ -106,9 +106,7 @@ def measure_decoding(server):
         ratios, (bound, free) = sorted(ours[1] / peer[1] for ours, peer in rounds), rounds[0]
         same = "the same" if bound[0] == free[0] else f"against {len(free[0])} other"
         spread = f"{statistics.median(ratios):.3f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        print(
-            f"{name}: {spread} of the speed without a grammar; {len(bound[0])} tokens, {same}; {''.join(bound[0])[:60]!r}"
-        )
+        print(f"{name}: {spread} of the speed without a grammar; {len(bound[0])} tokens, {same}")
 
 
 if __name__ == "__main__":

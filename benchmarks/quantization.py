@@ -15,6 +15,14 @@ from tests.djl_python.engine.divergence import compare, reference_prose
 from tests.gguf_files import widen_file
 from tests.support import SMOL, model_folder
 
+FORMS = {
+    "int8": {"quantize": "int8"},
+    "int4": {"quantize": "int4"},
+    "kv-int8": {"kv_cache_dtype": "int8"},
+    "int8+kv-int8": {"quantize": "int8", "kv_cache_dtype": "int8"},
+    "bfloat16-products": {"bfloat16_products": True},
+}
+
 
 def show(name, found):
     change = found.perplexities[1] / found.perplexities[0] - 1
@@ -27,6 +35,7 @@ def main():
     parser.add_argument("model", nargs="?", default=SMOL)
     parser.add_argument("text", nargs="?", type=Path)
     parser.add_argument("--gguf", nargs="+", type=Path, default=[], help="files of the same model")
+    parser.add_argument("--forms", nargs="*", choices=FORMS, default=["int8", "int4"])
     parser.add_argument("--passages", type=int, default=24)
     parser.add_argument("--length", type=int, default=512, help="of a passage, in tokens")
     arguments = parser.parse_args()
@@ -39,9 +48,7 @@ def main():
         model_folder(arguments.model),
         {path.name: model_folder(str(path.absolute())) for path in arguments.gguf},
     )
-    others = {kind: (folder, {"quantize": kind}) for kind in ("int8", "int4")} | {
-        name: (files[name], {}) for name in files
-    }
+    others = {name: (folder, FORMS[name]) for name in arguments.forms} | {name: (files[name], {}) for name in files}
     for name, found in zip(others, compare(folder, others.values(), *sample), strict=True):
         show(name, found)
     for path in arguments.gguf:

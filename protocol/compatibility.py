@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from protocol.chat.formats.calls import TOOL_FORMAT_NAMES
 from protocol.chat.formats.thoughts import THOUGHT_FORMAT_NAMES
-from protocol.config.settings import QUANTIZED_BY, ROUNDINGS
+from protocol.config.settings import KV_TYPES, QUANTIZED_BY, ROUNDINGS
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ _REFUSED: dict[str, tuple[set[str], str]] = {
         {"", "auto", "fp16", "bf16", "fp32", "float16", "bfloat16", "float32", "half", "float"},
         _NO_QUANTIZING[1],
     ),
-    "kv_cache_dtype": ({"", "auto"}, "keys and values are kept in the precision that the model computes in"),
+    "kv_cache_dtype": ({"", "auto", *KV_TYPES}, "the values are auto, int8, float16 and float32"),
     "pipeline_parallel_degree": ({"", "1"}, "a model is not split into stages"),
     **{
         option: ({*_OFF, *names}, f"the formats that we parse are {', '.join(names)}")
@@ -70,7 +70,6 @@ _HINTS = {
     "num_speculative_tokens",
     "paged_attention",
     "speculative_config",
-    "speculative_draft_model",
     "speculative_model",
     "swap_space",
 }

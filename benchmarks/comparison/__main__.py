@@ -26,7 +26,7 @@ def read_arguments():
     parser.add_argument("--model", default=SMOL, help=f"a SmolLM or Granite model on the Hub, {RANDOM} or {RANDOM_7B}")
     parser.add_argument("--bits", type=int, nargs="+", choices=GGUF_TYPES, default=[16, 8])
     parser.add_argument("--files", nargs="+", choices=GGUF_TYPES[4], default=GGUF_TYPES[4], help="for 4 bits")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS][:-1])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--without-openvino", action="store_true", help="it is very slow with experts")
     parser.add_argument("--peers", type=Path, default=USUAL_FOLDER, help="where they are installed")

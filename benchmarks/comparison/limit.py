@@ -20,7 +20,7 @@ from tests.support import model_folder
 
 _TASKS, _TURNS = 256, 2**18
 # Without VNNI, 64 products take three instructions. AVX2 cores add on a port of its own, and AVX-512 cores have none.
-_BYTE_PRODUCTS_PER_FLOAT_PRODUCT = {"pairs": 2 if LANES == 8 else 4 / 3, "vnni": 4, "sdot": 4, "portable": 1}
+_BYTE_PRODUCTS_PER_FLOAT_PRODUCT = {"pairs": 2 if LANES == 8 else 4 / 3, "vnni": 4, "sdot": 4, "i8mm": 8, "portable": 1}
 
 
 @numba.njit(nogil=True, _nrt=False)

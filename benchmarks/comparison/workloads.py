@@ -34,6 +34,7 @@ WORKLOADS = {
     "crowd": Workload(32, 64, 64, 64),
     "long": Workload(4, 4, 1024, 32),
     "prefix": Workload(8, 16, 16, 32, shared_words=768),
+    "deep": Workload(1, 1, 6000, 256),
 }
 
 # A small model may answer random words with a loop, which prompt lookup would run through at several times the speed.

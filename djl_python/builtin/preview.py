@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_python.builtin.tasks import EMBEDDING, choose_task, refuse_engine_options, uses_engine
-from djl_python.engine.models import bert
+from djl_python.engine.encoders.models import describe_encoder
 from djl_python.engine.runners.choice import ONE_RANK, choose_runner, fit_to_checkpoint, kernel_obstacle
 from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.serving.hub import NotDownloaded, locate_model
@@ -78,7 +78,7 @@ def _expected_runner(model_dir: Path, options: Options, properties: dict[str, st
         return f"transformers pipeline for {task}"
     if not options.allows_kernels:
         return "transformers"
-    obstacle = kernel_obstacle(bert.read_architecture, checkpoint.config, options)
+    obstacle = kernel_obstacle(lambda stored: describe_encoder(stored, options), checkpoint.config, options)
     return f"transformers, since {obstacle}" if obstacle else "CPU kernels"
 
 

@@ -58,6 +58,8 @@ def refuse_engine_options(options: Options, checkpoint: Checkpoint, has_adapters
     """For a model that does not use the engine."""
     if checkpoint.gguf_parts:
         raise LoadError("A GGUF file is served only for text generation in a rolling batch (option.rolling_batch=auto)")
-    quantizes = (options.quantize or "").lower() in {*ROUNDINGS, *QUANTIZED_BY}
+    is_encoder = choose_task(options, checkpoint) in (EMBEDDING, CLASSIFICATION, FEATURES)
+    quantizes = (options.quantize or "").lower() in {*ROUNDINGS, *QUANTIZED_BY} - ({"int8"} if is_encoder else set())
     if name := f"option.quantize={options.quantize}" if quantizes else "option.enable_lora" * has_adapters:
-        raise LoadError(f"{name} cannot be honoured: it is for text generation in a rolling batch")
+        instead = ". An encoder takes int8" * (is_encoder and quantizes)
+        raise LoadError(f"{name} cannot be honoured: it is for text generation in a rolling batch{instead}")

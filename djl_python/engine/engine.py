@@ -10,7 +10,7 @@ from djl_python.engine.executor import CpuExecutor, Executor, StepOutput
 from djl_python.engine.kernels.thread_pool import ThreadPool
 from djl_python.engine.pacing import Pacer
 from djl_python.engine.runner import Runner
-from djl_python.engine.sampler import SampledToken, SampleRow
+from djl_python.engine.sampler import SampledToken, SampleRow, list_rows
 from djl_python.engine.scheduler import Scheduler
 from djl_python.engine.sequence import Chunk, Constraint, ImageEmbeddings, TokenSequence
 from djl_python.engine.speculation import Speculator
@@ -19,6 +19,7 @@ from protocol.config.settings import Options
 from protocol.wire.generation import FinishReason, GenerationRequest, ModelLimits
 
 _SECONDS_BETWEEN_PROGRESS = 0.2
+_SECONDS_TO_WAIT_FOR_DISK = 0.02
 _BLOCKS_FREED_IN_A_STEP = 64
 
 
@@ -48,16 +49,20 @@ class Engine:
         limits: ModelLimits,
         eos_ids: frozenset[int],
         options: Options,
+        drafting: CpuExecutor | None = None,
     ) -> None:
+        """`drafting` is the executor to use, if there is a draft model."""
         self.runner = runner
         self.scheduler = scheduler
         self.limits = limits
         self.eos_ids = eos_ids
         self.thread_pool = thread_pool
-        self._executor: Executor = runner if isinstance(runner, Executor) else CpuExecutor(runner, thread_pool)
+        self._executor: Executor = (
+            runner if isinstance(runner, Executor) else drafting or CpuExecutor(runner, thread_pool)
+        )
         self._executor.prepare(options.max_rolling_batch_size, limits.max_model_len)
         may_draft = runner.shares_blocks and not self._executor.runs_ahead  # a draft needs the latest token
-        self.speculator = Speculator(scheduler, options.max_speculative_tokens if may_draft else 0)
+        self.speculator = Speculator(scheduler, options.max_speculative_tokens if may_draft else 0, bool(drafting))
         self._pacer = Pacer(options.step_seconds)
         self._steps: deque[_Step] = deque()  # in flight: one, and during `collect` perhaps the next
         self._removed: list[TokenSequence] = []
@@ -102,6 +107,8 @@ class Engine:
     def collect(self, on_progress: Callable[[], None] = lambda: None) -> list[TokenOutput]:
         """Wait for the step in flight, if there is one. A long step calls `on_progress` for as long as it advances."""
         if not self._steps:
+            if self.scheduler.disk:
+                self.scheduler.disk.wait(_SECONDS_TO_WAIT_FOR_DISK)
             return []
         try:
             if self._executor.runs_ahead:
@@ -123,15 +130,12 @@ class Engine:
 
     def close(self) -> None:
         self._executor.close()
+        if self.scheduler.disk:
+            self.scheduler.disk.close()
         self.thread_pool.close()
 
     def _submit(self, chunks: list[Chunk], feeds: list[int] | None = None) -> None:
-        rows = []
-        places = [(chunk, position + 1) for chunk in chunks for position in chunk.logit_positions]
-        for source, (chunk, position) in enumerate(places):
-            rows.append(row := SampleRow(chunk.sequence, position, source, chunk.draft_tokens[: position - chunk.end]))
-            if not row.in_prompt:
-                rows += [SampleRow(follower, position, source) for follower in chunk.sequence.followers]
+        rows = list_rows(chunks)
         self._steps.append(_Step(chunks, rows, self._executor.submit(chunks, rows, feeds)))
 
     def _run_ahead(self, step: _Step) -> None:
@@ -158,12 +162,14 @@ class Engine:
         while wait([step.output], _SECONDS_BETWEEN_PROGRESS).not_done:
             if progress != (progress := self.runner.progress):
                 on_progress()
-        samples, seconds = step.output.result()
+        samples, seconds, rows = step.output.result()
+        rows = rows or step.rows
+        self.speculator.drafted += sum(bool(row.draft_tokens) for row in rows)
         self._pacer.record(step.chunks, seconds)
         for chunk in step.chunks:
             if chunk.end <= len(chunk.sequence.tokens):  # else it ran ahead of a sequence that has ended
                 self.scheduler.complete(chunk)
-        results = [self._record(row, sampled) for row, sampled in zip(step.rows, samples, strict=True) if row.holds]
+        results = [self._record(row, sampled) for row, sampled in zip(rows, samples, strict=True) if row.holds]
         for chunk in step.chunks:
             if chunk.sequence.followers and chunk.end == len(chunk.sequence.request.prompt_ids):
                 self._fork(chunk.sequence)

@@ -13,6 +13,7 @@ from djl_python.engine.sequence import Chunk
 class StepOutput(NamedTuple):
     samples: list[SampledToken | None]  # one for each row
     seconds: float
+    rows: list[SampleRow] | None = None  # if it has added draft tokens
 
 
 @runtime_checkable

@@ -1,18 +1,28 @@
 """Build an engine for a model folder: choose the runner, size the KV pool and warm everything up."""
 
+import hashlib
+import importlib.metadata
 import logging
+import platform
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
+import numpy as np
+
+from djl_python.engine.caches.block_files import BlockFiles
 from djl_python.engine.caches.blocks import BlockPool
+from djl_python.engine.caches.disk import DiskCache
 from djl_python.engine.caches.layer_cache import LayerCache
 from djl_python.engine.caches.partial_blocks import PartialBlocks
 from djl_python.engine.caches.sizing import BlockBytes, PoolSizes, size_pools
 from djl_python.engine.caches.states import StateCache
 from djl_python.engine.caches.windows import WindowCache
+from djl_python.engine.drafting.loading import load_drafting
 from djl_python.engine.engine import Engine
-from djl_python.engine.kernels.attention import BLOCK_TOKENS
-from djl_python.engine.kernels.host import UNIT
+from djl_python.engine.kernels import amx
+from djl_python.engine.kernels.host import FEATURES, HAS_BFLOAT16_DOT, UNIT
+from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.kernels.thread_pool import ThreadPool
 from djl_python.engine.runner import Runner
 from djl_python.engine.runners.choice import count_gpus, fit_to_checkpoint, load_runner
@@ -22,7 +32,9 @@ from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.progress import Report
 from protocol.config.settings import DeviceOptions, Options
 from protocol.errors import LoadError
-from protocol.system.resources import cpu_budget, cpu_share, memory_budget
+from protocol.system.file_digests import digest_of_folder
+from protocol.system.resources import core_budget, cpu_share, memory_budget
+from protocol.system.topology import numa_nodes
 from protocol.wire.generation import GenerationRequest, ModelLimits
 
 logger = logging.getLogger(__name__)
@@ -33,11 +45,18 @@ _GPU_DEFAULTS = {"max_rolling_batch_prefill_tokens": 4096, "prefix_cache_tokens"
 
 
 def load_engine(
-    checkpoint: Checkpoint, options: Options, for_device: DeviceOptions, report: Report = logger.debug
+    checkpoint: Checkpoint,
+    options: Options,
+    for_device: DeviceOptions,
+    report: Report = logger.debug,
+    draft: Checkpoint | None = None,
 ) -> Engine:
-    """`report` hears of each stage of the load."""
+    """`report` hears of each stage of the load. `draft` is a small model with the same tokens."""
     options = fit_to_checkpoint(options, checkpoint.config)
-    thread_pool, gpus = ThreadPool(options.threads or cpu_budget(), options.threads or cpu_share()), count_gpus(options)
+    thread_pool, gpus = (
+        ThreadPool(options.threads or core_budget(), options.threads or cpu_share()),
+        count_gpus(options),
+    )
     if gpus:
         options = options.model_copy(
             update=_GPU_DEFAULTS | options.model_dump(include=options.model_fields_set & _GPU_DEFAULTS.keys())
@@ -62,10 +81,16 @@ def load_engine(
     keeps_longest = "prefix_cache_tokens" not in options.model_fields_set
     pool = BlockPool(blocks, BLOCK_TOKENS, sizes.cached_blocks if runner.shares_blocks else 0, keeps_longest)
     scheduler = Scheduler(pool, step_tokens, options.max_rolling_batch_size, runner.splits_prompts, layer_caches)
-    if pool.cache_blocks and isinstance(runner, KernelRunner) and not layer_caches:
-        scheduler.partial_blocks = PartialBlocks(pool, runner.pages.copy)
+    if pool.cache_blocks and isinstance(runner, KernelRunner):
+        scheduler.partial_blocks = None if layer_caches else PartialBlocks(pool, runner.pages.copy)
+        if options.prefix_cache_dir:
+            folder, most_bytes = Path(options.prefix_cache_dir).expanduser(), int(options.prefix_cache_dir_gb * 1e9)
+            files = BlockFiles(folder, most_bytes, _identify(checkpoint, runner, options, report))
+            scheduler.disk = DiskCache(files, pool, runner.pages, layer_caches)
     limits = ModelLimits(max_model_len=context, vocab_size=runner.vocab_size)
-    engine = Engine(runner, scheduler, thread_pool, limits, frozenset(checkpoint.eos_ids(runner.vocab_size)), options)
+    drafting = load_drafting(runner, draft, options, thread_pool, report)
+    eos_ids = frozenset(checkpoint.eos_ids(runner.vocab_size))
+    engine = Engine(runner, scheduler, thread_pool, limits, eos_ids, options, drafting)
 
     report("Warming up (the first start compiles kernels)")
     try:
@@ -79,7 +104,22 @@ def load_engine(
     )
     cache = f"KV cache of {tokens} tokens (up to {memory >> 20} MiB)"
     logger.info("Runner: %s%s; context of %d tokens; %s", runner.name, threads, context, cache)
+    if not gpus and (nodes := len(numa_nodes())) > 1:
+        logger.info("This worker spans %d NUMA nodes. With minWorkers=%d, each node gets its own", nodes, nodes)
+    if options.bfloat16_products and not (HAS_BFLOAT16_DOT and isinstance(runner, KernelRunner)):
+        logger.warning("option.bfloat16_products has no effect: it needs the CPU kernels, and a CPU with AVX-512 BF16")
     return engine
+
+
+def _identify(checkpoint: Checkpoint, runner: KernelRunner, options: Options, report: Report) -> bytes:
+    """All that keys, values and states depend on, beside what a block's name covers."""
+    weights = digest_of_folder(checkpoint.folder, lambda: report("Hashing the model for option.prefix_cache_dir"))
+    code = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))).hexdigest()
+    libraries = [importlib.metadata.version(name) for name in ("numba", "numpy")], platform.libc_ver()
+    cpu = UNIT, sorted(FEATURES), options.bfloat16_products and amx.serves(np.int16)
+    settings = options.rounded_bits, options.kv_type, options.bfloat16_products, options.max_model_len
+    pools = [each and each.block_bytes for each in (runner.pages, runner.window_memory, runner.state_memory)]
+    return hashlib.sha256(repr((weights, code, libraries, cpu, settings, pools)).encode()).digest()
 
 
 def _warm_up(engine: Engine) -> None:

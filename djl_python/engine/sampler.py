@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from djl_python.engine.kernels import sampling
 from djl_python.engine.kernels.memory import Floats, Integers, allocate, round_up
 from djl_python.engine.kernels.thread_pool import ThreadPool
-from djl_python.engine.sequence import TokenSequence
+from djl_python.engine.sequence import Chunk, TokenSequence
 
 MIN_LOGPROB = -9999.0  # JSON has no -inf
 
@@ -97,6 +97,17 @@ class SampleRow(NamedTuple):
             present, counts = np.unique(tokens, return_counts=True)
             edits.after.append((present, -counts * (asked.share_penalty / len(tokens))))
         return edits
+
+
+def list_rows(chunks: list[Chunk]) -> list[SampleRow]:
+    """What a step samples, or scores."""
+    rows = []
+    places = [(chunk, position + 1) for chunk in chunks for position in chunk.logit_positions]
+    for source, (chunk, position) in enumerate(places):
+        rows.append(row := SampleRow(chunk.sequence, position, source, chunk.draft_tokens[: position - chunk.end]))
+        if not row.in_prompt:
+            rows += [SampleRow(follower, position, source) for follower in chunk.sequence.followers]
+    return rows
 
 
 class SampledToken(NamedTuple):

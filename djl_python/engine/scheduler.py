@@ -13,6 +13,7 @@ from itertools import product, starmap, takewhile
 from operator import attrgetter, eq, methodcaller
 
 from djl_python.engine.caches.blocks import BlockPool, hash_block
+from djl_python.engine.caches.disk import DiskCache
 from djl_python.engine.caches.layer_cache import LayerCache
 from djl_python.engine.caches.partial_blocks import PartialBlocks
 from djl_python.engine.sequence import Chunk, TokenSequence
@@ -35,6 +36,7 @@ class Scheduler:
         self.pool = pool
         self.layer_caches = layer_caches
         self.partial_blocks: PartialBlocks | None = None  # only if there are no `layer_caches`
+        self.disk: DiskCache | None = None
         self.waiting: deque[TokenSequence] = deque()  # these hold no blocks
         self.running: list[TokenSequence] = []  # oldest first
         self.preemptions = 0
@@ -71,6 +73,8 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def schedule(self, pace: Pace = lambda sequences: (sequences, None)) -> list[Chunk]:
+        if self.disk:
+            self.disk.publish_restored()
         self._grow_running(in_turn := self._rank())
         placed, token_limit = pace(self._give_places(in_turn))
         budget = min(self.step_tokens, token_limit or self.step_tokens)
@@ -104,6 +108,8 @@ class Scheduler:
             self._publish(sequence, index, name)
         for cache in self.layer_caches:
             cache.complete(chunk, filled)
+        if self.disk:
+            self.disk.save(sequence, filled)
 
     def _publish(self, sequence: TokenSequence, index: int, name: bytes = b"") -> None:
         """Without a name, it is the last block, as far as that is computed."""
@@ -154,7 +160,7 @@ class Scheduler:
                     break
                 if not sequence.blocks:
                     before = *placed[: placed.index(sequence)], *shares
-                    if not has_blocks or any(self._computing_prefix(sequence, before)):
+                    if not has_blocks or self._is_restoring(sequence) or any(self._computing_prefix(sequence, before)):
                         continue
                     has_blocks = self._admit(sequence)  # else later ones must not take what it waits for
                     for preempted in [each for each in shares if not each.blocks]:
@@ -181,6 +187,12 @@ class Scheduler:
         if usable < len(found):  # then a third prompt will find the rest too
             sequence.branch_points.add(len(found) * self.pool.block_tokens)
         return found[:usable]
+
+    def _is_restoring(self, sequence: TokenSequence) -> bool:
+        if not self.disk:
+            return False
+        names = self._hashes(sequence, 0, sequence.first_unread)
+        return self.disk.is_restoring(sequence, names, len(self._find_cached(sequence)))
 
     def _computing_prefix(
         self, sequence: TokenSequence, others: Iterable[TokenSequence]
@@ -251,6 +263,9 @@ class Scheduler:
         return bool(sequence.blocks)
 
     def _vacate(self, sequence: TokenSequence) -> None:
+        if self.disk:
+            self.disk.save_all(self._hashes(sequence, 0, sequence.num_computed))
+            sequence.has_read_disk = False
         self.running.remove(sequence)
         self._release(sequence)
 

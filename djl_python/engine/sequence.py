@@ -111,6 +111,7 @@ class TokenSequence:
         self.num_cached: int | None = None  # those that the prefix cache had, when it first got a place
         # The first position whose logits nobody has read. Logits are never cached, so reuse stops here.
         self.first_unread = 0 if request.score_prompt and index == 0 else len(self.tokens) - 1
+        self.has_read_disk = False  # for its next start
         self.blocks: list[int] = []
         self.block_hashes: list[bytes] = []
         self.window, self.slots = Window(0, []), StateSlots()
@@ -160,6 +161,7 @@ class Chunk:
     end: int
     first_logit: int
     draft_tokens: tuple[int, ...] = ()  # of the tokens after `end`, computed along
+    room: int = 0  # for draft tokens that the executor is to add
     is_accepted_draft: bool = False  # then it was computed as part of the chunk before
 
     @property

@@ -1,4 +1,5 @@
 """Speculative decoding by prompt lookup: draft tokens are those that followed the same tokens earlier in the sequence.
+Where that finds nothing likely, a draft model may guess instead (`drafting/`).
 
 A step with few rows waits for memory, so it can compute draft tokens almost for free. Each position is then sampled as
 it would have been anyway, and a draft token is accepted only if it is that very token. So drafts change only the speed.
@@ -18,6 +19,8 @@ _USUAL_TRIALS = 4
 
 # By the sequences in the step, from 1: the chance at which a draft pays for its row. A fuller step gets none.
 _PAYING_CHANCES = 0.25, 0.4, 0.55, 0.7
+MOST_SEQUENCES = len(_PAYING_CHANCES)
+_BETTER_THAN_A_MODEL = 0.7  # a lookup costs nothing, so from this chance on it is preferred
 
 _MOST_TOKENS_TO_LEARN_FROM = 16
 
@@ -71,16 +74,17 @@ class NgramProposer:
 
 
 class Speculator:
-    def __init__(self, scheduler: Scheduler, most_drafts: int) -> None:
+    def __init__(self, scheduler: Scheduler, most_drafts: int, has_model: bool = False) -> None:
         self.drafted = 0
         self.accepted = 0
         self._scheduler = scheduler
         self._most_drafts = most_drafts  # in a step
+        self._has_model = has_model
         self._proposers: WeakKeyDictionary[TokenSequence, NgramProposer] = WeakKeyDictionary()
 
     def extend(self, chunks: list[Chunk]) -> list[Chunk]:
         """Add draft tokens to a small step that only decodes."""
-        if len(chunks) > len(_PAYING_CHANCES) or not all(chunk.sequence.is_decoding for chunk in chunks):
+        if len(chunks) > MOST_SEQUENCES or not all(chunk.sequence.is_decoding for chunk in chunks):
             return chunks
         share = min(self._most_drafts, self._scheduler.step_tokens - len(chunks)) // len(chunks)
         return [self._with_drafts(chunk, share, _PAYING_CHANCES[len(chunks) - 1]) for chunk in chunks]
@@ -91,12 +95,13 @@ class Speculator:
         # Below the least length, a row must know whether its grammar is complete.
         if not most or (sequence.constraint and sequence.generated < sequence.request.min_new_tokens):
             return chunk
-        if sequence not in self._proposers:
-            self._proposers[sequence] = NgramProposer()
-        draft_tokens = self._proposers[sequence].propose(sequence.tokens, most, least_chance)
+        if not (proposer := self._proposers.get(sequence)):
+            proposer = self._proposers[sequence] = NgramProposer()
+        if self._has_model and not proposer.propose(sequence.tokens, 1, _BETTER_THAN_A_MODEL):
+            return dataclasses.replace(chunk, room=most) if self._scheduler.make_room(sequence, most) else chunk
+        draft_tokens = proposer.propose(sequence.tokens, most, least_chance)
         if draft_tokens and sequence.constraint:
             del draft_tokens[sequence.constraint.count_allowed(draft_tokens) :]
         if not draft_tokens or not self._scheduler.make_room(sequence, len(draft_tokens)):
             return chunk
-        self.drafted += len(draft_tokens)
         return dataclasses.replace(chunk, draft_tokens=tuple(draft_tokens))

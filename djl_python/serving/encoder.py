@@ -9,6 +9,7 @@ import numpy as np
 
 from djl_python.engine.encoders.head import Head, read_sentence_head
 from djl_python.engine.encoders.kernel_encoder import KernelEncoder
+from djl_python.engine.encoders.models import pack_encoder
 from djl_python.engine.encoders.refusals import BadWeights, refuse_missing_weights, tensor_names
 from djl_python.engine.errors import Unsupported
 from djl_python.engine.kernels.memory import Floats
@@ -25,6 +26,7 @@ from protocol.wire.encoding import EncoderInput, EncodingRequest, split_by_token
 logger = logging.getLogger(__name__)
 
 _LENGTH_WHERE_UNLIMITED = 512
+_MOST_TOKENS_IN_A_PASS = 2**14  # more gain nothing, and the kernels' buffers are made for the most
 
 
 class Abandoned(Exception):
@@ -49,7 +51,10 @@ class Encoder:
         self.tokenizer = load_tokenizer(folder, options.trust_remote_code)
         if classifies and model is not None:
             refuse_missing_weights(checkpoint, _missing_from_head(checkpoint, model))
-        self._runner = _load_runner(checkpoint, options, classifies, model)
+        sentence_config = checkpoint.read_json("sentence_bert_config.json")
+        longest = _longest_input(checkpoint, options, sentence_config.get("max_seq_length"))
+        self._pass_tokens = min(own.max_batch_tokens, _MOST_TOKENS_IN_A_PASS)
+        self._runner = _load_runner(checkpoint, options, classifies, model, self._pass_tokens, longest)
         self._head = self._runner.classifier if classifies else read_sentence_head(checkpoint, own.pooling)
         report_progress("Warming up (the first start compiles kernels for this CPU)")
         vocab_size = config.get("vocab_size") or self.tokenizer.vocab_size
@@ -59,7 +64,6 @@ class Encoder:
             raise BadWeights(f"The weights in {folder} give an output that is not finite")
         width = len(row)
 
-        sentence_config = checkpoint.read_json("sentence_bert_config.json")
         saved = checkpoint.read_json("config_sentence_transformers.json")
         prompts = saved.get("prompts") or {}
         if prompts.get(default := saved.get("default_prompt_name")):
@@ -70,7 +74,7 @@ class Encoder:
             "kind": "embedding" if not classifies else "reranker" if width == 1 else "classifier",
             "width": width,
             "token_width": 0 if classifies else states.shape[1],
-            "max_model_len": _longest_input(checkpoint, options, sentence_config.get("max_seq_length")),
+            "max_model_len": longest,
             "vocab_size": vocab_size,
             "pooling": "+".join(self._head.poolings),
             "labels": [(config.get("id2label") or {}).get(str(at), f"LABEL_{at}") for at in range(width * classifies)],
@@ -98,7 +102,7 @@ class Encoder:
         """For each input its row, or those of its tokens."""
         inputs = [each for request in requests for each in request.inputs]
         pools = (request.pools for request in requests for _ in request.inputs)
-        for some in split_by_tokens(inputs, self.info.max_batch_tokens):
+        for some in split_by_tokens(inputs, self._pass_tokens):
             yield from [
                 self._head(states, each.unpooled) if next(pools) else states.copy()
                 for states, each in zip(self._runner.run(some), some, strict=True)
@@ -109,11 +113,15 @@ class Encoder:
                     raise Abandoned
 
 
-def _load_runner(checkpoint: Checkpoint, options: Options, classifies: bool, model: Any) -> EncoderRunner:
+def _load_runner(
+    checkpoint: Checkpoint, options: Options, classifies: bool, model: Any, pass_tokens: int, longest: int
+) -> EncoderRunner:
     threads = options.threads or cpu_share()
     if options.allows_kernels:
         try:
-            return KernelEncoder(checkpoint, threads, classifies, report_progress)
+            return KernelEncoder(
+                pack_encoder(checkpoint, options, classifies, report_progress), threads, pass_tokens, longest
+            )
         except Unsupported as reason:
             options.forgo_kernels(reason)
             logger.info("Using transformers, since %s", reason)

@@ -9,9 +9,10 @@ from djl_python.engine.loading import load_engine
 from djl_python.engine.weights.checkpoint import Checkpoint, read_json
 from djl_python.progress import report_progress
 from djl_python.serving.generator import Generator
+from djl_python.serving.hub import locate_model
 from protocol.chat.formats.calls import TOOL_FORMATS
-from protocol.config.settings import DeviceOptions, Options
-from protocol.errors import LoadError
+from protocol.config.settings import DeviceOptions, Options, is_off
+from protocol.errors import LoadError, shorten
 from protocol.tokenizer.folder import has_vocabulary, names_own_class, read_tokenizer
 from protocol.tokenizer.tokenizer import Tokenizer
 from protocol.wire.generation import Sampling
@@ -22,7 +23,7 @@ _DEFAULTED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 def load_generator(folder: Path, options: Options, for_device: DeviceOptions) -> tuple[Generator, ModelInfo]:
     checkpoint = Checkpoint(folder)
-    template = read_chat_template(folder, options)
+    template, draft = read_chat_template(folder, options), _find_draft(folder, options)
     described = options.request_limits() | {
         "sampling_defaults": _sampling_defaults(checkpoint),
         "default_max_tokens": checkpoint.generation_config.get("max_new_tokens"),
@@ -40,7 +41,7 @@ def load_generator(folder: Path, options: Options, for_device: DeviceOptions) ->
                 reading.result()  # a bad tokenizer need not wait for the rest of the load
             report_progress(stage)
 
-        engine = load_engine(checkpoint, options, for_device, report)
+        engine = load_engine(checkpoint, options, for_device, report, draft)
     try:
         tokenizer = Tokenizer(reading.result().definition)
     except BaseException:
@@ -49,6 +50,26 @@ def load_generator(folder: Path, options: Options, for_device: DeviceOptions) ->
     template.special_tokens |= reading.result().special_tokens
     engine.eos_ids |= turn_endings(tokenizer, template, engine.limits.vocab_size)
     return Generator(engine, tokenizer), ModelInfo.model_validate(engine.limits.model_dump() | described)
+
+
+def _find_draft(folder: Path, options: Options) -> Checkpoint | None:
+    name = options.speculative_draft_model
+    if not name or is_off(name) or options.drafts_by_mtp:
+        return None
+    try:
+        draft = Checkpoint(locate_model(Path.cwd(), Options(model_id=name)))
+        ours = load_tokenizer(folder, options.trust_remote_code).vocabulary()
+        theirs = load_tokenizer(draft.folder, trust_remote_code=False).vocabulary()
+    except LoadError as error:
+        raise LoadError(f"option.speculative_draft_model: {str(error).removeprefix('option.model_id: ')}") from None
+    # The tuned models of one family add a few tokens of their own.
+    if len(others := [token for token in ours if theirs.get(token) != ours[token]]) > len(ours) // 100:
+        example = shorten(repr(min(others, key=ours.__getitem__)))
+        raise LoadError(
+            f"option.speculative_draft_model: {name} has another vocabulary than the model. "
+            f"{len(others)} of {len(ours)} tokens, such as {example}, are missing or have other ids"
+        )
+    return draft
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -37,9 +38,10 @@ def resolve(source: ModelSource, server: ServerConfig, scratch: Path, report: Re
 async def prepare(config: ModelConfig, server: ServerConfig, scratch: Path, report: Report) -> Launch:
     json_limits = server.settings.model_dump(include=set(JsonLimits.model_fields), exclude_unset=True)
     properties = config.handler_properties() | {key: str(value) for key, value in json_limits.items()}
-    model_id, entry_point = properties.get("model_id", "").strip(), config.options.entry_point or ""
-    if "://" in model_id or model_id.startswith("file:"):
-        properties["model_id"] = str(await in_thread(lambda tell: fetch_folder(model_id, scratch, tell), report))
+    entry_point = config.options.entry_point or ""
+    for key in ("model_id", "speculative_draft_model"):
+        if "://" in (url := properties.get(key, "").strip()) or url.startswith("file:"):
+            properties[key] = str(await in_thread(partial(fetch_folder, url, scratch), report))
     if "://" in entry_point:
         properties["entryPoint"] = str(await in_thread(lambda tell: fetch(entry_point, scratch, tell), report))
     await claim_memory(config, properties.get("model_id", "").strip(), server)

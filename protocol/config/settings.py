@@ -28,6 +28,9 @@ QUANTIZED_BY = {
     "fp8": ("fp8", "fbgemm_fp8", "compressed-tensors"),
     **{method: (method,) for method in ("compressed-tensors", "mxfp4", "gguf")},
 }
+# Values of `option.kv_cache_dtype`, and the type that each stands for.
+KV_TYPES = {"int8": "int8", "float16": "float16", "fp16": "float16", "float32": "float32", "fp32": "float32"}
+MTP = "mtp"  # as `option.speculative_draft_model`: the model's own head for multi-token prediction
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -190,9 +193,14 @@ class Options(RequestLimits, ChatSettings):
     )
     step_seconds: Seconds = 0.25
     max_speculative_tokens: int = Field(7, ge=0, le=64)
+    speculative_draft_model: str | None = None
+    bfloat16_products: bool = False
+    kv_cache_dtype: str | None = None  # a handler of the user's may have its own values
     kv_cache_tokens: PositiveInt | None = None
     enable_prefix_caching: bool = True
     prefix_cache_tokens: NonNegativeInt = 16384
+    prefix_cache_dir: str | None = None
+    prefix_cache_dir_gb: float = Field(20, gt=0, allow_inf_nan=False)
 
     _kernel_demand: str = PrivateAttr("")
 
@@ -202,12 +210,30 @@ class Options(RequestLimits, ChatSettings):
         return ROUNDINGS.get((self.quantize or "").lower())
 
     @property
+    def kv_type(self) -> str | None:
+        return KV_TYPES.get((self.kv_cache_dtype or "").lower())
+
+    @property
+    def drafts_by_mtp(self) -> bool:
+        return _lower(self.speculative_draft_model) == MTP
+
+    @property
     def allows_kernels(self) -> bool:
         return self.runner in ("auto", "kernels")
 
     @property
     def needs_kernels(self) -> bool:
-        return bool(self.runner == "kernels" or self.rounded_bits or self._kernel_demand)
+        return bool(self.runner == "kernels" or self._kernel_option or self._kernel_demand)
+
+    @property
+    def _kernel_option(self) -> str:
+        """One that nothing else honours."""
+        given = {
+            f"quantize=int{self.rounded_bits}": self.rounded_bits,
+            f"kv_cache_dtype={self.kv_type}": self.kv_type,
+            "prefix_cache_dir": self.prefix_cache_dir,
+        }
+        return next((f"option.{name}" for name, value in given.items() if value), "")
 
     def needing_kernels(self, demand: str) -> Self:
         """For a model that nothing else can serve. `demand` says so, and begins the error if they cannot either."""
@@ -219,8 +245,8 @@ class Options(RequestLimits, ChatSettings):
     def forgo_kernels(self, reason: object) -> None:
         """Raises LoadError if our kernels are needed, and cannot serve for `reason`."""
         if self.needs_kernels:
-            rounding = f"option.quantize=int{self.rounded_bits} needs the CPU kernels" if self.rounded_bits else ""
-            raise LoadError(f"{self._kernel_demand or rounding or 'option.runner is kernels'}, but {reason}") from None
+            by_option = self._kernel_option and f"{self._kernel_option} needs the CPU kernels"
+            raise LoadError(f"{self._kernel_demand or by_option or 'option.runner is kernels'}, but {reason}") from None
 
     @property
     def is_rolling(self) -> bool:

@@ -81,10 +81,10 @@ def digest_of(path: Path, on_progress: Callable[[], None] = lambda: None) -> str
     return hasher.hexdigest()
 
 
-def digest_of_folder(folder: Path) -> str:
+def digest_of_folder(folder: Path, on_progress: Callable[[], None] = lambda: None) -> str:
     """The same on every machine that has the same files."""
     try:
-        digests = sorted((name, digest_of(path)) for name, path in list_files(folder).items())
+        digests = sorted((name, digest_of(path, on_progress)) for name, path in list_files(folder).items())
     except OSError as error:
         raise LoadError(f"Cannot read {folder}: {error}") from None
     return hashlib.sha256(json.dumps(digests).encode()).hexdigest()

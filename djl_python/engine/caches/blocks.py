@@ -3,11 +3,19 @@
 import hashlib
 from array import array
 from collections import OrderedDict
+from dataclasses import dataclass
 
 
 def hash_block(previous: bytes, tokens: list[int]) -> bytes:
     """Name a full block by everything up to its end. Cryptographic, so no prompt can pose as another."""
     return hashlib.sha256(previous + array("q", tokens).tobytes()).digest()
+
+
+@dataclass(frozen=True, eq=False)
+class Published:
+    """For as long as a pool gives this very object for a name, nothing writes to the block."""
+
+    block: int
 
 
 class BlockPool:
@@ -27,7 +35,7 @@ class BlockPool:
         self._free: list[int] = []
         self._trimmed: list[int] = []  # free, and with no memory behind them
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._block_by_hash: dict[bytes, int] = {}
+        self._published: dict[bytes, Published] = {}
         self._hash_by_block: dict[int, bytes] = {}
 
     @property
@@ -43,10 +51,14 @@ class BlockPool:
         """The blocks of the longest cached prefix."""
         found = []
         for name in hashes:
-            if name not in self._block_by_hash:
+            if name not in self._published:
                 break
-            found.append(self._block_by_hash[name])
+            found.append(self._published[name].block)
         return found
+
+    def look_up(self, name: bytes) -> Published | None:
+        """Any thread may ask."""
+        return self._published.get(name)
 
     def acquire(self, cached: list[int], new: int) -> list[int] | None:
         """Take a reference to each cached block and to `new` empty ones, or to none if they do not all fit."""
@@ -62,14 +74,14 @@ class BlockPool:
 
     def publish(self, block: int, name: bytes) -> None:
         """Offer a block for reuse. Nothing may write to it any more."""
-        if name not in self._block_by_hash:
-            self._block_by_hash[name] = block
+        if name not in self._published:
+            self._published[name] = Published(block)
             self._hash_by_block[block] = name
 
     def forget(self, name: bytes) -> None:
         """Withdraw a published block, if it is still there."""
-        if (block := self._block_by_hash.pop(name, None)) is not None:
-            del self._hash_by_block[block]
+        if published := self._published.pop(name, None):
+            del self._hash_by_block[block := published.block]
             if block in self._evictable:
                 del self._evictable[block]
                 self._free.append(block)
@@ -106,5 +118,5 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
-        del self._block_by_hash[self._hash_by_block.pop(block)]
+        del self._published[self._hash_by_block.pop(block)]
         return block

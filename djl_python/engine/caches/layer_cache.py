@@ -1,6 +1,8 @@
 """A pool beside the main one, for layers that keep less than every position."""
 
-from typing import Protocol
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
 
 from djl_python.engine.caches.blocks import BlockPool
 from djl_python.engine.sequence import Chunk, TokenSequence
@@ -11,6 +13,10 @@ class PoolMemory(Protocol):
 
     @property
     def block_bytes(self) -> int: ...
+
+    @property
+    def arrays(self) -> list[NDArray[Any]]:
+        """A block is one entry of each."""
 
     def reserve(self, blocks: int) -> None: ...
 
@@ -25,8 +31,15 @@ class LayerCache(Protocol):
     pool: BlockPool
     memory: PoolMemory
 
+    def needs(self, names: list[bytes], blocks: int) -> list[bytes]:
+        """The names that a sequence must find here to go on after that many blocks."""
+
     def can_resume(self, names: list[bytes], blocks: int) -> bool:
-        """Whether it has all that a sequence needs to go on after that many blocks."""
+        return all(map(self.pool.look_up, self.needs(names, blocks)))
+
+    def lasting(self, sequence: TokenSequence, names: list[bytes]) -> list[bytes]:
+        """Of those that a running sequence has just filled, the ones that it will not replace."""
+        return names
 
     def admit(self, sequence: TokenSequence, names: list[bytes]) -> bool:
         """Start a sequence after those blocks."""

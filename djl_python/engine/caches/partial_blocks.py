@@ -1,4 +1,4 @@
-"""The cached tokens past a prompt's last whole block. Deep in a context they cost as much as a short tool result does."""
+"""The cached tokens past a prompt's last whole block. Deep in a context they cost as much as a short tool result."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class PartialBlocks:
     def reuse(self, previous: bytes, tokens: list[int], target: int) -> int:
         """Returns how many of `tokens` the block `target` now holds."""
         name, known = self._following.get(previous, (b"", []))
-        shared = sum(takewhile(bool, starmap(eq, zip(known, tokens, strict=False))))
+        shared: int = sum(takewhile(bool, starmap(eq, zip(known, tokens, strict=False))))
         if not (shared and (found := self._pool.find([name]))):
             return 0
         self._copy(found[0], target)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from djl_python.engine.caches.windows import most_blocks_held
-from djl_python.engine.kernels.attention import BLOCK_TOKENS
+from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from protocol.config.settings import Options
 
 _FEWEST_SLOTS = 2  # a snapshot, and the state that grows from it

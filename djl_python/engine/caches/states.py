@@ -6,7 +6,7 @@ of their own, since a recurrence cannot be undone.
 
 from djl_python.engine.caches.blocks import BlockPool
 from djl_python.engine.caches.layer_cache import LayerCache, PoolMemory
-from djl_python.engine.kernels.attention import BLOCK_TOKENS
+from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.sequence import Chunk, StateSlots, TokenSequence
 
 _TURN_MARKER_TOKENS = 16  # at a prompt's end, which a chat template may write otherwise in the next turn
@@ -18,8 +18,11 @@ class StateCache(LayerCache):
         self.pool, self.memory = pool, memory
         self._interval = snapshot_interval
 
-    def can_resume(self, names: list[bytes], blocks: int) -> bool:
-        return bool(self.pool.find(names[blocks - 1 : blocks]))
+    def needs(self, names: list[bytes], blocks: int) -> list[bytes]:
+        return names[blocks - 1 : blocks]
+
+    def lasting(self, sequence: TokenSequence, names: list[bytes]) -> list[bytes]:
+        return [name for name in names if name != sequence.slots.latest]
 
     def admit(self, sequence: TokenSequence, names: list[bytes]) -> bool:
         if slots := self.pool.acquire(self.pool.find(names[-1:]), 1):

@@ -5,7 +5,8 @@ Those blocks stay cached like any other, so none is lost before its memory is ne
 
 from djl_python.engine.caches.blocks import BlockPool
 from djl_python.engine.caches.layer_cache import LayerCache, PoolMemory
-from djl_python.engine.kernels.attention import BLOCK_TOKENS, STRETCH, first_block_read
+from djl_python.engine.kernels.attention import STRETCH, first_block_read
+from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.sequence import Chunk, TokenSequence, Window
 
 
@@ -18,9 +19,8 @@ class WindowCache(LayerCache):
         self.pool, self.memory = pool, memory
         self._window, self._step_tokens = window, step_tokens
 
-    def can_resume(self, names: list[bytes], blocks: int) -> bool:
-        needed = names[first_block_read(blocks * BLOCK_TOKENS, self._window) : blocks]
-        return len(self.pool.find(needed)) == len(needed)
+    def needs(self, names: list[bytes], blocks: int) -> list[bytes]:
+        return names[first_block_read(blocks * BLOCK_TOKENS, self._window) : blocks]
 
     def admit(self, sequence: TokenSequence, names: list[bytes]) -> bool:
         first = first_block_read(len(names) * BLOCK_TOKENS, self._window)

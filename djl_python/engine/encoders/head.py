@@ -1,5 +1,6 @@
 """From an input's token states to its one row: pooling, then dense layers."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ _ACTIVATIONS: dict[str, Callable[[Floats], Any]] = {
     "Identity": lambda row: row,
     "Tanh": np.tanh,
     "ReLU": lambda row: np.maximum(row, 0),
+    "GELU": lambda row: row * np.fromiter((0.5 + math.erf(each / 2**0.5) / 2 for each in row.tolist()), np.float32),
 }
 
 
@@ -33,19 +35,31 @@ class Dense(NamedTuple):
     bias: Floats | float
     activation: str
 
+    def __call__(self, row: Floats) -> Any:
+        # Not BLAS, whose threads would spin beside ours.
+        return _ACTIVATIONS[self.activation](np.einsum("oi,i->o", self.weight, row) + self.bias)
+
+
+class LayerNorm(NamedTuple):
+    weight: Floats
+    bias: Floats
+    epsilon: float
+
+    def __call__(self, row: Floats) -> Any:
+        return (row - row.mean()) / np.sqrt(row.var() + self.epsilon) * self.weight + self.bias
+
 
 @dataclass(frozen=True)
 class Head:
     poolings: Sequence[str] = ("cls",)  # their results stand side by side
-    layers: Sequence[Dense] = ()
+    layers: Sequence[Dense | LayerNorm] = ()
     pools_prompt: bool = True
     width: int | None = None  # where a row is cut
 
     def __call__(self, states: Floats, unpooled: int) -> Floats:
         row: Floats = np.concatenate([_POOLINGS[name](states, unpooled) for name in self.poolings], dtype=np.float32)
-        for weight, bias, activation in self.layers:
-            # Not BLAS, whose threads would spin beside ours.
-            row = _ACTIVATIONS[activation](np.einsum("oi,i->o", weight, row) + bias)
+        for layer in self.layers:
+            row = layer(row)
         return row[: self.width]
 
 

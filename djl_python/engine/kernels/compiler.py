@@ -14,7 +14,7 @@ import numba
 from numba.core import caching, compiler, serialize
 from numba.extending import intrinsic
 
-from djl_python.engine.kernels.host import UNIT
+from djl_python.engine.kernels.host import FEATURES, IS_ARM, UNIT
 from protocol.system.disk_cache import mark_used
 from protocol.system.resources import cache_root
 
@@ -24,6 +24,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No fastmath: it would let LLVM reorder sums. No runtime: kernels never allocate, so views need no reference counts.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+if IS_ARM and numba.config.CPU_FEATURES is None:  # Numba would know only those that LLVM lists
+    numba.config.CPU_FEATURES = ",".join(f"+{name}" for name in sorted(FEATURES))
 
 _ROUTINES: list[object] = []  # they own the machine code
 

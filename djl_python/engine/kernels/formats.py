@@ -10,6 +10,8 @@ from djl_python.engine.kernels.memory import Floats, allocate
 
 QuantizedRows = NDArray[np.int8]  # [rows, groups, bytes]: a product's inputs in 8 bits
 
+SPARE_ROWS = 16  # after the last row of codes, which AMX reads in runs of so many
+
 _CACHE_LINE = 64
 
 
@@ -24,7 +26,7 @@ class Rounding(NamedTuple):
 
     def allocate(self, rows: int) -> QuantizedRows:
         """Never contiguous, so that Numba gives all layouts one type."""
-        outer, inner = (max(2, count) for count in (rows, self.groups)[:: -1 if self.by_group else 1])
+        outer, inner = (max(2, count) for count in (rows + SPARE_ROWS, self.groups)[:: -1 if self.by_group else 1])
         # What lies an odd number of lines apart falls in different sets of the caches.
         size = inner * self.group_bytes
         memory = allocate(outer, _CACHE_LINE * (size // _CACHE_LINE + 1 | 1), dtype=np.int8)

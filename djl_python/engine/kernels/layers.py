@@ -1,10 +1,11 @@
 """Single layers, for a model whose other code runs in torch."""
 
-from djl_python.engine.kernels.attention import Pages, Scratch, SoftmaxOptions, write_kv
+from djl_python.engine.kernels.attention import AttentionSpec, Scratch, SoftmaxOptions
 from djl_python.engine.kernels.compiler import entry_point
 from djl_python.engine.kernels.low_rank import LowRank, add_low_rank
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.kernels.paged import AttentionSpec, PagedBatch, attend_spans
+from djl_python.engine.kernels.paged import PagedBatch, attend_spans
+from djl_python.engine.kernels.pages import Pages, write_kv
 from djl_python.engine.kernels.panels import OVERWRITE
 from djl_python.engine.kernels.projection import ONLY, Product, project
 from djl_python.engine.kernels.thread_pool import PoolThread, join, phase
@@ -29,7 +30,7 @@ def attention(
     scratch: Scratch,
 ) -> None:
     """A row of `qkv` holds a token's scaled queries, its keys and its values, head after head, then padding."""
-    kv_heads, size = pages.keys.shape[2], pages.keys.shape[4]
+    kv_heads, size = pages.keys.shape[2], pages.head_size
     for row in phase(thread, len(qkv)):
         table = batch.tables[batch.table_starts[row] :]
         for head in range(kv_heads):

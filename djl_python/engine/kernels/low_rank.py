@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats, Integers
@@ -30,6 +32,9 @@ class LowRank(NamedTuple):
     tiles: Integers  # [tiles, 3]: a first row, an end row, and the adapter that they share
     updates: Integers  # [adapters, sites, modules, fields of Update]
     reduced: Floats  # [threads, TILE_ROWS, the highest rank]
+
+
+NO_ADAPTERS = LowRank(np.zeros((0, 3), np.int64), np.zeros((0, 0, 0, 0), np.int64), np.zeros((0, 0, 0), np.float32))
 
 
 @kernel

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from djl_python.engine.kernels.attention import Pages, Scratch, SoftmaxOptions, attend
+from djl_python.engine.kernels.attention import AttentionSpec, Scratch, SoftmaxOptions, Span, attend
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.memory import Floats, Integers
+from djl_python.engine.kernels.pages import Pages
 from djl_python.engine.kernels.thread_pool import PoolThread, phase
 
 
@@ -16,15 +17,15 @@ class PagedBatch(NamedTuple):
     table_starts: Integers  # where each row's block table begins in `tables`
     tables: Integers
     spans: Integers  # [spans, 2]: a first row and an end row, which attend together
+    lengths: Integers  # of each span's sequence, with the step's tokens
     logit_rows: Integers
 
 
-class AttentionSpec(NamedTuple):
-    """How one layer attends."""
-
-    layer: int  # of the pages
-    query_heads: int
-    window: int
+@kernel
+def find_span(pages: Pages, spec: AttentionSpec, batch: PagedBatch, tables: Integers, head: int, index: int) -> Span:
+    first, last, group = batch.spans[index, 0], batch.spans[index, 1] - 1, spec.query_heads // pages.keys.shape[2]
+    end = min(batch.positions[last] + 1 + spec.ahead, batch.lengths[index])
+    return Span(spec.layer, head, group, tables[batch.table_starts[first] :], batch.positions[first], end)
 
 
 @kernel
@@ -39,12 +40,9 @@ def attend_spans(
     attended: Floats,
     scratch: Scratch,
 ) -> None:
-    kv_heads, layer, window, rank = pages.keys.shape[2], spec.layer, spec.window, thread.rank
-    group, spans = spec.query_heads // kv_heads, batch.spans
-    for task in phase(thread, kv_heads * len(spans)):
-        head, span = divmod(task, len(spans))
-        first, end = spans[span, 0], spans[span, 1]
-        table, start = tables[batch.table_starts[first] :], batch.positions[first]
-        next_table = tables[batch.table_starts[spans[(span + 1) % len(spans), 0]] :]
-        inputs, outputs = qkv[first:end], attended[first:end]
-        attend(pages, layer, head, table, next_table, start, window, 0, softmax, group, inputs, outputs, scratch, rank)
+    spans = batch.spans
+    for task in phase(thread, pages.keys.shape[2] * len(spans)):
+        head, index = divmod(task, len(spans))
+        span, rows = find_span(pages, spec, batch, tables, head, index), slice(spans[index, 0], spans[index, 1])
+        next_table = tables[batch.table_starts[spans[(index + 1) % len(spans), 0]] :]
+        attend(pages, spec, softmax, span, next_table, qkv[rows], attended[rows], scratch, thread.rank)

@@ -22,15 +22,18 @@ from djl_python.engine.kernels.host import LANES, UNIT
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.tiles import STRIPES, UNROLL, Format, Operands
 
-_FORMATS: dict[Any, Format] = {
+FORMATS: dict[Any, Format] = {
     types.float32: "float32",
     types.uint16: "float16",
     types.uint32: "bfloat16",  # so a step is `LANES` wide
     types.int32: "int8",
+    types.int8: "bytes",
+    types.int16: "bfloat16 pairs",
 }
 
 # What a product does to its output. Numba would compile a function again for each plain True or False.
 OVERWRITE, ADD = np.False_, np.True_
+ZERO: Any = np.int64(0)  # and likewise for a plain 0
 
 
 @instruction
@@ -39,6 +42,21 @@ def address(_: Any, array: Any) -> Any:
         return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, INT64)
 
     return types.int64(array), emit
+
+
+@instruction
+def if_int8(_: Any, panels: Any, value: Any, otherwise: Any) -> Any:
+    """Settled while compiling, so the two may differ in type."""
+    which = 1 if panels.dtype == types.int32 else 2
+    return (panels, value, otherwise)[which](panels, value, otherwise), lambda *call: call[3][which]
+
+
+@instruction
+def prefetch(_: Any, place: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        Emitter(builder).prefetch(builder.inttoptr(arguments[0], ADDRESS), 1)
+
+    return types.void(types.int64), emit
 
 
 @instruction
@@ -79,7 +97,7 @@ def on_stack(*shape: int) -> Callable[[], Floats]:
 @instruction
 def _tile_shape(_: Any, panel: Any) -> Any:
     """The tallest tile, a bit for each height, the panel's stripes, and the bytes of each read per iteration."""
-    form, stripes = _FORMATS[panel.dtype], STRIPES if panel.ndim == 3 else 1
+    form, stripes = FORMATS[panel.dtype], STRIPES if panel.ndim == 3 else 1
     heights = tiles.heights(UNIT, form)
     shape = heights[-1], sum(1 << rows for rows in heights), stripes, UNROLL // stripes * tiles.step_bytes(UNIT, form)
     kind = types.UniTuple(types.int64, 4)
@@ -89,10 +107,8 @@ def _tile_shape(_: Any, panel: Any) -> Any:
 @instruction
 def _tile(_: Any, panel: Any, operands: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        values = Operands(*(builder.extract_value(arguments[1], index) for index in range(len(operands))))
-        names = "inputs", "panel", "scales", "outputs", "upcoming"
-        values = values._replace(**{name: builder.inttoptr(getattr(values, name), ADDRESS) for name in names})
-        tiles.emit_tile(builder, UNIT, _FORMATS[panel.dtype], STRIPES if panel.ndim == 3 else 1, values)
+        at = Operands.unpack(builder, arguments[1])
+        tiles.emit_tile(builder, UNIT, FORMATS[panel.dtype], STRIPES if panel.ndim == 3 else 1, at)
 
     return types.void(panel, operands), emit
 
@@ -102,7 +118,7 @@ def widen(_: Any, panel: Any, index: Any, target: Any) -> Any:
     """Copy step `index` of one stripe of floating-point weights into `target[:PANEL]` as float32."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        emitter, form = Emitter(builder), _FORMATS[panel.dtype]
+        emitter, form = Emitter(builder), FORMATS[panel.dtype]
         weights = context.make_array(panel)(context, builder, arguments[0]).data
         place = context.make_array(target)(context, builder, arguments[2]).data
         step = emitter.offset(weights, (arguments[1], tiles.step_bytes(UNIT, form)))

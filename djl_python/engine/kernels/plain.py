@@ -3,17 +3,18 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 from numpy.typing import NDArray
 
-from djl_python.engine.kernels.compiler import entry_point, instruction, kernel
+from djl_python.engine.kernels import amx
+from djl_python.engine.kernels.compiler import entry_point, kernel
 from djl_python.engine.kernels.formats import Packed, QuantizedRows
-from djl_python.engine.kernels.host import PANEL
+from djl_python.engine.kernels.host import PANEL, UNIT
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.kernels.panels import address, multiply, on_stack, widen
+from djl_python.engine.kernels.panels import address, if_int8, multiply, on_stack, widen
 from djl_python.engine.kernels.quantization import rotate, rotated
 from djl_python.engine.kernels.tiles import STRIPES
 
+_MOST_ROWS_WITHOUT_AMX = UNIT.byte_rows
 _step_of_floats = on_stack(PANEL)
 
 
@@ -25,7 +26,8 @@ class Matrices(NamedTuple):
 def plain(matrices: Matrices) -> Packed:
     _, panels, steps, *_ = matrices.panels.shape
     rounding = rotated(4 * STRIPES * steps) if matrices.scales.size else None
-    return Packed(matrices, panels, _multiply_panel, _read_column, rounding)
+    on_amx = rounding and amx.serves(np.int32)
+    return Packed(matrices, panels, _multiply_tall_on_amx if on_amx else _multiply_panel, _read_column, rounding)
 
 
 @entry_point
@@ -35,13 +37,6 @@ def pack(weight: NDArray[Any], columns: NDArray[np.int64], panels: NDArray[Any])
         panel, column = panels[columns[row] // PANEL], columns[row] % PANEL
         for index in range(weight.shape[1]):
             panel[index // STRIPES, index % STRIPES, column] = weight[row, index]
-
-
-@instruction
-def _if_int8(_: Any, panels: Any, value: Any, otherwise: Any) -> Any:
-    """Settled while compiling, so the two may differ in type."""
-    which = 1 if panels.dtype == types.int32 else 2
-    return (panels, value, otherwise)[which](panels, value, otherwise), lambda *call: call[3][which]
 
 
 @kernel
@@ -60,7 +55,7 @@ def _widen_column(panel: NDArray[Any], column: int, scale: Floats | None, target
 
 @kernel
 def _read_column(matrix: Matrices, column: int, target: Floats) -> None:
-    scale = _if_int8(matrix.panels, matrix.scales[0, column:], None)
+    scale = if_int8(matrix.panels, matrix.scales[0, column:], None)
     _widen_column(matrix.panels[0, column // PANEL], column % PANEL, scale, target)
 
 
@@ -70,4 +65,16 @@ def _multiply_panel(
 ) -> None:
     weights = matrices.panels[index, panel]
     scales, upcoming = address(matrices.scales[index]) + 4 * PANEL * panel, matrices.panels.strides[1]
-    multiply(_if_int8(weights, codes, rows), weights, scales, outputs, adds, address(weights) + upcoming)
+    multiply(if_int8(weights, codes, rows), weights, scales, outputs, adds, address(weights) + upcoming)
+
+
+@kernel
+def _multiply_tall_on_amx(
+    matrices: Matrices, index: int, panel: int, rows: Floats, codes: QuantizedRows, outputs: Floats, adds: np.bool_
+) -> None:
+    if len(codes) <= _MOST_ROWS_WITHOUT_AMX:
+        _multiply_panel(matrices, index, panel, rows, codes, outputs, adds)
+    else:
+        amx.multiply(
+            codes, matrices.panels[index, panel], address(matrices.scales[index]) + 4 * PANEL * panel, outputs, adds
+        )

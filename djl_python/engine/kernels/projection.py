@@ -1,6 +1,6 @@
 """The phases that multiply rows by a weight matrix of any format."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
@@ -11,14 +11,14 @@ from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.formats import Packed, QuantizedRows
 from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats, Integers
-from djl_python.engine.kernels.panels import OVERWRITE, address
+from djl_python.engine.kernels.panels import OVERWRITE, ZERO, address
 from djl_python.engine.kernels.thread_pool import PoolThread, phase
 from djl_python.engine.kernels.vectors import load, store
 
 # Rows that pass over all panels before the next rows start. Their inputs stay in the second-level cache.
 BLOCK_ROWS = 48
 
-ONLY: Any = np.int64(0)  # of a stack of one. For a plain 0 Numba would compile `project` again.
+ONLY = ZERO  # of a stack of one
 NO_CODES: QuantizedRows = np.zeros((2, 2, 2), np.int8).swapaxes(0, 1)  # of the type that real ones have
 
 _ROWS, _CODES = types.float32[:, :], types.int8[:, :, :]

@@ -10,6 +10,7 @@ operating system gave to another process delays the rest only if it holds a task
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -24,14 +25,17 @@ from numba.extending import lower_builtin, models, register_model
 from djl_python.engine.kernels.compiler import instruction, kernel
 from djl_python.engine.kernels.host import IS_ARM
 from djl_python.engine.kernels.memory import Integers
+from djl_python.engine.kernels.panels import address
 
 # Tasks are numbered through all phases of a call. The shared counters lie a cache line apart.
 _CLAIMED, _DONE = 0, 16
-_PHASE_START, _PHASE_END, _CLAIM_START, _CLAIM_END, _NEXT = range(5)
+_PHASE_START, _PHASE_END, _CLAIM_START, _CLAIM_END, _NEXT, _TRACED = range(6)
+_CURSOR_WORDS = 32  # a longer cursor asks for a trace: after these, each phase's tasks, seconds and nanoseconds
 
 # A wait longer than any task means that the task's thread lost its core. Sleeping offers it ours.
 _SPINS_BEFORE_SLEEP = 4000
 _SLEEP_MICROSECONDS = 20
+_CLOCK = time.CLOCK_MONOTONIC
 
 
 class PoolThread(NamedTuple):
@@ -64,7 +68,7 @@ class ThreadPool:
     def run(self, function: Callable[..., None], *arguments: Any, alone: bool = False) -> None:
         """Call `function(thread, *arguments)` on every thread. It must end with `join`."""
         # Each call has its own counters, so a helper that wakes after the end finds nothing to do.
-        state = np.zeros((self.size + 1, 32), np.int64)
+        state = np.zeros((self.size + 1, _CURSOR_WORDS), np.int64)
         self._counters = state[-1]
         size = 1 if alone else min(self.active, self.size)
         for rank, inbox in enumerate(self._inboxes[: size - 1], start=1):
@@ -75,6 +79,15 @@ class ThreadPool:
         for inbox, helper in zip(self._inboxes, self._helpers, strict=True):
             inbox.put(None)
             helper.join()  # it may free a tensor of torch's, which aborts a process that is already exiting
+
+
+def trace(threads: int, function: Callable[..., None], *arguments: Any) -> list[tuple[int, float]]:
+    """Run on this thread alone what a pool of that size would. Returns each phase's tasks and seconds."""
+    cursor = np.zeros(_CURSOR_WORDS + 3 * 2**14, np.int64)
+    function(PoolThread(0, threads, np.zeros(_CURSOR_WORDS, np.int64), cursor), *arguments)
+    end, phases = time.clock_gettime(_CLOCK), cursor[_CURSOR_WORDS:].reshape(-1, 3)[: cursor[_TRACED]]
+    seconds = np.diff(phases[:, 1] + phases[:, 2] / 1e9, append=end)
+    return list(zip(phases[:, 0].tolist(), seconds.tolist(), strict=True))
 
 
 def _help(inbox: SimpleQueue[Any]) -> None:
@@ -119,6 +132,7 @@ def _pause(_: Any) -> Any:
 
 
 _usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
+_read_clock = types.ExternalFunction("clock_gettime", types.int32(types.int32, types.int64))
 
 
 @kernel
@@ -187,6 +201,10 @@ def phase(thread: PoolThread, task_count: int) -> Iterator[int]:
     cursor[_PHASE_START] = cursor[_PHASE_END]
     cursor[_PHASE_END] += task_count
     _wait_until_done(thread.counters, cursor[_PHASE_START])
+    entry = _CURSOR_WORDS + 3 * cursor[_TRACED]
+    if entry < len(cursor):
+        cursor[entry], cursor[_TRACED] = task_count, cursor[_TRACED] + 1
+        _read_clock(_CLOCK, address(cursor) + 8 * (entry + 1))
     tasks: Iterator[int] = _tasks(thread)
     return tasks
 

@@ -5,6 +5,8 @@ A panel is a list of steps, each with an entry for all its columns:
     float32, float16   one weight
     bfloat16           one weight; a 32-bit lane holds column j in its low half, and column j + lanes in its high half
     int8               four weights in a row of the depth, each plus 128
+    bytes              one signed weight, which is multiplied as a float
+    bfloat16 pairs     two weights in a row of the depth, for inputs that are bfloat16 too
 
 The steps of a weight panel are dealt out to `STRIPES` that lie far apart, since a core reads several streams from
 memory faster than one. Keys and values have one stripe.
@@ -14,16 +16,25 @@ holds few instructions, since a core that is shared with another thread runs out
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from djl_python.engine.kernels.dots import dot, flip_signs, in_order
-from djl_python.engine.kernels.emitter import BYTE, FLOAT, INT32, INT64, Emitter, Value
+from djl_python.engine.kernels.dots import (
+    dot,
+    dot_bfloat16,
+    dot_two_steps,
+    flip_signs,
+    from_blocks,
+    in_order,
+    to_blocks,
+)
+from djl_python.engine.kernels.emitter import ADDRESS, BYTE, FLOAT, INT32, INT64, Emitter, Value
 from djl_python.engine.kernels.host import VectorUnit
 
-Format = Literal["float32", "float16", "bfloat16", "int8"]
+Format = Literal["float32", "float16", "bfloat16", "int8", "bytes", "bfloat16 pairs"]
 
 STRIPES = 4
 UNROLL = 8  # steps in one iteration of a loop. A weight panel's steps are a multiple of it.
@@ -54,6 +65,12 @@ class Operands(NamedTuple):
     upcoming: Value  # where to prefetch, in each stripe
     pace: Value  # how far that moves in an iteration
 
+    @classmethod
+    def unpack(cls, builder: Any, integers: Value) -> "Operands":
+        at = cls(*(builder.extract_value(integers, index) for index in range(len(cls._fields))))
+        names = "inputs", "panel", "scales", "outputs", "upcoming"
+        return at._replace(**{name: builder.inttoptr(getattr(at, name), ADDRESS) for name in names})
+
 
 def height(unit: VectorUnit, form: Format) -> int:
     return unit.byte_rows if form == "int8" else unit.float_rows
@@ -65,7 +82,7 @@ def heights(unit: VectorUnit, form: Format) -> list[int]:
 
 
 def step_bytes(unit: VectorUnit, form: Format) -> int:
-    return unit.lanes * (4 if form in ("float16", "bfloat16") else 8)
+    return unit.lanes * {"bytes": 2, "float16": 4, "bfloat16": 4}.get(form, 8)
 
 
 def emit_tile(builder: Any, unit: VectorUnit, form: Format, stripes: int, operands: Operands) -> None:
@@ -90,6 +107,8 @@ def emit_widen(emit: Emitter, lanes: int, form: Format, step: Value) -> list[Val
     if form == "float16":
         stored = ir.VectorType(ir.HalfType(), lanes)
         return [builder.fpext(emit.load(stored, step, 2 * lanes * half), floats) for half in range(2)]
+    if form == "bytes":
+        return [builder.sitofp(emit.load(ir.VectorType(BYTE, lanes), step, lanes * half), floats) for half in range(2)]
     return [emit.load(floats, step, 4 * lanes * half) for half in range(2)]
 
 
@@ -105,6 +124,7 @@ class _Tile(Emitter):
 
     def sum_floats(self) -> list[list[Value]]:
         builder, sums = self.builder, self._zeros(self._floats)
+        multiply_add = partial(dot_bfloat16, self) if self._form == "bfloat16 pairs" else self.fma
 
         def add_step(weights: Value, inputs: list[Value]) -> None:
             columns = emit_widen(self, self._lanes, self._form, weights)
@@ -114,7 +134,7 @@ class _Tile(Emitter):
                 for half, (column, total) in enumerate(zip(columns, row_sums, strict=True)):
                     if half < loads:
                         value = self.broadcast(self.load(FLOAT, inputs[row]), self._lanes)
-                    builder.store(in_order(self, self._unit, self.fma(value, column, builder.load(total))), total)
+                    builder.store(in_order(self, self._unit, multiply_add(value, column, builder.load(total))), total)
 
         self._loop(INT64(0), self._turns, self._at.inputs, add_step)
         if self._stripes == 1:
@@ -127,8 +147,22 @@ class _Tile(Emitter):
         builder, sums, dots = self.builder, self._zeros_in_memory(), self._zeros(self._integers)
         group_turns = INT64(GROUP // 4 // UNROLL)
 
+        held: list[tuple[list[Value], list[Value]]] = []  # an even step, which i8mm takes together with the next
+
+        def update(change: Callable[[list[list[Value]]], list[list[Value]]]) -> None:
+            for places, totals in zip(dots, change([list(map(builder.load, row)) for row in dots]), strict=True):
+                for place, total in zip(places, totals, strict=True):
+                    builder.store(total, place)
+
         def add_step(weights: Value, inputs: list[Value]) -> None:
             columns = [self.load(self._integers, weights, 4 * self._lanes * half) for half in range(2)]
+            if self._unit.byte_dot == "i8mm":
+                if not held:
+                    held.append((columns, inputs))
+                    return
+                even, rows = held.pop()
+                update(lambda totals: dot_two_steps(self, self._unit, totals, (even, columns), rows))
+                return
             if self._unit.byte_dot == "sdot":  # these lose their 128 here, and not through the group's last field
                 columns = [flip_signs(self, column) for column in columns]
             for row, row_dots in enumerate(dots):
@@ -146,9 +180,10 @@ class _Tile(Emitter):
                 start = INT32(0) if self._unit.byte_dot == "sdot" else self.load(INT32, row, GROUP + 4)
                 for total in row_dots:
                     builder.store(self.broadcast(start, self._lanes), total)
-            self._loop(
-                first, self.call("llvm.umin.i64", INT64, group_turns, builder.sub(self._turns, first)), inputs, add_step
-            )
+            turns = self.call("llvm.umin.i64", INT64, group_turns, builder.sub(self._turns, first))
+            update(partial(to_blocks, self, self._unit))
+            self._loop(first, turns, inputs, add_step)
+            update(partial(from_blocks, self, self._unit))
             for row, row_dots, row_sums in zip(self._in_rows(inputs), dots, sums, strict=True):
                 scale = self.broadcast(self.load(FLOAT, row, GROUP), self._lanes)
                 for integers, total in zip(row_dots, row_sums, strict=True):

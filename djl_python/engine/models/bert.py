@@ -1,15 +1,19 @@
-"""The encoders that our kernels cover, and what each calls its parts."""
+"""BERT and its kin: their layers, and what each calls its parts."""
 
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from djl_python.engine.errors import Unsupported
-from djl_python.engine.kernels.host import HAS_VECTOR_UNIT, LANES
+from djl_python.engine.kernels.activations import GELU, Activation
+from djl_python.engine.kernels.host import HAS_VECTOR_UNIT
+from djl_python.engine.models.description import Attention, Branch, Layer, Mlp, Norm
+from djl_python.engine.weights.linear import Linear, Module, linear
 from djl_python.engine.weights.tensors import Tensor
 
 _ROBERTAS = "roberta", "xlm-roberta", "camembert"
 # By model type: the dense layers between the first token's state and a classifier's logits.
-_CLASSIFIERS = {
+CLASSIFIERS = {
     "bert": {"pooler.dense": "Tanh", "classifier": "Identity"},
     "distilbert": {"pre_classifier": "ReLU", "classifier": "Identity"},
     **{name: {"classifier.dense": "Tanh", "classifier.out_proj": "Identity"} for name in _ROBERTAS},
@@ -30,20 +34,17 @@ _TO_BERTS_NAMES = {
 }
 
 
-class EncoderConfig(NamedTuple):
-    layers: int
-    heads: int
+class Bert(NamedTuple):
+    layers: tuple[Layer, ...]  # from the sum of the embeddings on
     width: int
-    inner_width: int
-    epsilon: float
     classifier: dict[str, str]
 
 
-def read_architecture(config: dict[str, Any]) -> EncoderConfig:
+def describe_bert(config: dict[str, Any]) -> Bert:
     kind = config.get("model_type")
     if not HAS_VECTOR_UNIT:
         raise Unsupported("this CPU has neither AVX2 nor NEON")
-    if kind not in _CLASSIFIERS or config.get("auto_map"):
+    if kind not in CLASSIFIERS or config.get("auto_map"):
         raise Unsupported(f"the kernels do not cover this {kind} model")
     is_plain = config.get("position_embedding_type", "absolute") == "absolute" and not config.get("is_decoder")
     if not is_plain or config.get("hidden_act", config.get("activation", "gelu")) != "gelu":
@@ -55,9 +56,29 @@ def read_architecture(config: dict[str, Any]) -> EncoderConfig:
         )
     except KeyError as missing:
         raise Unsupported(f"config.json has no {missing}") from None
-    if width % LANES or width % heads:
-        raise Unsupported(f"the width is no multiple of {LANES}")
-    return EncoderConfig(layers, heads, width, inner, float(config.get("layer_norm_eps", 1e-12)), _CLASSIFIERS[kind])
+    if width % heads:
+        raise Unsupported("the heads do not divide the width")
+    epsilon, size = float(config.get("layer_norm_eps", 1e-12)), width // heads
+
+    def norm(module: str) -> Norm:
+        return Norm(f"{module}.LayerNorm.weight", width, epsilon, is_layer_norm=True, bias=f"{module}.LayerNorm.bias")
+
+    def layer(at: str) -> Iterator[Layer]:
+        qkv = Linear(
+            tuple(Module(f"{at}attention.self.{name}", width, True) for name in ("query", "key", "value")), width
+        )
+        out = linear(f"{at}attention.output.dense", width, width, True)
+        yield Branch(None, (Attention(qkv, out, heads, heads, size, size**-0.5, is_causal=False),))
+        yield norm(f"{at}attention.output")
+        up, down = (
+            linear(f"{at}intermediate.dense", width, inner, True),
+            linear(f"{at}output.dense", inner, width, True),
+        )
+        yield Branch(None, (Mlp(up, Activation(GELU), down),))
+        yield norm(f"{at}output")
+
+    body = (each for index in range(layers) for each in layer(f"encoder.layer.{index}."))
+    return Bert((norm("embeddings"), *body), width, CLASSIFIERS[kind])
 
 
 def first_position(config: dict[str, Any]) -> int:

@@ -40,6 +40,7 @@ class Family:
     harmless: str = ""  # more such keys, with spaces between
     module: str = "model"  # transformers' name for the decoder, which adapters use
     renames: Mapping[str, str] = field(default_factory=dict)  # patterns in tensors' names, and what they become
+    mtp_head: Callable[["Config", Decoder], Decoder] | None = None  # it gets the model's own description
     # An unknown option is only a warning. These families were released so, and a deployment must keep its runner.
     is_lenient: bool = False
 

@@ -55,6 +55,7 @@ class Attention:
     _: KW_ONLY
     rope: Rope = Rope()
     window: int | None = None
+    is_causal: bool = True  # else the window reaches as far ahead as back
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     value_norm: Norm | None = None
@@ -206,6 +207,15 @@ class PerLayerInputs:
 
 
 @dataclass(frozen=True)
+class Fusion:
+    """How a head for multi-token prediction (MTP) joins a token's embedding with the model's state before it."""
+
+    embedding_norm: Norm
+    state_norm: Norm
+    projection: Linear  # of both, in that order
+
+
+@dataclass(frozen=True)
 class Decoder:
     embedding: Linear  # a token is an output
     layers: tuple[Layer, ...]  # in order, with the final norm last
@@ -216,6 +226,7 @@ class Decoder:
     embedding_scale: float = 1.0
     positions: Linear | None = None  # learned ones
     per_layer_inputs: PerLayerInputs | None = None
+    fusion: Fusion | None = None
     logit_scale: float = 1.0
     logit_cap: float | None = None
 

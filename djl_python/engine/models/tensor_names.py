@@ -10,14 +10,18 @@ from djl_python.engine.models.description import Decoder, LatentAttention, find_
 from djl_python.engine.weights.tensors import Tensor, Weight, computed
 
 _PREFIX = re.compile(r"(model|transformer|gpt_neox|backbone)\.")
-_PREFIX_BESIDE_VISION = re.compile(r"(model\.)?(text_model|language_model)\.(model\.)?|(?=lm_head\.)")
+_PREFIX_BESIDE_VISION = re.compile(r"(model\.)?(text_model|language_model)\.(model\.)?|(?=(lm_head|mtp)\.)")
 _STACK = re.compile(r"(?P<experts>.+\.experts)\.(?P<module>[a-z_]+?)(?P<bias>_bias)?")
-_SURPLUS = re.compile(r".*\.(inv_freq|masked_bias)|.*\.(attn|attention)\.bias|mtp\..*")
+_SURPLUS = re.compile(
+    r".*\.(inv_freq|masked_bias)|.*\.(attn|attention)\.bias|layers\.\d+\.(embed_tokens|shared_head\.head)\..*"
+)
 
 
-def rename(tensors: Mapping[str, Weight], renames: Mapping[str, str], decoder: Decoder) -> dict[str, Weight]:
+def rename(
+    tensors: Mapping[str, Weight], renames: Mapping[str, str], decoder: Decoder, mtp_head: Decoder | None
+) -> dict[str, Weight]:
     """Without the decoder's prefix, a vision tower, or what a config implies. A stack becomes its matrices."""
-    has_vision = any(_PREFIX_BESIDE_VISION.match(name) for name in tensors if not name.startswith("lm_head."))
+    has_vision = any(_PREFIX_BESIDE_VISION.match(name) for name in tensors if not name.startswith(("lm_head.", "mtp.")))
     found: dict[str, Weight] = {}
     for name, tensor in tensors.items():
         prefix = (_PREFIX_BESIDE_VISION if has_vision else _PREFIX).match(name)
@@ -25,9 +29,9 @@ def rename(tensors: Mapping[str, Weight], renames: Mapping[str, str], decoder: D
             own = name[prefix.end() :] if prefix else name
             for pattern, replacement in renames.items():
                 own = re.sub(pattern, replacement, own)
-            if not _SURPLUS.fullmatch(own):
+            if not _SURPLUS.fullmatch(own) and (mtp_head or not own.startswith("mtp.")):
                 found.update(_unstack(own, tensor))
-    for mixer in find_all(LatentAttention, decoder):
+    for mixer in find_all(LatentAttention, (decoder, mtp_head)):
         _split_heads(found, mixer)
     return found
 

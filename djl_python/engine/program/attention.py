@@ -5,12 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from djl_python.engine.kernels.activations import SIGMOID
-from djl_python.engine.kernels.attention import NO_WINDOW, Pages, SoftmaxOptions, allocate_scratch
+from djl_python.engine.kernels.attention import NO_WINDOW, AttentionSpec, SoftmaxOptions, allocate_scratch
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.operations import attention, products
 from djl_python.engine.kernels.operations.rowwise import CLAMP, COPY, MULTIPLY, Runs
-from djl_python.engine.kernels.paged import AttentionSpec
+from djl_python.engine.kernels.pages import Pages
 from djl_python.engine.kernels.projection import BLOCK_ROWS
+from djl_python.engine.kernels.split_attention import allocate_partials
 from djl_python.engine.models.description import Attention, LatentAttention, Rope
 from djl_python.engine.program.builder import UNLINKED, Builder
 from djl_python.engine.program.cache_memory import HeadShape, PageMemory
@@ -102,9 +103,11 @@ def _attend(build: Builder, mixer: Attention, qkv: Floats, key_column: int, valu
     scratch = build.shared(("scratch", group, size), lambda: allocate_scratch(build.limits.threads, group, size))
     sinks = build.floats(mixer.sinks, mixer.heads) if mixer.sinks else _NOTHING
     softmax = SoftmaxOptions(float(mixer.cap or 0), sinks, _NOTHING if mixer.slopes is None else mixer.slopes)
-    spec = AttentionSpec(pages.layer, mixer.heads, min(mixer.window or NO_WINDOW, NO_WINDOW))
+    window = min(mixer.window or NO_WINDOW, NO_WINDOW)
+    spec = AttentionSpec(pages.layer, mixer.heads, window, 0 if mixer.is_causal else window - 1)
+    partials = build.shared(("partials", size), lambda: allocate_partials(size))
     attended = build.rows("attended", mixer.heads * size)
-    record = attention.Attend(UNLINKED, pages.is_windowed, spec, softmax, qkv, scratch, attended)
+    record = attention.Attend(UNLINKED, pages.is_windowed, spec, softmax, qkv, scratch, partials, attended)
     build.emit(attention.attend, record, pages.find)
     return attended
 

@@ -11,6 +11,7 @@ from djl_python.engine.kernels.host import PANEL
 from djl_python.engine.kernels.memory import Floats, allocate, allocate_rows, round_up
 from djl_python.engine.kernels.operations import products, rowwise
 from djl_python.engine.kernels.operations.rowwise import Runs
+from djl_python.engine.kernels.pages import KvType
 from djl_python.engine.kernels.projection import BLOCK_ROWS, Product
 from djl_python.engine.kernels.tiles import GROUP
 from djl_python.engine.models.description import Norm
@@ -27,18 +28,27 @@ class KernelCall(NamedTuple):
     find_cache: Callable[[], object] | None = None
 
 
+class Program(NamedTuple):
+    body: list[KernelCall]  # for all rows
+    tail: list[KernelCall]  # for the rows that yield logits
+
+
 class Limits(NamedTuple):
     step_tokens: int
     threads: int
     widest_window: int  # that is worth a pool of its own
+    kv_type: KvType | None = None  # if the operator chose one
+    keeps_pages: bool = True  # for later steps
 
 
 class Builder:
     def __init__(self, packer: Packer, matrices: dict[Linear, list[Packed]], limits: Limits) -> None:
         self.packer, self.matrices, self.limits = packer, matrices, limits
-        # Where inputs are rounded to 8 bits anyway, keys and values take 16.
+        # Where inputs are rounded anyway, keys and values take 16 bits.
         is_rounded = any(part.rounding for parts in matrices.values() for part in parts)
-        self.pages, self.window_pages, self.states = PageMemory(is_rounded), PageMemory(is_rounded), StateMemory()
+        kv_type = limits.kv_type or ("float16" if is_rounded else "float32")
+        self.pages, self.window_pages = PageMemory(kv_type, limits.keeps_pages), PageMemory(kv_type)
+        self.states = StateMemory()
         self.window = 0  # the widest among `window_pages`
         self.group = 1  # the most query heads that share a KV head
         self.sites: list[Linear] = []  # where adapters may add
@@ -56,11 +66,14 @@ class Builder:
         """After the last one, only the rows that yield logits go on."""
         self._cut = len(self._operations), len(self._rows)
 
-    def finish(self) -> tuple[list[KernelCall], list[KernelCall]]:
-        """The operations for all rows, and those for the rows that yield logits."""
+    def finish(self) -> Program:
         operations, buffers = self._cut
         keep = [KernelCall(rowwise.keep_logit_rows, rowwise.KeepLogitRows(rows)) for rows in self._rows[:buffers]]
-        return self._operations[:operations] + keep, self._operations[operations:]
+        return Program(self._operations[:operations] + keep, self._operations[operations:])
+
+    def take_all(self) -> list[KernelCall]:
+        """The operations so far, for a program that wants the hidden state of every row."""
+        return list(self._operations)
 
     def shared(self, key: object, make: Callable[[], Any]) -> Any:
         """One for all layers."""

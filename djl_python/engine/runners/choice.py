@@ -38,6 +38,8 @@ def fit_to_checkpoint(options: Options, config: dict[str, Any], may_install: boo
             f"is quantized by {shorten(method)}" if method else "is not quantized. int4 and int8 quantize it at load"
         )
         raise LoadError(f"option.quantize={options.quantize!r} cannot be honoured: this model {found}")
+    if not options.allows_kernels:
+        options.forgo_kernels(f"option.runner is {options.runner}")
     if method == "gguf":
         return options.needing_kernels("A GGUF file needs the CPU kernels")
     if (package := _PACKAGE_BY_METHOD.get(method)) and not (may_install or importlib.util.find_spec(package)):
@@ -122,7 +124,7 @@ def load_runner(
         logger.warning(ONE_RANK, degree, why_one_rank)
     if kernels:
         try:
-            return KernelRunner(checkpoint, options, thread_pool, report)
+            return KernelRunner.load(checkpoint, options, thread_pool, report)
         except Unsupported as reason:
             options.forgo_kernels(why_no_kernels := str(reason))
     if why_no_kernels:

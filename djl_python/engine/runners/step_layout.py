@@ -8,19 +8,17 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from djl_python.engine.kernels.decoder import StateBatch
-from djl_python.engine.kernels.low_rank import TILE_ROWS, LowRank, Update
+from djl_python.engine.kernels.low_rank import NO_ADAPTERS, TILE_ROWS, LowRank, Update
 from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.kernels.paged import PagedBatch
 from djl_python.engine.sequence import Chunk
 from djl_python.engine.weights.lora import Factors, LinearShape, Lora
 
-NO_ADAPTERS = LowRank(np.zeros((0, 3), np.int64), np.zeros((0, 0, 0, 0), np.int64), np.zeros((0, 0, 0), np.float32))
-
 
 def lay_out(chunks: list[Chunk], span_rows: int) -> PagedBatch:
     """A span is rows that attend together, at most `span_rows` of them."""
     columns: list[list[int]] = [[] for _ in PagedBatch._fields]
-    tokens, positions, table_starts, tables, spans, logit_rows = columns
+    tokens, positions, table_starts, tables, spans, lengths, logit_rows = columns
     for chunk in chunks:
         first_row = len(tokens)
         tokens += chunk.tokens or [0]  # a step that runs ahead has not read its token yet
@@ -29,6 +27,7 @@ def lay_out(chunks: list[Chunk], span_rows: int) -> PagedBatch:
         tables += chunk.sequence.blocks
         for first in range(first_row, len(tokens), span_rows):
             spans += first, min(first + span_rows, len(tokens))
+            lengths.append(positions[-1] + 1)
         logit_rows += range(len(tokens) - len(chunk.logit_positions), len(tokens))
     batch = PagedBatch(*(np.array(column, np.int64) for column in columns))
     return batch._replace(spans=batch.spans.reshape(-1, 2))

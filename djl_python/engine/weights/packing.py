@@ -36,11 +36,16 @@ class Packer:
         """Each `variant` of a checkpoint has its own place in the cache."""
         if not tensors:
             raise Unsupported("the weights are not in safetensors files")
-        self.used: set[str] = set()  # the names that `tensor` was asked for
         self.packed_bytes = 0
+        self._used: set[str] = set()
         self._tensors = tensors
         self._report = report
         self._cache = WeightCache({each.path for each in tensors.values()}, variant, _VERSION)
+
+    @property
+    def unused(self) -> list[str]:
+        """The checkpoint's names for the tensors that nobody has asked for."""
+        return sorted({self._tensors[name].name for name in self._tensors.keys() - self._used})
 
     def has(self, name: str) -> bool:
         return name in self._tensors
@@ -51,8 +56,14 @@ class Packer:
         if tensor is None or tensor.shape != shape or not tensor.is_numeric:
             found = f" ({tensor.name} is {list(tensor.shape)})" if tensor and tensor.shape != shape else ""
             raise Unsupported(f"the checkpoint has no floating-point {name} of shape {list(shape)}{found}")
-        self.used.add(name)
+        self._used.add(name)
         return tensor
+
+    def matrix(self, name: str, columns: int) -> Weight:
+        """One with any number of rows."""
+        if name not in self._tensors:
+            raise Unsupported(f"the checkpoint has no {name}")
+        return self.tensor(name, *self._tensors[name].shape[:1], columns)
 
     def bias(self, name: str, size: int) -> Floats:
         """One that was not saved is zero, as transformers initialises it."""

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from djl_python.engine.kernels.attention import BLOCK_TOKENS
 from djl_python.engine.kernels.host import PANEL
 from djl_python.engine.kernels.memory import round_up
+from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.kernels.thread_pool import ThreadPool
 from djl_python.engine.runners.kernel_runner import KernelRunner
 from djl_python.engine.sequence import Chunk, TokenSequence
@@ -49,7 +49,7 @@ def compare(reference, others, text, passages, length):
     sizes, measures = {"max_rolling_batch_prefill_tokens": length, "max_model_len": length}, [[] for _ in others]
     with contextlib.closing(ThreadPool(cpu_budget())) as thread_pool:
         first, *runners = (
-            KernelRunner(Checkpoint(folder), Options.parse(sizes | options), thread_pool, lambda _: None)
+            KernelRunner.load(Checkpoint(folder), Options.parse(sizes | options), thread_pool, lambda _: None)
             for folder, options in [(reference, {}), *others]
         )
         for start in range(0, len(ids) // passages * passages, len(ids) // passages):

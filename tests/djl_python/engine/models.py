@@ -66,8 +66,9 @@ def random_prompts(count, new_tokens=64):
     return greedy([rng.choices(range(301), k=length) for length in lengths], new_tokens)
 
 
-def open_engine(folder, **options):
-    return contextlib.closing(load_engine(Checkpoint(folder), Options.parse(options), DeviceOptions.parse(options)))
+def open_engine(folder, draft=None, **options):
+    settings = Options.parse(options), DeviceOptions.parse(options)
+    return contextlib.closing(load_engine(Checkpoint(folder), *settings, draft=draft and Checkpoint(draft)))
 
 
 def stop_pacing(engine):
@@ -77,9 +78,8 @@ def stop_pacing(engine):
 
 def fill_caches_with_nan(engine):
     runner = engine.runner
-    memories = filter(None, (runner.pages, runner.window_memory))
-    arrays = [array for memory in memories for pages in memory.pages.values() for array in pages]
-    for array in arrays + ([runner.state_memory.slots] if runner.state_memory else []):
+    memories = filter(None, (runner.pages, runner.window_memory, runner.state_memory))
+    for array in (array for memory in memories for array in memory.arrays):
         array.view(np.uint8)[:] = 255  # a NaN at any width
 
 

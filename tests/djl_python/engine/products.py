@@ -6,11 +6,11 @@ import numpy as np
 from djl_python.engine.kernels import layers
 from djl_python.engine.kernels.closures import call
 from djl_python.engine.kernels.host import PANEL
+from djl_python.engine.kernels.low_rank import NO_ADAPTERS
 from djl_python.engine.kernels.memory import allocate, round_up
 from djl_python.engine.kernels.panels import address
 from djl_python.engine.kernels.projection import Product, bind_column_reader
 from djl_python.engine.kernels.thread_pool import ThreadPool
-from djl_python.engine.runners.step_layout import NO_ADAPTERS
 from djl_python.engine.weights.formats import geometry_of
 
 ROWS = 61  # more than a block

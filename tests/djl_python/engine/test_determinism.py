@@ -25,13 +25,14 @@ def request(seed, length, sampling=SEEDED, new_tokens=24, **fields):
 PROBES = [request(1, STRETCH - 10, Sampling()), request(2, STRETCH - 8)]
 
 
-@pytest.fixture(scope="module", params=["smollm2", "sliding-window", "int8"])
+@pytest.fixture(scope="module", params=["smollm2", "sliding-window", "int8", "int8 keys and values"])
 def open_engine(request, smol_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     if request.param == "smollm2":
         return partial(models.open_engine, first_layers(smol_folder, folder, 4))
     models.save_tiny_model(folder, "mistral", sliding_window=45, intermediate_size=300)
-    return partial(models.open_engine, folder, **{"quantize": "int8"} if request.param == "int8" else {})
+    options = {"int8": {"quantize": "int8"}, "int8 keys and values": {"kv_cache_dtype": "int8"}}
+    return partial(models.open_engine, folder, **options.get(request.param, {}))
 
 
 def first_layers(model, folder, count):

@@ -116,6 +116,13 @@ class GroupedTile(Unpacker):
         """For each row and part, the bits of the base plus the sum of codes times inputs."""
         builder, unit = self.builder, self.unit
         totals = [[self._spread(INT32, row, BASE_AT)] * len(self._parts) for row in rows]
+        if unit.byte_dot == "i8mm":
+            totals = dots.to_blocks(self, unit, totals)
+            for step, even, odd in zip(group.steps[::2], group.codes[::2], group.codes[1::2], strict=True):
+                totals = dots.dot_two_steps(
+                    self, unit, totals, (even, odd), [self.offset(row, (step, 4)) for row in rows]
+                )
+            return dots.from_blocks(self, unit, totals)
         pairs: dict[tuple[int, int], Value] = {}
         # So many results of `multiply_pairs` add up within 16 bits.
         run = min(len(group.steps), 1 if self._is_signed else 128 >> self._highest.bit_length())

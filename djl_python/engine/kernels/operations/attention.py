@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from djl_python.engine.kernels.attention import Pages, Scratch, SoftmaxOptions, write_kv
+from djl_python.engine.kernels.attention import AttentionSpec, Scratch, SoftmaxOptions
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.decoder import DecoderStep
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.kernels.paged import AttentionSpec, attend_spans
+from djl_python.engine.kernels.paged import attend_spans
+from djl_python.engine.kernels.pages import Pages, write_kv
+from djl_python.engine.kernels.split_attention import Partials, attend_split, is_worthwhile
 from djl_python.engine.kernels.thread_pool import PoolThread, phase
 
 
@@ -63,17 +65,21 @@ def _rotate(head: Floats, rotation: Floats, pairs: int, scale: np.float32) -> No
 
 @kernel
 def place(op: Place, thread: PoolThread, step: DecoderStep) -> None:
-    batch, size = step.batch, op.cache.keys.shape[4]
-    tables = step.window_tables if op.is_windowed else batch.tables
-    for row in phase(thread, step.rows):
+    batch, size, heads = step.batch, op.cache.head_size, op.cache.keys.shape[2]
+    tables, queries = step.window_tables if op.is_windowed else batch.tables, op.query_heads // heads * size
+    # A key lies across many lines of memory, so even a lone token's are worth sharing out.
+    parts = heads if step.rows < 2 * thread.pool_size else 1
+    for task in phase(thread, parts * step.rows):
+        part, row = divmod(task, step.rows)
         qkv, rotation, table = op.qkv[row], op.rotation[row], tables[batch.table_starts[row] :]
         scale = np.float32(op.query_scale) * rotation[2 * op.pairs]
-        for start in range(0, op.query_heads * size, size):
-            _rotate(qkv[start : start + size], rotation, op.pairs, scale)
-        for head in range(op.kv_heads):
-            key, value = qkv[op.key_column + head * size :], qkv[op.value_column + head * size :]
-            _rotate(key[:size], rotation, op.pairs, np.float32(1.0))
-            write_kv(op.cache, op.layer, head, table, batch.positions[row], key, value)
+        for head in range(part, heads, parts):
+            for start in range(head * queries, (head + 1) * queries, size):
+                _rotate(qkv[start : start + size], rotation, op.pairs, scale)
+            if op.kv_heads:
+                key, value = qkv[op.key_column + head * size :], qkv[op.value_column + head * size :]
+                _rotate(key[:size], rotation, op.pairs, np.float32(1.0))
+                write_kv(op.cache, op.layer, head, table, batch.positions[row], key, value)
 
 
 class Attend(NamedTuple):
@@ -83,10 +89,15 @@ class Attend(NamedTuple):
     softmax: SoftmaxOptions
     queries: Floats
     scratch: Scratch
+    partials: Partials
     attended: Floats
 
 
 @kernel
 def attend(op: Attend, thread: PoolThread, step: DecoderStep) -> None:
     tables = step.window_tables if op.is_windowed else step.batch.tables
-    attend_spans(thread, op.cache, op.spec, op.softmax, step.batch, tables, op.queries, op.attended, op.scratch)
+    arguments = op.cache, op.spec, op.softmax, step.batch, tables, op.queries, op.attended, op.scratch
+    if is_worthwhile(thread.pool_size, op.cache.keys.shape[2], op.spec, step.batch, op.partials):
+        attend_split(thread, op.partials, *arguments)
+    else:
+        attend_spans(thread, *arguments)

@@ -1,5 +1,6 @@
 """The decoders that our kernels cover. Each file has a table `FAMILIES`, by `model_type`."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from djl_python.engine.errors import Unsupported
@@ -44,23 +45,25 @@ class Described(NamedTuple):
     family: Family
     unheeded: list[str]  # options that a lenient family does not know
     quantization: Quantization | None
+    mtp_head: Decoder | None  # if it is asked for, and the family has one
 
 
-def describe(whole: dict[str, Any], options: Options) -> Described:
+def describe(whole: dict[str, Any], options: Options, families: Mapping[str, Family] = FAMILIES) -> Described:
     """From a `config.json` alone. Raises Unsupported with the reason."""
     if not HAS_VECTOR_UNIT:
         raise Unsupported("this CPU has neither AVX2 nor NEON")
     quantization = read_quantization(whole)
     try:
         stored = decoder_config(whole)
-        if not (family := FAMILIES.get(kind := stored.get("model_type", ""))):
+        if not (family := families.get(kind := stored.get("model_type", ""))):
             raise Unsupported(f"the kernels do not cover the model type {kind!r}")
         if options.trust_remote_code and "AutoModelForCausalLM" in stored.get("auto_map", {}):
             raise Unsupported("the kernels do not cover a model's own code")
         decoder = family.describe(config := Config(stored, family, options))
+        mtp_head = family.mtp_head(config, decoder) if family.mtp_head and options.drafts_by_mtp else None
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, MemoryError) as error:
         raise Unsupported(f"the kernels cannot read this config.json ({shorten(repr(error), 200)})") from None
     unknown = [] if GGUF_KEY in whole else config.unknown  # we wrote that one, with the keys of all families
     if unknown and not (family.is_lenient and "per_layer_config" not in unknown):
         raise Unsupported(f"the kernels do not know {shorten(', '.join(unknown), 200)} in config.json")
-    return Described(decoder, family, unknown, quantization)
+    return Described(decoder, family, unknown, quantization, mtp_head)

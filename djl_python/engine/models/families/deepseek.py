@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from djl_python.engine.models import parts
 from djl_python.engine.models.config import Config, Family
-from djl_python.engine.models.description import Decoder, Experts, LatentAttention, Layer, Norm
+from djl_python.engine.models.description import Decoder, Experts, Fusion, LatentAttention, Layer, Norm
 from djl_python.engine.models.rotary import pairs_to_halves, read_rope, rope_options, scaling_of, yarn_boost
 from djl_python.engine.weights.linear import Linear, Module, linear
 
@@ -48,19 +48,27 @@ def _attention(config: Config, module: str) -> LatentAttention:
     )
 
 
+def _layer(config: Config, at: str, is_dense: bool) -> Iterable[Layer]:
+    mixer, module, size = _attention(config, f"{at}self_attn"), f"{at}mlp", config.size("moe_intermediate_size")
+    experts = Experts(parts.grouped_router(config, f"{module}.gate"), parts.expert_mlps(config, module, size))
+    shared = parts.mlp(config, f"{module}.shared_experts", size * config.size("n_shared_experts"))
+    return parts.pre_norm(config, at, mixer, *([parts.mlp(config, module)] if is_dense else [experts, shared]))
+
+
 def _describe(config: Config, is_dense: Callable[[int], bool]) -> Decoder:
     if config.kv_heads != config.heads:
         raise config.refusal("num_key_value_heads")
+    return parts.decoder(config, lambda index, at: _layer(config, at, is_dense(index)))
 
-    def layer(index: int, at: str) -> Iterable[Layer]:
-        mixer, module, size = _attention(config, f"{at}self_attn"), f"{at}mlp", config.size("moe_intermediate_size")
-        experts = Experts(parts.grouped_router(config, f"{module}.gate"), parts.expert_mlps(config, module, size))
-        shared = parts.mlp(config, f"{module}.shared_experts", size * config.size("n_shared_experts"))
-        return parts.pre_norm(
-            config, at, mixer, *([parts.mlp(config, module)] if is_dense(index) else [experts, shared])
-        )
 
-    return parts.decoder(config, layer)
+def mtp_head(config: Config, model: Decoder) -> Decoder:
+    """It is stored as one more layer."""
+    at, width = f"layers.{len(config.layers)}.", config.hidden_size
+    of_embedding, of_state, last = (
+        parts.rms_norm(config, at + name) for name in ("enorm", "hnorm", "shared_head.norm")
+    )
+    fusion = Fusion(of_embedding, of_state, linear(f"{at}eh_proj", 2 * width, width))
+    return replace(model, layers=(*_layer(config, at, False), last), fusion=fusion)
 
 
 def deepseek_v3(config: Config) -> Decoder:
@@ -80,6 +88,7 @@ _DEEPSEEK = Family(
     fixed={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
     harmless="""head_dim qk_head_dim intermediate_size ep_size aux_loss_alpha seq_aux num_nextn_predict_layers
         num_mtp_layers""",
+    mtp_head=mtp_head,
 )
 FAMILIES = {
     "deepseek_v3": _DEEPSEEK,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from djl_python.engine.models import parts
 from djl_python.engine.models.config import FULL, LINEAR, Config, Family
-from djl_python.engine.models.description import Attention, Convolution, Decoder, Layer, Recurrence
+from djl_python.engine.models.description import Attention, Convolution, Decoder, Fusion, Layer, Recurrence
 from djl_python.engine.models.families.qwen import sparse_mlp
 from djl_python.engine.models.rotary import read_rope, rope_options
 from djl_python.engine.weights.linear import Linear, Module, linear
@@ -60,6 +60,17 @@ def describe(config: Config) -> Decoder:
     return parts.decoder(config, layer, parts.rms_norm(config, "norm", offset=1.0))
 
 
+def mtp_head(config: Config, model: Decoder) -> Decoder:
+    at, width = "mtp.layers.0.", config.hidden_size
+    names = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
+    of_embedding, of_state, last = (parts.rms_norm(config, f"mtp.{name}", offset=1.0) for name in names)
+    feed_forward = sparse_mlp(config, config.layers[-1], f"{at}mlp", has_shared=True)
+    layer = parts.pre_norm(config, at, _gated_attention(config, f"{at}self_attn"), *feed_forward, offset=1.0)
+    return replace(
+        model, layers=(*layer, last), fusion=Fusion(of_embedding, of_state, linear("mtp.fc", 2 * width, width))
+    )
+
+
 _DEFAULTS = {
     "max_position_embeddings": 32768,
     "rms_norm_eps": 1e-6,
@@ -74,6 +85,7 @@ _NEXT = Family(
     _DEFAULTS,
     fixed={"hidden_act": "silu", "attn_output_gate": True, "use_sliding_window": False},
     harmless="intermediate_size mtp_num_hidden_layers mtp_use_dedicated_embeddings mamba_ssm_dtype",
+    mtp_head=mtp_head,
 )
 FAMILIES = {
     "qwen3_next": _NEXT,

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from djl_python.engine.kernels.attention import BLOCK_TOKENS
 from djl_python.engine.kernels.memory import Integers
+from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.runners.device.plan import SPAN_FIELDS, Layout
 from djl_python.engine.runners.transformers.attention_interface import AttentionCall
 

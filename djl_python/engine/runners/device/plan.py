@@ -5,8 +5,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from djl_python.engine.kernels.attention import BLOCK_TOKENS
 from djl_python.engine.kernels.memory import Floats, Integers
+from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.runners.step_layout import lay_out
 from djl_python.engine.sampler import Edits, SampleRow
 from djl_python.engine.sequence import Chunk

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as distributed
 
-from djl_python.engine.kernels.attention import BLOCK_TOKENS
 from djl_python.engine.kernels.memory import Integers
+from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.runners.device import plain_attention
 from djl_python.engine.runners.device.graphs import Graphs, cuda_recorder
 from djl_python.engine.runners.device.placement import Placement

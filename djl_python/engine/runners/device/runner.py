@@ -13,8 +13,8 @@ import torch
 
 from djl_python.engine.errors import Unsupported
 from djl_python.engine.executor import StepOutput
-from djl_python.engine.kernels.attention import BLOCK_TOKENS
 from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.runners.device.followers import Followers
 from djl_python.engine.runners.device.plan import StepPlan, lay_out_for_device, sampling_inputs
 from djl_python.engine.runners.device.rank import Rank

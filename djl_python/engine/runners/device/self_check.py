@@ -2,7 +2,7 @@
 
 import torch
 
-from djl_python.engine.kernels.attention import BLOCK_TOKENS
+from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.runners.device import plain_attention, triton_attention
 from djl_python.engine.runners.device.plan import lay_out_for_device
 from djl_python.engine.runners.device.transfers import upload_layout

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from djl_python.engine.kernels.attention import BLOCK_TOKENS
+from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.runners.device.plan import SPAN_FIELDS, Layout
 from djl_python.engine.runners.transformers.attention_interface import AttentionCall
 

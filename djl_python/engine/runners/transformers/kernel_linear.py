@@ -14,10 +14,11 @@ from transformers.pytorch_utils import Conv1D
 from djl_python.engine.kernels import layers
 from djl_python.engine.kernels.compiler import specialize
 from djl_python.engine.kernels.host import HAS_VECTOR_UNIT, LANES, PANEL
+from djl_python.engine.kernels.low_rank import NO_ADAPTERS
 from djl_python.engine.kernels.memory import allocate
 from djl_python.engine.kernels.projection import Product
 from djl_python.engine.kernels.thread_pool import ANY_THREAD, ThreadPool
-from djl_python.engine.runners.step_layout import NO_ADAPTERS, AdapterSites, SiteModule
+from djl_python.engine.runners.step_layout import AdapterSites, SiteModule
 from djl_python.engine.runners.transformers.linear_survey import survey_linears, weight_of
 from djl_python.engine.weights.cache import Bytes
 from djl_python.engine.weights.formats.plain import PlainGeometry

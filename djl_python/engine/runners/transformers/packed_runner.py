@@ -9,11 +9,12 @@ import torch
 
 from djl_python.engine.errors import Unsupported
 from djl_python.engine.kernels import attention, layers
-from djl_python.engine.kernels.attention import SoftmaxOptions
+from djl_python.engine.kernels.attention import AttentionSpec, SoftmaxOptions
 from djl_python.engine.kernels.compiler import specialize
 from djl_python.engine.kernels.host import HAS_VECTOR_UNIT, PANEL
 from djl_python.engine.kernels.memory import Floats, allocate
-from djl_python.engine.kernels.paged import AttentionSpec, PagedBatch
+from djl_python.engine.kernels.paged import PagedBatch
+from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.kernels.thread_pool import ANY_THREAD, ThreadPool
 from djl_python.engine.program.cache_memory import PageMemory
 from djl_python.engine.runners.step_layout import lay_out
@@ -42,13 +43,13 @@ class PackedRunner(TorchRunner):
     def __init__(self, model: TorchModel, thread_pool: ThreadPool) -> None:
         super().__init__(model)
         self._threads = thread_pool
-        self._memory = PageMemory(is_float16=False)
+        self._memory = PageMemory("float32")
         self._layers = _describe_layers(model, self._memory)
         self._group = max(layer.spec.query_heads // layer.heads.number for layer in self._layers)
         widest = max(layer.heads.size for layer in self._layers)
         self._scratch = attention.allocate_scratch(thread_pool.size, self._group, widest)
         self.reserve(1)
-        self.kv_bytes_per_token = self._memory.block_bytes // attention.BLOCK_TOKENS
+        self.kv_bytes_per_token = self._memory.block_bytes // BLOCK_TOKENS
         (heads, spec, softmax), rows = self._layers[0], allocate(1, 1)
         examples = self._memory.pages[heads], spec, softmax, lay_out([], 1), rows, rows, self._scratch
         self._kernel = specialize(layers.attention, ANY_THREAD, *examples)

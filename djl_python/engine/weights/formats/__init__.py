@@ -12,7 +12,7 @@ from djl_python.engine.weights.formats.float8 import Float8, Float8Geometry, Flo
 from djl_python.engine.weights.formats.grouped import GroupedGeometry, GroupedRows
 from djl_python.engine.weights.formats.plain import PlainGeometry
 
-Form: TypeAlias = str | Scheme | Float8  # a string is "F32", "F16", "BF16" or "int8"
+Form: TypeAlias = str | Scheme | Float8  # a string is "F32", "F16", "BF16", "int8" or `PAIRS`
 Rows: TypeAlias = NDArray[Any] | GroupedRows | Float8Rows  # each is the weights of one output
 
 

@@ -22,6 +22,11 @@ def widen(stored: NDArray[Any], dtype: str) -> Floats:
     return stored.view(np.float16 if dtype == "F16" else np.float32).astype(np.float32)
 
 
+def to_bfloat16(finite: Floats) -> NDArray[np.uint16]:
+    bits = np.ascontiguousarray(finite).view(np.uint32)
+    return np.asarray(bits + 0x7FFF + (bits >> 16 & 1) >> 16, np.uint16)
+
+
 def power_of_two(exponents: NDArray[np.uint8]) -> NDArray[np.uint16]:
     """2 ** (x - 128), as bfloat16."""
     powers = np.exp2(np.arange(-128, 128)).astype(np.float32).view(np.uint32) >> 16

@@ -1,4 +1,4 @@
-"""Floats in the precision that they were saved in, and the int8 that `option.quantize` makes of them."""
+"""Floats in the precision that they were saved in, and the int8 or the bfloat16 pairs that options make of them."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from djl_python.engine.kernels.bfloat16 import RUN, in_pairs
 from djl_python.engine.kernels.formats import Packed
 from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import STAGGER_BYTES, Floats, Integers, round_up
@@ -13,15 +14,18 @@ from djl_python.engine.kernels.plain import Matrices, pack, plain
 from djl_python.engine.kernels.quantization import MIXED, quantize_weights
 from djl_python.engine.kernels.tiles import STRIPES, UNROLL
 from djl_python.engine.weights.cache import Bytes
-from djl_python.engine.weights.formats.floats import FLOAT_TYPES
+from djl_python.engine.weights.formats.floats import FLOAT_TYPES, to_bfloat16
+
+PAIRS = "BF16 pairs"
 
 
 class PlainGeometry:
     def __init__(self, form: str, count: int, columns: int, depth: int) -> None:
         is_int8 = form == "int8"
         self._form, self.width = form, round_up(columns, PANEL)
-        steps = round_up(depth, MIXED) // 4 if is_int8 else round_up(depth, UNROLL)
-        self._dtype = np.dtype(np.int32 if is_int8 else FLOAT_TYPES[form])
+        # Of those that put several weights in a 32-bit lane: how many, and what the depth is a multiple of.
+        in_a_lane, run = {"int8": (4, MIXED), PAIRS: (2, RUN)}.get(form, (1, UNROLL))
+        steps, self._dtype = round_up(depth, run) // in_a_lane, np.dtype(FLOAT_TYPES.get(form, np.int32))
         self._stripe = count * self.width * steps // STRIPES
         self._count = count
         self._shape = STRIPES, self._stripe + STAGGER_BYTES // self._dtype.itemsize  # stripes come before all else
@@ -42,14 +46,18 @@ class PlainGeometry:
         return columns // PANEL * PANEL + columns % LANES // 4 * 8 + columns % PANEL // LANES * 4 + columns % 4
 
     def write(self, data: Bytes, matrix: int, columns: Integers, rows: NDArray[Any]) -> None:
-        """For int8, `rows` are float32."""
+        """For int8 and pairs, `rows` are float32."""
         (panels, scales), places = self.split(data), self.places(columns)
         if self._form == "int8":
             rows, scales[matrix, places] = _quantize(rows)
+        elif self._form == PAIRS:
+            rows = to_bfloat16(np.pad(rows, ((0, 0), (0, rows.shape[1] % 2)))).view(np.int32)
         pack(rows, places, panels[matrix])
 
     def packed(self, data: Bytes) -> Packed:
         panels, scales = self.split(data)
+        if self._form == PAIRS:
+            return in_pairs(panels.view(np.int16))
         return plain(Matrices(panels.view(np.uint32) if self._form == "BF16" else panels, scales))
 
 

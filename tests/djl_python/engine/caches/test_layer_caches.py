@@ -10,7 +10,8 @@ from djl_python.engine.caches.blocks import BlockPool
 from djl_python.engine.caches.sizing import BlockBytes, size_pools
 from djl_python.engine.caches.states import StateCache
 from djl_python.engine.caches.windows import WindowCache, most_blocks_held
-from djl_python.engine.kernels.attention import BLOCK_TOKENS, first_block_read
+from djl_python.engine.kernels.attention import first_block_read
+from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.scheduler import Scheduler
 from djl_python.engine.sequence import Chunk, TokenSequence
 from protocol.config.settings import Options

@@ -13,6 +13,7 @@ from djl_python.serving.encoder import Encoder
 from protocol.config.settings import EncoderOptions, Options
 from protocol.errors import LoadError
 from protocol.wire.encoding import EncoderInput, EncodingRequest
+from tests.support import MINILM, ROOT, model_folder
 
 SIZES = {
     "vocab_size": 99,
@@ -76,6 +77,41 @@ def test_agreement(tmp_path, gpt2_folder, model_type, runner, classifies):
     assert encoder.info.max_model_len == (300 if "bert" in model_type and "roberta" not in model_type else 298)
     if runner == "kernels":
         assert np.array_equal(together, [encode(encoder, [each])[0] for each in inputs])
+
+
+MODERN = {"num_hidden_layers": 3, "local_attention": 20, "pad_token_id": 0, "max_position_embeddings": 700}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "classifies", "config"),
+    [
+        ("modernbert", False, MODERN),
+        ("modernbert", True, MODERN | {"classifier_pooling": "mean", "norm_bias": True, "classifier_bias": True}),
+        ("modernbert", True, MODERN | {"attention_bias": True, "mlp_bias": True, "global_rope_theta": 500.0}),
+        ("qwen3", False, {"num_key_value_heads": 2, "head_dim": 20, "max_position_embeddings": 700}),
+        ("mistral", False, {"num_key_value_heads": 1, "sliding_window": 37, "max_position_embeddings": 700}),
+    ],
+)
+def test_modernbert_and_decoders_on_the_kernels(tmp_path, gpt2_folder, model_type, classifies, config):
+    kind = transformers.AutoModelForSequenceClassification if classifies else transformers.AutoModel
+    model = save(tmp_path, gpt2_folder, model_type, kind, num_labels=3, **config)
+    inputs = [*make_inputs(False), EncoderInput([*range(5, 95)] * 7, [0] * 630)]
+    encoder = Encoder(tmp_path, Options(runner="kernels"), EncoderOptions(max_batch_tokens=200), classifies)
+    (together,) = encoder.encode([EncodingRequest(inputs=inputs, pools=classifies)])
+    np.testing.assert_allclose(together, np.vstack([reference(model, each) for each in inputs]), atol=2e-4)
+    alone = [encoder.encode([EncodingRequest(inputs=[each], pools=classifies)])[0] for each in inputs]
+    assert np.array_equal(together, np.vstack(alone))
+
+
+def test_int8_keeps_a_trained_embedders_vectors_in_any_batch():
+    exact, rounded = (
+        Encoder(model_folder(MINILM), Options(quantize=kind), EncoderOptions(), False) for kind in (None, "int8")
+    )
+    lines = filter(str.strip, (ROOT / "LICENSE").read_text().splitlines())
+    inputs = [EncoderInput(ids, [0] * len(ids)) for ids in map(exact.tokenizer.encode, lines)]
+    first, second = (each.encode([EncodingRequest(inputs=inputs, normalize=True)])[0] for each in (exact, rounded))
+    assert 0.99 < (first * second).sum(1).min() < 0.99999
+    assert np.array_equal(encode(rounded, inputs)[-3:], encode(rounded, inputs[-3:]))
 
 
 def write_modules(folder, pooling, *kinds):

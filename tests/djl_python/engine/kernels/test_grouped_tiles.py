@@ -8,7 +8,7 @@ import pytest
 from llvmlite import binding
 
 from djl_python.engine.kernels.grouped.tile import GroupedOperands, GroupedTile, zero_in_sums
-from djl_python.engine.kernels.host import IS_ARM
+from djl_python.engine.kernels.host import FEATURES, IS_ARM
 from djl_python.engine.weights.formats import grouped
 from djl_python.engine.weights.gguf.blocks import BLOCK_TYPES
 from tests.djl_python.engine.kernels.test_tiles import DOTS, compile_for, every_unit, is_for_arm
@@ -39,7 +39,7 @@ def test_a_tile_has_its_instructions_and_multiplies(unit, kind, monkeypatch):
         unit, GroupedOperands, lambda builder, at: GroupedTile(builder, unit, scheme, at).emit()
     )
     assert re.search(rf"\t{DOTS.get(unit.byte_dot, '')}", machine.emit_assembly(module))
-    if is_for_arm(unit) != IS_ARM or not all(map(binding.get_host_cpu_features().get, unit.features)):
+    if is_for_arm(unit) != IS_ARM or not FEATURES.issuperset(unit.features):
         return
 
     rng, rows = np.random.default_rng(0), BLOCK_TYPES[kind].decode(random_blocks(kind, (columns, DEPTH)))

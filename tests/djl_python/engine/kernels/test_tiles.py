@@ -8,11 +8,11 @@ import pytest
 from llvmlite import binding, ir
 
 from djl_python.engine.kernels.emitter import ADDRESS, INT64
-from djl_python.engine.kernels.host import ARM_UNITS, IS_ARM, PORTABLE_UNITS, X86_UNITS
+from djl_python.engine.kernels.host import ARM_UNITS, FEATURES, IS_ARM, PORTABLE_UNITS, X86_UNITS
 from djl_python.engine.kernels.tiles import GROUP, STRIPES, Operands, emit_tile, height
 
 DEPTH = GROUP + 64  # the last group is short
-DOTS = {"vnni": "vpdpbusd", "pairs": "vpmaddubsw", "sdot": "sdot"}
+DOTS = {"vnni": "vpdpbusd", "pairs": "vpmaddubsw", "sdot": "sdot", "i8mm": "usmmla"}
 
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
@@ -26,9 +26,10 @@ def build(unit, form):
     return compile_for(unit, Operands, emit)
 
 
-def compile_for(unit, operands, emit):
+def compile_for(unit, operands, emit, is_arm=None):
     """A function named `tile`, of those operands."""
-    is_arm, features = is_for_arm(unit), ",".join(f"+{feature}" for feature in unit.features)
+    is_arm = is_for_arm(unit) if is_arm is None else is_arm
+    features = ",".join(f"+{feature}" for feature in unit.features)
     triple = binding.get_process_triple() if is_arm == IS_ARM else f"{'aarch64' if is_arm else 'x86_64'}-linux-gnu"
     features = features or "+f16c" * (not is_arm)  # or float16 takes a library that is not linked here
     module = ir.Module()
@@ -62,6 +63,30 @@ def bfloat16_case(rng, rows, columns):
     return inputs, halves.reshape(DEPTH, 2, -1, 4).swapaxes(1, 2), inputs @ weights
 
 
+def pairs_case(rng, rows, columns):
+    inputs, weights = rng.integers(-127, 128, (rows, DEPTH - 32)), rng.integers(-127, 128, (DEPTH - 32, columns))
+    halved, halves = (each.astype("f4").view("u2")[:, 1::2].copy() for each in (inputs, weights))
+    return halved, halves.reshape(-1, 2, columns).swapaxes(1, 2), inputs @ weights
+
+
+def bytes_case(rng, rows, columns):
+    inputs, weights = rng.normal(size=(rows, DEPTH)).astype("f4"), rng.integers(-127, 128, (DEPTH, columns), "i1")
+    return inputs, weights, inputs @ weights
+
+
+def run_tile(compiled, inputs, steps, columns):
+    """Its outputs, and the scales that it was given."""
+    panel = np.stack([steps[stripe::STRIPES] for stripe in range(STRIPES)]).copy()
+    scales, outputs = np.linspace(1, 2, columns, dtype="f4"), np.empty((len(inputs), columns), "f4")
+    operands = Operands(
+        *(len(inputs), inputs.ctypes.data, inputs.strides[0], panel.ctypes.data, panel.strides[0], len(steps)),
+        *(scales.ctypes.data, outputs.ctypes.data, outputs.strides[0], 0, 0, 0),
+    )
+    with binding.create_mcjit_compiler(*compiled) as code:
+        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(operands))(code.get_function_address("tile"))(*operands)
+    return outputs, scales
+
+
 def is_for_arm(unit):
     return unit in ARM_UNITS or (unit not in X86_UNITS and IS_ARM)
 
@@ -80,20 +105,11 @@ def test_a_tile_compiles_to_its_instructions(unit, form):
     assert unit not in X86_UNITS or len(spills) < loop.count(wanted) / 10
 
 
-@pytest.mark.parametrize(("form", "case"), [("int8", int8_case), ("bfloat16", bfloat16_case)])
+@pytest.mark.parametrize(("form", "case"), [("int8", int8_case), ("bfloat16", bfloat16_case), ("bytes", bytes_case)])
 @every_unit
 def test_a_tile_multiplies(unit, form, case):
-    if is_for_arm(unit) != IS_ARM or not all(map(binding.get_host_cpu_features().get, unit.features)):
+    if is_for_arm(unit) != IS_ARM or not FEATURES.issuperset(unit.features):
         pytest.skip(f"this CPU has no {unit.name}")
-    module, machine = build(unit, form)
-    rows, columns = height(unit, form), 2 * unit.lanes
-    inputs, steps, expected = case(np.random.default_rng(0), rows, columns)
-    panel = np.stack([steps[stripe::STRIPES] for stripe in range(STRIPES)]).copy()
-    scales, outputs = np.linspace(1, 2, columns, dtype="f4"), np.empty((rows, columns), "f4")
-    operands = Operands(
-        *(rows, inputs.ctypes.data, inputs.strides[0], panel.ctypes.data, panel.strides[0], len(steps)),
-        *(scales.ctypes.data, outputs.ctypes.data, outputs.strides[0], 0, 0, 0),
-    )
-    with binding.create_mcjit_compiler(module, machine) as code:
-        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(operands))(code.get_function_address("tile"))(*operands)
+    inputs, steps, expected = case(np.random.default_rng(0), height(unit, form), 2 * unit.lanes)
+    outputs, scales = run_tile(build(unit, form), inputs, steps, 2 * unit.lanes)
     np.testing.assert_allclose(outputs, expected * (scales if form == "int8" else 1), rtol=1e-5, atol=0.02)

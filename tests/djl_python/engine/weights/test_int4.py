@@ -8,7 +8,7 @@ import transformers
 from djl_python.engine.kernels.grouped.scheme import Scheme
 from djl_python.engine.models.description import find_all
 from djl_python.engine.models.families import describe
-from djl_python.engine.runners.recipes import choose_recipe
+from djl_python.engine.program.recipes import choose_recipe
 from djl_python.engine.weights.formats.int4 import round_to
 from djl_python.engine.weights.gguf.blocks import Q4_K, Q6_K
 from djl_python.engine.weights.linear import Linear
@@ -53,7 +53,11 @@ def test_it_takes_no_more_bytes_than_q4_k_m(layers):
             index = int(module.name.split(".")[1]) if "." in module.name else -1
             is_favoured = index < layers // 8 or index >= 7 * layers // 8 or (index - layers // 8) % 3 == 2
             is_wide = linear is model.head or (is_favoured and module.name.endswith(("v_proj", "down_proj")))
-            ours += module.outputs * linear.inputs * choose_recipe(model, 4)(linear, module).span_bytes
+            ours += (
+                module.outputs
+                * linear.inputs
+                * choose_recipe(model, Options(quantize="int4"))(linear, module).span_bytes
+            )
             theirs += module.outputs * linear.inputs * gguf.GGML_QUANT_SIZES[Type.Q6_K if is_wide else Type.Q4_K][1]
     assert 0.99 * theirs < ours <= theirs
 

@@ -1,0 +1,1 @@
+"""The kernels for ARM, run under QEMU. See `__main__`."""
