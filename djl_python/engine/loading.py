@@ -1,14 +1,9 @@
 """Build an engine for a model folder: choose the runner, size the KV pool and warm everything up."""
 
-import hashlib
-import importlib.metadata
 import logging
-import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-
-import numpy as np
 
 from djl_python.engine.caches.block_files import BlockFiles
 from djl_python.engine.caches.blocks import BlockPool
@@ -20,19 +15,18 @@ from djl_python.engine.caches.states import StateCache
 from djl_python.engine.caches.windows import WindowCache
 from djl_python.engine.drafting.loading import load_drafting
 from djl_python.engine.engine import Engine
-from djl_python.engine.kernels import amx
-from djl_python.engine.kernels.host import FEATURES, HAS_BFLOAT16_DOT, UNIT
+from djl_python.engine.kernels.host import HAS_BFLOAT16_DOT, UNIT
 from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.kernels.thread_pool import ThreadPool
 from djl_python.engine.runner import Runner
 from djl_python.engine.runners.choice import count_gpus, fit_to_checkpoint, load_runner
+from djl_python.engine.runners.identity import identify
 from djl_python.engine.runners.kernel_runner import KernelRunner
 from djl_python.engine.scheduler import Scheduler
 from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.progress import Report
 from protocol.config.settings import DeviceOptions, Options
 from protocol.errors import LoadError
-from protocol.system.file_digests import digest_of_folder
 from protocol.system.resources import core_budget, cpu_share, memory_budget
 from protocol.system.topology import numa_nodes
 from protocol.wire.generation import GenerationRequest, ModelLimits
@@ -85,7 +79,7 @@ def load_engine(
         scheduler.partial_blocks = None if layer_caches else PartialBlocks(pool, runner.pages.copy)
         if options.prefix_cache_dir:
             folder, most_bytes = Path(options.prefix_cache_dir).expanduser(), int(options.prefix_cache_dir_gb * 1e9)
-            files = BlockFiles(folder, most_bytes, _identify(checkpoint, runner, options, report))
+            files = BlockFiles(folder, most_bytes, identify(checkpoint, runner, options, report))
             scheduler.disk = DiskCache(files, pool, runner.pages, layer_caches)
     limits = ModelLimits(max_model_len=context, vocab_size=runner.vocab_size)
     drafting = load_drafting(runner, draft, options, thread_pool, report)
@@ -104,22 +98,17 @@ def load_engine(
     )
     cache = f"KV cache of {tokens} tokens (up to {memory >> 20} MiB)"
     logger.info("Runner: %s%s; context of %d tokens; %s", runner.name, threads, context, cache)
-    if not gpus and (nodes := len(numa_nodes())) > 1:
-        logger.info("This worker spans %d NUMA nodes. With minWorkers=%d, each node gets its own", nodes, nodes)
-    if options.bfloat16_products and not (HAS_BFLOAT16_DOT and isinstance(runner, KernelRunner)):
-        logger.warning("option.bfloat16_products has no effect: it needs the CPU kernels, and a CPU with AVX-512 BF16")
+    _log_advice(options, engine, is_on_gpu=bool(gpus))
     return engine
 
 
-def _identify(checkpoint: Checkpoint, runner: KernelRunner, options: Options, report: Report) -> bytes:
-    """All that keys, values and states depend on, beside what a block's name covers."""
-    weights = digest_of_folder(checkpoint.folder, lambda: report("Hashing the model for option.prefix_cache_dir"))
-    code = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))).hexdigest()
-    libraries = [importlib.metadata.version(name) for name in ("numba", "numpy")], platform.libc_ver()
-    cpu = UNIT, sorted(FEATURES), options.bfloat16_products and amx.serves(np.int16)
-    settings = options.rounded_bits, options.kv_type, options.bfloat16_products, options.max_model_len
-    pools = [each and each.block_bytes for each in (runner.pages, runner.window_memory, runner.state_memory)]
-    return hashlib.sha256(repr((weights, code, libraries, cpu, settings, pools)).encode()).digest()
+def _log_advice(options: Options, engine: Engine, is_on_gpu: bool) -> None:
+    if not is_on_gpu and (nodes := len(numa_nodes())) > 1:
+        logger.info("This worker spans %d NUMA nodes. With minWorkers=%d, each node gets its own", nodes, nodes)
+    if options.bfloat16_products and not (HAS_BFLOAT16_DOT and isinstance(engine.runner, KernelRunner)):
+        logger.warning("option.bfloat16_products has no effect: it needs the CPU kernels, and a CPU with AVX-512 BF16")
+    if options.prefix_cache_dir and not engine.scheduler.disk:
+        logger.warning("option.prefix_cache_dir has no effect: it needs the CPU kernels, and the prefix cache")
 
 
 def _warm_up(engine: Engine) -> None:

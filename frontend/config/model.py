@@ -136,9 +136,9 @@ def _offered_gpus(options: Options, folder: Path, server: ServerConfig, added: d
     """None, where the files show that the built-in handler will compute on the CPU."""
     is_built_in = not (options.entry_point or (folder / "model.py").exists())
     is_embedder = (folder / (options.model_id or ".") / "modules.json").exists()
-    if options.needs_kernels or (
-        is_built_in and (is_embedder or _names_gguf(options, folder) or options.task not in (None, "text-generation"))
-    ):
+    is_no_generator = is_embedder or options.task not in (None, "text-generation")
+    is_built_in_on_cpu = is_built_in and (is_no_generator or options.needs_kernels or _names_gguf(options, folder))
+    if options.runner == "kernels" or options.rounded_bits or is_built_in_on_cpu:
         return []
     if server.cluster:
         count = math.ceil((options.ray_resources or {}).get("GPU", server.cluster.gpus))

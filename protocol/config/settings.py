@@ -228,12 +228,9 @@ class Options(RequestLimits, ChatSettings):
     @property
     def _kernel_option(self) -> str:
         """One that nothing else honours."""
-        given = {
-            f"quantize=int{self.rounded_bits}": self.rounded_bits,
-            f"kv_cache_dtype={self.kv_type}": self.kv_type,
-            "prefix_cache_dir": self.prefix_cache_dir,
-        }
-        return next((f"option.{name}" for name, value in given.items() if value), "")
+        if self.rounded_bits:
+            return f"option.quantize=int{self.rounded_bits}"
+        return f"option.kv_cache_dtype={self.kv_type}" if self.kv_type else ""
 
     def needing_kernels(self, demand: str) -> Self:
         """For a model that nothing else can serve. `demand` says so, and begins the error if they cannot either."""

@@ -5,8 +5,8 @@ Those blocks stay cached like any other, so none is lost before its memory is ne
 
 from djl_python.engine.caches.blocks import BlockPool
 from djl_python.engine.caches.layer_cache import LayerCache, PoolMemory
-from djl_python.engine.kernels.attention import STRETCH, first_block_read
-from djl_python.engine.kernels.pages import BLOCK_TOKENS
+from djl_python.engine.kernels.attention import first_block_read
+from djl_python.engine.kernels.pages import BLOCK_TOKENS, STRETCH
 from djl_python.engine.sequence import Chunk, TokenSequence, Window
 
 

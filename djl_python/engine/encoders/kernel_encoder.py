@@ -5,8 +5,8 @@ from itertools import chain
 import numpy as np
 
 from djl_python.engine.encoders.models import PackedEncoder
-from djl_python.engine.kernels.attention import SPAN_ROWS
 from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.kernels.page_products import SPAN_ROWS
 from djl_python.engine.kernels.paged import PagedBatch
 from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.kernels.thread_pool import ThreadPool

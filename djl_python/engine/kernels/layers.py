@@ -1,9 +1,10 @@
 """Single layers, for a model whose other code runs in torch."""
 
-from djl_python.engine.kernels.attention import AttentionSpec, Scratch, SoftmaxOptions
+from djl_python.engine.kernels.attention import AttentionSpec, SoftmaxOptions
 from djl_python.engine.kernels.compiler import entry_point
 from djl_python.engine.kernels.low_rank import LowRank, add_low_rank
 from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.kernels.page_products import PageProducts, Scratch
 from djl_python.engine.kernels.paged import PagedBatch, attend_spans
 from djl_python.engine.kernels.pages import Pages, write_kv
 from djl_python.engine.kernels.panels import OVERWRITE
@@ -22,6 +23,7 @@ def linear(thread: PoolThread, inputs: Floats, product: Product, adapters: LowRa
 def attention(
     thread: PoolThread,
     pages: Pages,
+    products: PageProducts,
     spec: AttentionSpec,
     softmax: SoftmaxOptions,
     batch: PagedBatch,
@@ -36,5 +38,5 @@ def attention(
         for head in range(kv_heads):
             key = qkv[row, (spec.query_heads + head) * size :]
             write_kv(pages, spec.layer, head, table, batch.positions[row], key, key[kv_heads * size :])
-    attend_spans(thread, pages, spec, softmax, batch, batch.tables, qkv, attended, scratch)
+    attend_spans(thread, products, spec, softmax, batch, batch.tables, qkv, attended, scratch)
     join(thread)

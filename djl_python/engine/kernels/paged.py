@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from djl_python.engine.kernels.attention import AttentionSpec, Scratch, SoftmaxOptions, Span, attend
+from djl_python.engine.kernels.attention import AttentionSpec, SoftmaxOptions, attend
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.memory import Floats, Integers
-from djl_python.engine.kernels.pages import Pages
+from djl_python.engine.kernels.page_products import PageProducts, Scratch, Span
 from djl_python.engine.kernels.thread_pool import PoolThread, phase
 
 
@@ -22,8 +22,10 @@ class PagedBatch(NamedTuple):
 
 
 @kernel
-def find_span(pages: Pages, spec: AttentionSpec, batch: PagedBatch, tables: Integers, head: int, index: int) -> Span:
-    first, last, group = batch.spans[index, 0], batch.spans[index, 1] - 1, spec.query_heads // pages.keys.shape[2]
+def find_span(
+    pages: PageProducts, spec: AttentionSpec, batch: PagedBatch, tables: Integers, head: int, index: int
+) -> Span:
+    first, last, group = batch.spans[index, 0], batch.spans[index, 1] - 1, spec.query_heads // pages.heads
     end = min(batch.positions[last] + 1 + spec.ahead, batch.lengths[index])
     return Span(spec.layer, head, group, tables[batch.table_starts[first] :], batch.positions[first], end)
 
@@ -31,7 +33,7 @@ def find_span(pages: Pages, spec: AttentionSpec, batch: PagedBatch, tables: Inte
 @kernel
 def attend_spans(
     thread: PoolThread,
-    pages: Pages,
+    pages: PageProducts,
     spec: AttentionSpec,
     softmax: SoftmaxOptions,
     batch: PagedBatch,
@@ -41,7 +43,7 @@ def attend_spans(
     scratch: Scratch,
 ) -> None:
     spans = batch.spans
-    for task in phase(thread, pages.keys.shape[2] * len(spans)):
+    for task in phase(thread, pages.heads * len(spans)):
         head, index = divmod(task, len(spans))
         span, rows = find_span(pages, spec, batch, tables, head, index), slice(spans[index, 0], spans[index, 1])
         next_table = tables[batch.table_starts[spans[(index + 1) % len(spans), 0]] :]

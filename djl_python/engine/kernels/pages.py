@@ -16,6 +16,7 @@ from djl_python.engine.kernels.panels import if_int8, narrow, on_stack
 from djl_python.engine.kernels.quantization import MIXED, rotate
 
 BLOCK_TOKENS = 32
+STRETCH = 8 * BLOCK_TOKENS  # positions whose scores are computed together
 WIDEST_INT8_HEAD = 1024
 
 KvType = Literal["float32", "float16", "int8"]

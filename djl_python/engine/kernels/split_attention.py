@@ -8,13 +8,15 @@ each block's sum of values; and, for each row, those sums added in order.
 from typing import NamedTuple
 
 from djl_python.engine.kernels import attention
-from djl_python.engine.kernels.attention import STRETCH, AttentionSpec, Scratch, SoftmaxOptions, Span
+from djl_python.engine.kernels.attention import AttentionSpec, SoftmaxOptions
+from djl_python.engine.kernels.closures import call
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats, Integers, allocate, allocate_rows, round_up
+from djl_python.engine.kernels.page_products import KEYS, VALUES, PageProducts, Scratch, Span, Upcoming
 from djl_python.engine.kernels.paged import PagedBatch, find_span
-from djl_python.engine.kernels.pages import BLOCK_TOKENS, Pages
-from djl_python.engine.kernels.panels import ZERO
+from djl_python.engine.kernels.pages import BLOCK_TOKENS, STRETCH
+from djl_python.engine.kernels.panels import ZERO, address
 from djl_python.engine.kernels.thread_pool import PoolThread, phase
 from djl_python.engine.kernels.vectors import broadcast, load, store
 
@@ -75,7 +77,7 @@ def is_worthwhile(threads: int, heads: int, spec: AttentionSpec, batch: PagedBat
 
 @kernel
 def _locate(
-    pages: Pages, spec: AttentionSpec, batch: PagedBatch, tables: Integers, head: int, index: int, earlier: int
+    pages: PageProducts, spec: AttentionSpec, batch: PagedBatch, tables: Integers, head: int, index: int, earlier: int
 ) -> _Stretch:
     """The stretch that comes so many after the first one of span `index`. It may be a later span's."""
     while earlier >= _stretches(batch, spec.window, index)[1]:
@@ -93,7 +95,7 @@ def _width(span: Span, start: int) -> int:
 
 @kernel
 def _score(
-    pages: Pages,
+    pages: PageProducts,
     spec: AttentionSpec,
     softmax: SoftmaxOptions,
     stretch: _Stretch,
@@ -103,9 +105,9 @@ def _score(
     rank: int,
 ) -> None:
     span, first_token, rows, start, earlier, first = stretch
-    own, upcoming = first + earlier * rows, attention.keys_from(pages, span, span.table, start + STRETCH)
-    attention.gather_queries(pages, span, qkv[first_token : first_token + rows // span.group], scratch, rank)
-    attention.score(pages, span, start, scratch, rank, partials.rows[own : own + rows, :STRETCH], upcoming)
+    own, upcoming = first + earlier * rows, Upcoming(KEYS, span.table, start + STRETCH)
+    call(address(pages.gather_queries), (span, qkv[first_token : first_token + rows // span.group], scratch, rank))
+    call(address(pages.score), (span, start, scratch, rank, partials.rows[own : own + rows], upcoming))
     for row in range(rows):
         token, member = divmod(row, span.group)
         scores, head = partials.rows[own + row, : _width(span, start)], span.head * span.group + member
@@ -115,7 +117,7 @@ def _score(
 
 @kernel
 def _weigh(
-    pages: Pages, softmax: SoftmaxOptions, stretch: _Stretch, partials: Partials, scratch: Scratch, rank: int
+    pages: PageProducts, softmax: SoftmaxOptions, stretch: _Stretch, partials: Partials, scratch: Scratch, rank: int
 ) -> None:
     span, _, rows, start, earlier, first = stretch
     own = partials.rows[first + earlier * rows : first + (earlier + 1) * rows]
@@ -124,10 +126,12 @@ def _weigh(
         for each in range(earlier + 1):
             peak = max(peak, partials.peaks[first + each * rows + row])
         attention.weigh(own[row, : _width(span, start)], peak, broadcast(0.0))
-    spare, upcoming = scratch.scores[rank, :rows, :STRETCH], attention.values_from(pages, span, start + STRETCH)
-    attention.sum_values(
-        pages, span, start, own[:, :STRETCH], spare, own[:, STRETCH:], scratch.weighted.shape[2], upcoming
+    spare, apart, upcoming = (
+        scratch.scores[rank, :rows],
+        scratch.weighted.shape[2],
+        Upcoming(VALUES, span.table, start + STRETCH),
     )
+    call(address(pages.sum_values), (span, start, own, spare, own[:, STRETCH:], apart, upcoming))
 
 
 @kernel
@@ -155,7 +159,7 @@ def _add_up(
 def attend_split(
     thread: PoolThread,
     partials: Partials,
-    pages: Pages,
+    pages: PageProducts,
     spec: AttentionSpec,
     softmax: SoftmaxOptions,
     batch: PagedBatch,
@@ -164,7 +168,7 @@ def attend_split(
     attended: Floats,
     scratch: Scratch,
 ) -> None:
-    heads, rank = pages.keys.shape[2], thread.rank
+    heads, rank = pages.heads, thread.rank
     stretches = _count(batch, spec.window, len(batch.spans))[0]
     for task in phase(thread, heads * stretches):
         stretch = _locate(pages, spec, batch, tables, task // stretches, ZERO, task % stretches)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from djl_python.engine.kernels.activations import SIGMOID
-from djl_python.engine.kernels.attention import NO_WINDOW, AttentionSpec, SoftmaxOptions, allocate_scratch
+from djl_python.engine.kernels.attention import NO_WINDOW, AttentionSpec, SoftmaxOptions
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.operations import attention, products
 from djl_python.engine.kernels.operations.rowwise import CLAMP, COPY, MULTIPLY, Runs
-from djl_python.engine.kernels.pages import Pages
+from djl_python.engine.kernels.page_products import allocate_scratch
 from djl_python.engine.kernels.projection import BLOCK_ROWS
 from djl_python.engine.kernels.split_attention import allocate_partials
 from djl_python.engine.models.description import Attention, LatentAttention, Rope
@@ -25,9 +25,6 @@ class _LayerPages(NamedTuple):
     is_windowed: int
     shape: HeadShape
     layer: int
-
-    def find(self) -> Pages:
-        return self.memory.pages[self.shape]
 
 
 def lower_attention(build: Builder, mixer: Attention, source: Floats, target: Floats, adds: bool) -> None:
@@ -94,7 +91,7 @@ def _attend(build: Builder, mixer: Attention, qkv: Floats, key_column: int, valu
         pairs=len(mixer.rope.frequencies),
         query_scale=mixer.scale,
     )
-    build.emit(attention.place, place, pages.find)
+    build.emit(attention.place, place, lambda: pages.memory.pages[pages.shape])
     if not mixer.kv_source:
         build.mark_cache_write()
 
@@ -108,7 +105,7 @@ def _attend(build: Builder, mixer: Attention, qkv: Floats, key_column: int, valu
     partials = build.shared(("partials", size), lambda: allocate_partials(size))
     attended = build.rows("attended", mixer.heads * size)
     record = attention.Attend(UNLINKED, pages.is_windowed, spec, softmax, qkv, scratch, partials, attended)
-    build.emit(attention.attend, record, pages.find)
+    build.emit(attention.attend, record, lambda: pages.memory.products[pages.shape])
     return attended
 
 

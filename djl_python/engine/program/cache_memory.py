@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from djl_python.engine.errors import Unsupported
 from djl_python.engine.kernels.memory import Floats, allocate, give_back
+from djl_python.engine.kernels.page_products import PageProducts
 from djl_python.engine.kernels.pages import BLOCK_TOKENS, WIDEST_INT8_HEAD, KvType, Pages, allocate_pages
 
 HeadShape = tuple[int, int]  # KV heads, and their size
@@ -19,6 +20,7 @@ class PageMemory:
     def __init__(self, kind: KvType, is_kept: bool = True) -> None:
         """Unless they are kept for later steps, each layer overwrites those of the one before."""
         self.pages: dict[HeadShape, Pages] = {}
+        self.products: dict[HeadShape, PageProducts] = {}
         self._layers: Counter[HeadShape] = Counter()
         self._kind, self._is_kept = kind, is_kept
 
@@ -35,6 +37,7 @@ class PageMemory:
 
     def reserve(self, blocks: int) -> None:
         self.pages = self._allocate(blocks)
+        self.products = {shape: PageProducts.over(pages) for shape, pages in self.pages.items()}
 
     @property
     def arrays(self) -> list[NDArray[Any]]:

@@ -5,10 +5,11 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import cast
 
-from djl_python.engine.kernels import attention, decoder
+from djl_python.engine.kernels import decoder
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.operations.rowwise import EMBEDDED
-from djl_python.engine.kernels.pages import BLOCK_TOKENS, KvType
+from djl_python.engine.kernels.page_products import SPAN_ROWS
+from djl_python.engine.kernels.pages import BLOCK_TOKENS, STRETCH, KvType
 from djl_python.engine.kernels.thread_pool import ThreadPool
 from djl_python.engine.models.families import describe
 from djl_python.engine.program.builder import Builder, Limits
@@ -36,7 +37,7 @@ class KernelRunner(Runner):
     def __init__(self, packed: PackedModel, options: Options, thread_pool: ThreadPool) -> None:
         self.packed, self.model, self.packed_bytes = packed, packed.decoder, packed.packer.packed_bytes
         step_tokens = options.max_rolling_batch_prefill_tokens
-        widest_window = (options.max_model_len or self.model.context_length) - attention.STRETCH - step_tokens
+        widest_window = (options.max_model_len or self.model.context_length) - STRETCH - step_tokens
         limits = Limits(step_tokens, thread_pool.size, widest_window, cast(KvType | None, options.kv_type))
         build = Builder(packed.packer, packed.matrices, limits)
         self.lowered = lower_decoder(build, self.model)
@@ -45,7 +46,7 @@ class KernelRunner(Runner):
 
         self.keeps_states = False  # in `lowered.states`, for an MTP head
         self._threads = thread_pool
-        self._span_rows = max(1, attention.SPAN_ROWS // build.group)
+        self._span_rows = max(1, SPAN_ROWS // build.group)
         self._sites = AdapterSites([_site(each, packed.module) for each in build.sites], thread_pool.size)
         self.pages, self.window = build.pages, build.window
         self.window_memory = build.window_pages if build.window else None

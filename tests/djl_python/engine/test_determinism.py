@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from djl_python.engine.kernels.attention import STRETCH
+from djl_python.engine.kernels.pages import STRETCH
 from protocol.wire.generation import GenerationRequest, Sampling
 from tests.djl_python.engine import models
 from tests.djl_python.engine.models import generate

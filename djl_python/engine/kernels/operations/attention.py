@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from djl_python.engine.kernels.attention import AttentionSpec, Scratch, SoftmaxOptions
+from djl_python.engine.kernels.attention import AttentionSpec, SoftmaxOptions
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.decoder import DecoderStep
 from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.kernels.page_products import PageProducts, Scratch
 from djl_python.engine.kernels.paged import attend_spans
 from djl_python.engine.kernels.pages import Pages, write_kv
 from djl_python.engine.kernels.split_attention import Partials, attend_split, is_worthwhile
@@ -83,7 +84,7 @@ def place(op: Place, thread: PoolThread, step: DecoderStep) -> None:
 
 
 class Attend(NamedTuple):
-    cache: Pages
+    cache: PageProducts
     is_windowed: int
     spec: AttentionSpec
     softmax: SoftmaxOptions
@@ -97,7 +98,7 @@ class Attend(NamedTuple):
 def attend(op: Attend, thread: PoolThread, step: DecoderStep) -> None:
     tables = step.window_tables if op.is_windowed else step.batch.tables
     arguments = op.cache, op.spec, op.softmax, step.batch, tables, op.queries, op.attended, op.scratch
-    if is_worthwhile(thread.pool_size, op.cache.keys.shape[2], op.spec, step.batch, op.partials):
+    if is_worthwhile(thread.pool_size, op.cache.heads, op.spec, step.batch, op.partials):
         attend_split(thread, op.partials, *arguments)
     else:
         attend_spans(thread, *arguments)

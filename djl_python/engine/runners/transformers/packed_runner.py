@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from djl_python.engine.errors import Unsupported
-from djl_python.engine.kernels import attention, layers
+from djl_python.engine.kernels import attention, layers, page_products
 from djl_python.engine.kernels.attention import AttentionSpec, SoftmaxOptions
 from djl_python.engine.kernels.compiler import specialize
 from djl_python.engine.kernels.host import HAS_VECTOR_UNIT, PANEL
 from djl_python.engine.kernels.memory import Floats, allocate
 from djl_python.engine.kernels.paged import PagedBatch
-from djl_python.engine.kernels.pages import BLOCK_TOKENS
+from djl_python.engine.kernels.pages import BLOCK_TOKENS, Pages
 from djl_python.engine.kernels.thread_pool import ANY_THREAD, ThreadPool
 from djl_python.engine.program.cache_memory import PageMemory
 from djl_python.engine.runners.step_layout import lay_out
@@ -47,11 +47,11 @@ class PackedRunner(TorchRunner):
         self._layers = _describe_layers(model, self._memory)
         self._group = max(layer.spec.query_heads // layer.heads.number for layer in self._layers)
         widest = max(layer.heads.size for layer in self._layers)
-        self._scratch = attention.allocate_scratch(thread_pool.size, self._group, widest)
+        self._scratch = page_products.allocate_scratch(thread_pool.size, self._group, widest)
         self.reserve(1)
         self.kv_bytes_per_token = self._memory.block_bytes // BLOCK_TOKENS
         (heads, spec, softmax), rows = self._layers[0], allocate(1, 1)
-        examples = self._memory.pages[heads], spec, softmax, lay_out([], 1), rows, rows, self._scratch
+        examples = *self._pages(heads), spec, softmax, lay_out([], 1), rows, rows, self._scratch
         self._kernel = specialize(layers.attention, ANY_THREAD, *examples)
 
     def reserve(self, blocks: int) -> None:
@@ -64,7 +64,7 @@ class PackedRunner(TorchRunner):
         self._memory.copy_unshared(leader.blocks, follower.blocks, leader.num_computed)
 
     def forward(self, chunks: list[Chunk], logits: Floats) -> None:
-        batch = lay_out(chunks, max(1, attention.SPAN_ROWS // self._group))
+        batch = lay_out(chunks, max(1, page_products.SPAN_ROWS // self._group))
         tokens, positions, wanted = torch.from_numpy(batch.tokens), torch.from_numpy(batch.positions), batch.logit_rows
         kept = {"logits_to_keep": torch.from_numpy(wanted)} if "logits_to_keep" in self.model.accepted else {}
         with attending(self.model.config, functools.partial(self._attend, batch, iter(self._layers))):
@@ -72,6 +72,9 @@ class PackedRunner(TorchRunner):
                 Extras.of(chunks), input_ids=tokens[None], position_ids=positions[None], use_cache=False, **kept
             )
         logits[:, : self.vocab_size] = output.logits.numpy()[0, slice(None) if kept else wanted, : self.vocab_size]
+
+    def _pages(self, heads: _Heads) -> tuple[Pages, page_products.PageProducts]:
+        return self._memory.pages[heads], self._memory.products[heads]
 
     def _attend(self, batch: PagedBatch, remaining: Iterator[_Layer], call: AttentionCall) -> torch.Tensor:
         heads, spec, softmax = next(remaining)
@@ -84,7 +87,7 @@ class PackedRunner(TorchRunner):
         qkv[:, first_value : first_value + heads.number, : values.shape[2]] = values
         attended = np.empty((rows, spec.query_heads, heads.size), np.float32)
         arrays = qkv.reshape(rows, -1), attended.reshape(rows, -1), self._scratch
-        self._threads.run(self._kernel, self._memory.pages[heads], spec, softmax, batch, *arrays)
+        self._threads.run(self._kernel, *self._pages(heads), spec, softmax, batch, *arrays)
         return torch.from_numpy(np.ascontiguousarray(attended[None, :, :, : values.shape[2]]))
 
 
