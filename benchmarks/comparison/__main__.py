@@ -29,6 +29,7 @@ def read_arguments():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS][:-1])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--without-openvino", action="store_true", help="it is very slow with experts")
+    parser.add_argument("--int8-kv", action="store_true", help="add rows with option.kv_cache_dtype=int8")
     parser.add_argument("--peers", type=Path, default=USUAL_FOLDER, help="where they are installed")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     return parser.parse_args()
@@ -37,9 +38,14 @@ def read_arguments():
 def list_ours(arguments, peers, bits):
     """What Rollserve serves, and with which settings, by the name of its rows."""
     if bits == 4:
-        return {kind: (peers.gguf(kind), NO_GUESSES) for kind in arguments.files}
-    settings = NO_GUESSES | ({"option.quantize": "int8"} if bits == 8 else {})
-    return {f"{bits}-bit": (find_checkpoint(arguments.model, arguments.peers), settings)}
+        ours = {kind: (peers.gguf(kind), NO_GUESSES) for kind in arguments.files}
+    else:
+        settings = NO_GUESSES | ({"option.quantize": "int8"} if bits == 8 else {})
+        ours = {f"{bits}-bit": (find_checkpoint(arguments.model, arguments.peers), settings)}
+    with_int8 = {
+        f"{name}, int8 KV": (model, own | {"option.kv_cache_dtype": "int8"}) for name, (model, own) in ours.items()
+    }
+    return ours | (with_int8 if arguments.int8_kv else {})
 
 
 def measure_ours(model, settings, bits, workload):

@@ -16,14 +16,14 @@ from djl_python.engine.kernels.memory import Floats, Integers, allocate, allocat
 from djl_python.engine.kernels.page_products import KEYS, VALUES, PageProducts, Scratch, Span, Upcoming
 from djl_python.engine.kernels.paged import PagedBatch, find_span
 from djl_python.engine.kernels.pages import BLOCK_TOKENS, STRETCH
-from djl_python.engine.kernels.panels import ZERO, address
+from djl_python.engine.kernels.panels import ZERO, address, prefetch
 from djl_python.engine.kernels.thread_pool import PoolThread, phase
 from djl_python.engine.kernels.vectors import broadcast, load, store
 
 _MOST_BYTES = 2**28
 _MOST_TOKENS = 32  # in the step. With more, attention is arithmetic, and the sums would not stay in the caches.
 _FEWEST_STRETCHES = 3
-_WORTHWHILE = 1.25  # what the split saves must pay for two more phases
+_WORTHWHILE = 2.25  # passing the sums between cores about doubles the work, as measured on two
 
 
 class Partials(NamedTuple):
@@ -42,9 +42,10 @@ class _Stretch(NamedTuple):
     first_partial: int  # of its span
 
 
-def allocate_partials(head_size: int) -> Partials:
+def allocate_partials(head_size: int, decodes: bool) -> Partials:
+    """Only address space, until a step splits. An encoder never does."""
     width = STRETCH + STRETCH // BLOCK_TOKENS * round_up(head_size, PANEL)
-    return Partials(allocate_rows(count := _MOST_BYTES // 4 // width, width), allocate(count))
+    return Partials(allocate_rows(count := _MOST_BYTES // 4 // width * decodes, width), allocate(count))
 
 
 @kernel
@@ -67,7 +68,7 @@ def _count(batch: PagedBatch, window: int, spans: int) -> tuple[int, int, int]:
 
 @kernel
 def is_worthwhile(threads: int, heads: int, spec: AttentionSpec, batch: PagedBatch, partials: Partials) -> bool:
-    if spec.ahead or len(batch.positions) > _MOST_TOKENS:
+    if len(batch.positions) > _MOST_TOKENS:
         return False
     stretches, tokens, longest = _count(batch, spec.window, len(batch.spans))
     unsplit, split = (heads + threads - 1) // threads * longest, heads * stretches / threads
@@ -145,6 +146,8 @@ def _add_up(
         own, new_peak = partials.rows[index], max(peak, partials.peaks[index])
         attention.shrink_sums(peak, new_peak, totals, weighted)
         peak, index, total = new_peak, index + first.rows, load(totals, 0)
+        for line in range(0, partials.rows.strides[0], 64):  # another core wrote them
+            prefetch(address(own) + first.rows * partials.rows.strides[0] + line)
         for column in range(0, _width(span, start), LANES):
             total = total + load(own, column)
         store(totals, 0, total)

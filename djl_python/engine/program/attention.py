@@ -102,7 +102,7 @@ def _attend(build: Builder, mixer: Attention, qkv: Floats, key_column: int, valu
     softmax = SoftmaxOptions(float(mixer.cap or 0), sinks, _NOTHING if mixer.slopes is None else mixer.slopes)
     window = min(mixer.window or NO_WINDOW, NO_WINDOW)
     spec = AttentionSpec(pages.layer, mixer.heads, window, 0 if mixer.is_causal else window - 1)
-    partials = build.shared(("partials", size), lambda: allocate_partials(size))
+    partials = build.shared(("partials", size), lambda: allocate_partials(size, build.limits.keeps_pages))
     attended = build.rows("attended", mixer.heads * size)
     record = attention.Attend(UNLINKED, pages.is_windowed, spec, softmax, qkv, scratch, partials, attended)
     build.emit(attention.attend, record, lambda: pages.memory.products[pages.shape])

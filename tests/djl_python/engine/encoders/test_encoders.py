@@ -103,6 +103,13 @@ def test_modernbert_and_decoders_on_the_kernels(tmp_path, gpt2_folder, model_typ
     assert np.array_equal(together, np.vstack(alone))
 
 
+@pytest.mark.parametrize("threads", [1, 3, 30])
+def test_the_same_bits_whether_threads_share_inputs_or_take_whole_ones(tmp_path, gpt2_folder, threads):
+    save(tmp_path, gpt2_folder, "bert")
+    encoder, inputs = Encoder(tmp_path, Options(threads=threads), EncoderOptions(), False), make_inputs(True) * 5
+    assert np.array_equal(encode(encoder, inputs), [encode(encoder, [each])[0] for each in inputs])
+
+
 def test_int8_keeps_a_trained_embedders_vectors_in_any_batch():
     exact, rounded = (
         Encoder(model_folder(MINILM), Options(quantize=kind), EncoderOptions(), False) for kind in (None, "int8")
