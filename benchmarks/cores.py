@@ -6,6 +6,8 @@ For the prediction, one thread does a step as a pool of that size would divide i
 time. A phase then takes as many rounds as its tasks need. To that come the time outside the kernels, and what waking
 the helpers and handing out tasks cost here. Each core is taken to read memory as fast as one does here, up to the
 `--bandwidth` of all. A larger CPU's cores lie further apart, so the prediction is a best case.
+
+Two columns are shares of one core's time: what one thread does alone, and the phases with fewer tasks than cores.
 """
 
 import contextlib
@@ -53,10 +55,16 @@ def measure_overheads():
 def trace_steps(engine, threads):
     """Each phase's tasks and seconds, and the seconds outside the kernels."""
     steps, outside = [], []
-    engine.thread_pool.run = lambda function, *arguments, **_: steps[-1].extend(trace(threads, function, *arguments))
+
+    def run(function, *arguments, **_):
+        outside[-1] -= seconds(lambda: steps[-1].extend(trace(threads, function, *arguments)))
+
+    engine.thread_pool.run = run
     for _ in range(STEPS):
         steps.append([])
-        outside.append(seconds(engine.step) - sum(time for _, time in steps[-1]))
+        outside.append(0)
+        whole = seconds(engine.step)
+        outside[-1] += whole
     del engine.thread_pool.run
     return np.median([step for step in steps if len(step) == len(steps[-1])], 0).T, statistics.median(outside)
 
@@ -82,7 +90,7 @@ def main():
         (claim, waking), runner = measure_overheads(), engine.runner
         size = runner.packed_bytes + arguments.depth * runner.kv_bytes_per_token
         print(f"A claim of tasks takes {1e9 * claim:.0f} ns, and waking a helper {1e6 * waking:.0f} µs.")
-        print("| Cores | Barriers | Fewest tasks | Serial share | Predicted, ms | Speed-up | GB/s | Measured, ms |")
+        print("| Cores | Barriers | Serial | Short of tasks | Predicted, ms | Speed-up | GB/s | Measured, ms |")
         for count in COUNTS:
             (tasks, times), outside = trace_steps(engine, count)
             whole, serial = outside + times.sum(), outside + times[tasks <= 1].sum()
@@ -94,15 +102,9 @@ def main():
             if count <= core_budget():
                 engine.thread_pool.active = count
                 measured = f"{1e3 * statistics.median(seconds(engine.step) for _ in range(STEPS)):.1f}"
-            fewest = tasks[times > whole / len(times)].min()  # of the phases that take longer than the mean
-            cells = count, np.count_nonzero(tasks), f"{fewest:.0f}", f"{serial / whole:.1%}", f"{1e3 * predicted:.1f}"
-            print(
-                "|",
-                *(
-                    f"{each} |"
-                    for each in (*cells, f"{whole / predicted:.1f}", round(size / predicted / 1e9), measured)
-                ),
-            )
+            shares = (f"{part / whole:.1%}" for part in (serial, times[(tasks > 1) & (tasks < count)].sum()))
+            rates = f"{1e3 * predicted:.1f}", f"{whole / predicted:.1f}", round(size / predicted / 1e9)
+            print("|", *(f"{each} |" for each in (count, np.count_nonzero(tasks), *shares, *rates, measured)))
 
 
 if __name__ == "__main__":

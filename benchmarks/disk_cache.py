@@ -5,6 +5,7 @@
 The cache is put in the temporary folder. Run it on an idle machine.
 """
 
+import contextlib
 import os
 import random
 import statistics
@@ -12,10 +13,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.comparison import client
-from benchmarks.comparison.report import print_ratio
 from benchmarks.comparison.workloads import NO_GUESSES, WORKLOADS
-from benchmarks.settings import for_server, model_parser
+from benchmarks.paired import compare_in_pairs
+from benchmarks.settings import for_engine, for_server, model_parser
+from djl_python.engine.loading import load_engine
+from protocol.config.settings import DeviceOptions
 from tests.support import Server
 
 PROMPT_TOKENS, RESTARTS = 4000, 3
@@ -39,9 +41,21 @@ def drop_from_memory(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def measure_writing(arguments, folder):
+    settings = for_engine(arguments, prefix_cache_dir=folder, max_speculative_tokens=0, prefix_cache_tokens=1024)
+    with contextlib.closing(load_engine(*settings, DeviceOptions())) as engine:
+        disk = engine.scheduler.disk
+
+        def switch(is_on):
+            disk.flush()
+            engine.scheduler.disk = disk if is_on else None
+
+        compare_in_pairs("Eight streams while writing", engine, switch, WORKLOADS["team"], arguments.pairs)
+
+
 def main():
     parser = model_parser("benchmarks.disk_cache", __doc__)
-    parser.add_argument("--pairs", type=int, default=15, help="of runs with and without writing")
+    parser.add_argument("--pairs", type=int, default=40, help="of runs with and without writing")
     arguments, prompt = parser.parse_args(), random.choices(range(100, 9000), k=PROMPT_TOKENS)
     with tempfile.TemporaryDirectory() as folder:
         plain = for_server(arguments) | NO_GUESSES
@@ -60,16 +74,7 @@ def main():
             print(
                 f"From {place}: {read:.2f} s against {computed:.2f} s, {computed / read:.1f} times sooner", flush=True
             )
-        with Server(arguments.model, settings=settings) as writing, Server(arguments.model, settings=plain) as other:
-            for name in ("solo", "team") if arguments.pairs else ():
-                pairs = [
-                    {
-                        server: client.rate(server, WORKLOADS[name])
-                        for server in (writing, other)[:: -1 if at % 2 else 1]
-                    }
-                    for at in range(arguments.pairs)
-                ]
-                print_ratio(f"{name} while writing", [(pair[writing], pair[other]) for pair in pairs])
+        measure_writing(arguments, folder)
 
 
 if __name__ == "__main__":

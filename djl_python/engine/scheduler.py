@@ -264,7 +264,7 @@ class Scheduler:
 
     def _vacate(self, sequence: TokenSequence) -> None:
         if self.disk:
-            self.disk.save_all(self._hashes(sequence, 0, sequence.num_computed))
+            self.disk.save_all(self._hashes(sequence, 0, sequence.num_computed), len(self.running) == 1)
             sequence.has_read_disk = False
         self.running.remove(sequence)
         self._release(sequence)

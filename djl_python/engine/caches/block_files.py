@@ -1,8 +1,8 @@
 """Blocks as files, in a folder with a size limit that any number of workers share.
 
-A file is a block's bytes and then their checksum. Nothing is synced, so the checksum is what tells a file that a crash
-has cut short. Its modification time says when it was last used. The file `usage` counts the bytes, and is the lock
-that a writer holds.
+A file is a block's bytes, their checksum, and zeros up to a whole page. Nothing is synced, so the checksum is what
+tells a file that a crash has cut short. Its modification time says when it was last used. The file `usage` counts the
+bytes, and is the lock that a writer holds.
 """
 
 import contextlib
@@ -19,16 +19,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from djl_python.engine.kernels.memory import allocate, round_up
 from protocol.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
 _FOLDER = "blocks-v1"
 _BLOCK_FILE = re.compile("[0-9a-f]{64}")
-_CHECKSUM_BYTES = 16
+_CHECKSUM_BYTES, _PAGE = 16, 4096
 _SHARE_AFTER_EVICTING = 0.9  # of the limit. Evicting lists the whole folder, so it should be rare.
 _DISK_LEFT_FREE = 2**30
 
@@ -40,6 +42,7 @@ class BlockFiles:
         """`identity` stands for all that a block's bytes depend on beside its name."""
         self._folder, self._most_bytes, self._identity = parent / _FOLDER, most_bytes, identity
         self._has_counted = self._has_warned = False
+        self._copy = allocate(0, dtype=np.uint8)
         try:
             self._make_folder()
         except OSError as error:
@@ -69,17 +72,24 @@ class BlockFiles:
         return False
 
     def write(self, name: bytes, parts: Parts, is_unchanged: Callable[[], bool]) -> None:
-        """The file counts only if `parts` are unchanged by the end."""
+        """From one thread at a time. Nothing is written unless `parts` are unchanged once they have been copied."""
+        size = sum(part.nbytes for part in parts)
+        if len(self._copy) < (padded := round_up(size + _CHECKSUM_BYTES, _PAGE)):
+            self._copy = allocate(padded, dtype=np.uint8)
+        copy, partial = self._copy[:padded], self._folder / "partial"
+        np.concatenate([part.reshape(-1).view(np.uint8) for part in parts], out=copy[:size])
+        copy.data[size:] = self._checksum(name, [copy[:size]]).ljust(padded - size, b"\0")
+        if not is_unchanged():
+            return
         try:
-            with self._room_for(sum(part.nbytes for part in parts) + _CHECKSUM_BYTES):
-                partial = self._folder / "partial"
-                with open(partial, "wb", opener=_open_private) as file:
-                    file.writelines([*(part.data for part in parts), self._checksum(name, parts)])
-                if is_unchanged():
-                    partial.replace(self._path(name))
-                    self.mark_used(name)
-                else:
-                    partial.unlink()
+            with self._room_for(padded), open(partial, "wb", buffering=0, opener=_open_private) as file:
+                # Filling the page cache takes ten times the CPU. Not every file system can do without.
+                with contextlib.suppress(OSError, AttributeError):
+                    fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+                if file.write(copy.data) < padded:
+                    raise OSError("the disk is full")
+                partial.replace(self._path(name))
+                self.mark_used(name)
         except OSError as error:
             if not self._has_warned:
                 logger.warning("Some of the prefix cache is not written to %s: %s", self._folder, error)

@@ -1,10 +1,12 @@
 """The prefix cache on disk. It only puts blocks back into the pools, where the scheduler finds them as usual.
 
-Threads read and write, so no step waits for the disk. The writer holds no block: it checks afterwards that the block
+Threads read and write, so no step waits for the disk. The writer holds no block: it copies one, and checks that it
 was not evicted meanwhile. So a slow disk costs running requests nothing, and only gets fewer blocks.
 """
 
 import functools
+import threading
+import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from djl_python.engine.caches.layer_cache import LayerCache, PoolMemory
 from djl_python.engine.sequence import TokenSequence
 
 _READERS = 4
+_WRITER_SHARE = 0.01  # of a core, while sequences run. A step waits for as long as the writer has its core.
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +51,7 @@ class DiskCache:
     ) -> None:
         self._files, self._main = files, _Store(b"", pool, memory)
         self._others = [(each, _Store(type(each).__name__.encode(), each.pool, each.memory)) for each in layer_caches]
+        self._is_idle = threading.Event()
         self._restoring: dict[TokenSequence, _Restoring] = {}
         self._readers, self._writer = ThreadPoolExecutor(_READERS, "disk-reader"), ThreadPoolExecutor(1, "disk-writer")
 
@@ -93,17 +97,25 @@ class DiskCache:
 
     def save(self, sequence: TokenSequence, names: list[bytes]) -> None:
         """Of blocks that it has just filled."""
+        self._is_idle.clear()
         if names:
             self._writer.submit(self._write, self._main, names)
             for cache, store in self._others:
                 self._writer.submit(self._write, store, cache.lasting(sequence, names))
 
-    def save_all(self, names: list[bytes]) -> None:
+    def save_all(self, names: list[bytes], is_last: bool) -> None:
         """Of a sequence that ends. Its start is marked as used last, since the rest is of no use without it."""
         for store in (*(store for _, store in self._others), self._main):
             self._writer.submit(self._write, store, names[::-1])
+        if is_last:
+            self._is_idle.set()
+
+    def flush(self) -> None:
+        self._is_idle.set()
+        self._writer.submit(int).result()
 
     def close(self) -> None:
+        self._is_idle.set()
         self._readers.shutdown(cancel_futures=True)
         self._writer.shutdown()
 
@@ -123,9 +135,11 @@ class DiskCache:
 
     def _write(self, store: _Store, names: list[bytes]) -> None:
         for name in names:
+            start = time.thread_time()
             if not self._files.mark_used(store.mark + name) and (published := store.pool.look_up(name)):
                 is_unchanged = functools.partial(_is_still, store.pool, name, published)
                 self._files.write(store.mark + name, store.parts(published.block), is_unchanged)
+            self._is_idle.wait((time.thread_time() - start) / _WRITER_SHARE)
 
 
 def _is_still(pool: BlockPool, name: bytes, published: object) -> bool:

@@ -19,7 +19,6 @@ from djl_python.engine.program.builder import Builder, Limits, Program
 from djl_python.engine.program.linking import NO_STEP, LinkedProgram
 from protocol.wire.encoding import EncoderInput
 
-
 _PART_TOKENS = 144  # whose buffers stay near a core
 _LONGEST_IN_A_PART = 512
 

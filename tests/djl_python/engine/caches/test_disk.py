@@ -67,7 +67,7 @@ def test_other_weights_other_arithmetic_and_another_key_find_nothing(llama, tmp_
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda path, other: path.write_bytes(path.read_bytes()[:-1]),
+        lambda path, other: path.write_bytes(path.read_bytes()[:-4090]),
         lambda path, other: path.write_bytes(b""),
         lambda path, other: path.write_bytes(b"\1\2\3\4" + path.read_bytes()[4:]),
         lambda path, other: shutil.copy(other, path),
@@ -106,7 +106,7 @@ def test_the_limit_keeps_the_start_of_the_latest_prompt(llama, tmp_path):
 
 def test_writers_share_the_limit(tmp_path):
     def write(worker):
-        files = BlockFiles(tmp_path, 20_000, b"")
+        files = BlockFiles(tmp_path, 20 * 4096, b"")
         for index in range(100):
             files.write(bytes([worker, index]), [np.zeros(984, np.uint8)], lambda: True)
             assert len(os.listdir(tmp_path / "blocks-v1")) <= 20 + 2  # noqa: PTH208
