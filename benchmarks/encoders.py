@@ -23,7 +23,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.support import MINILM, RERANKER, ROOT, Server
 
-ROUNDS, SENTENCES, BATCH = 5, 2000, 32
+ROUNDS, SENTENCES, BATCH = 3, 2000, 32
 ONNX_INT8 = "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"
 WORDS = re.findall(r"[A-Za-z]+", (ROOT / "LICENSE").read_text())
 

@@ -6,7 +6,7 @@ import pytest
 import transformers
 from huggingface_hub import InferenceClient
 
-from tests.support import GPT2, SENTIMENT, SMOL, Server, in_parallel, json_lines, sse_events, write_model
+from tests.support import GPT2, MINILM, SENTIMENT, SMOL, Server, in_parallel, json_lines, sse_events, write_model
 
 FRANCE = {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 2}}
 PARIS = {"generated_text": " Paris."}
@@ -285,6 +285,12 @@ def test_a_named_task_and_an_unknown_one(server, register):
     assert register(model_id=SENTIMENT, task="feature-extraction").is_success
     assert len(server.invoke({"inputs": "a"}).json()[0][0]) == 768
     assert len(server.http.post("/embed", json={"inputs": "a"}).json()[0]) == 768
+
+
+def test_an_embedder_takes_int8_and_no_other_rounding(server, register):
+    assert "An encoder takes int8" in register(model_id=MINILM, quantize="int4").text
+    assert register(model_id=MINILM, quantize="int8").is_success
+    assert len(server.http.post("/embed", json={"inputs": "a"}).json()[0]) == 384
 
 
 def test_an_encoder_decoder_model(server, register, tmp_path, gpt2_folder):

@@ -100,7 +100,10 @@ def test_distilgpt2(gpt2_folder):
         assert_equals_generate(load_reference(gpt2_folder), requests, generate(engine, requests))
 
 
-@pytest.mark.parametrize(("name", "runner"), [("gemma2-capped", "packed"), ("gemma3", "own_cache"), ("mamba", "auto")])
+@pytest.mark.parametrize(
+    ("name", "runner"),
+    [("gemma2-capped", "packed"), pytest.param("gemma3", "own_cache", marks=pytest.mark.thorough), ("mamba", "auto")],
+)
 def test_sequences_that_pause_fork_and_are_preempted(tmp_path, name, runner):
     requests = greedy([list(range(start, start + 40 + start)) for start in range(3, 8)], 50)
     with open_on_transformers(save(tmp_path, name), runner=runner, kv_cache_tokens=384) as engine:

@@ -137,6 +137,7 @@ def test_an_option_that_does_not_go_with_gguf(k_quants, options, message):
         open_engine(folder_of(k_quants), **options)
 
 
+@pytest.mark.thorough
 def test_rounding_the_inputs_costs_a_trained_model_little(tmp_path, smol_folder):
     architecture, keys, tensors = gguf_files.convert(load_reference(smol_folder))
     file = gguf_files.write(tmp_path / "model.gguf", architecture, keys, tensors, lambda _: Type.Q4_0)
