@@ -47,10 +47,8 @@ def load_engine(
 ) -> Engine:
     """`report` hears of each stage of the load. `draft` is a small model with the same tokens."""
     options = fit_to_checkpoint(options, checkpoint.config)
-    thread_pool, gpus = (
-        ThreadPool(options.threads or core_budget(), options.threads or cpu_share()),
-        count_gpus(options),
-    )
+    thread_pool = ThreadPool(options.threads or core_budget(), options.threads or cpu_share())
+    gpus = count_gpus(options)
     if gpus:
         options = options.model_copy(
             update=_GPU_DEFAULTS | options.model_dump(include=options.model_fields_set & _GPU_DEFAULTS.keys())

@@ -114,10 +114,8 @@ class Scheduler:
     def _publish(self, sequence: TokenSequence, index: int, name: bytes = b"") -> None:
         """Without a name, it is the last block, as far as that is computed."""
         start = index * self.pool.block_tokens
-        previous, tokens = (
-            _name_before(sequence, index),
-            sequence.tokens[start : min(start + self.pool.block_tokens, sequence.num_computed)],
-        )
+        end = min(start + self.pool.block_tokens, sequence.num_computed)
+        previous, tokens = _name_before(sequence, index), sequence.tokens[start:end]
         self.pool.publish(sequence.blocks[index], name := name or hash_block(previous, tokens))
         if self.partial_blocks and not sequence.images:
             self.partial_blocks.note(previous, name, tokens)

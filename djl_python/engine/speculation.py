@@ -1,8 +1,8 @@
 """Speculative decoding by prompt lookup: draft tokens are those that followed the same tokens earlier in the sequence.
-Where that finds nothing likely, a draft model may guess instead (`drafting/`).
 
 A step with few rows waits for memory, so it can compute draft tokens almost for free. Each position is then sampled as
 it would have been anyway, and a draft token is accepted only if it is that very token. So drafts change only the speed.
+Where the lookup finds nothing likely, a draft model may guess instead (`drafting/`).
 """
 
 import dataclasses

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from djl_python.engine.errors import Unsupported
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.kernels.thread_pool import ThreadPool
@@ -41,7 +42,9 @@ class DraftModel:
         self._runner, self._shared_tokens = runner, min(vocab_size, runner.vocab_size)
         self._sampler = Sampler(max(vocab_size, runner.vocab_size), thread_pool)
         self._readings: WeakKeyDictionary[TokenSequence, _Reading] = WeakKeyDictionary()
-        self._context = max(min(self.most_tokens, runner.context_length), 4 * _FIRST_TOKENS)
+        self._context = min(self.most_tokens, runner.context_length - _MOST_GUESSES)
+        if self._context < 4 * _FIRST_TOKENS:
+            raise Unsupported("the draft's context is too short")
         self._blocks = -(-(self._context + _MOST_GUESSES) // BLOCK_TOKENS)  # in a place
         if runner.window_memory:
             runner.window_memory.reserve(MOST_SEQUENCES * self._blocks)

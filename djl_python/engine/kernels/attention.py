@@ -14,7 +14,7 @@ from djl_python.engine.kernels.closures import call
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.host import LANES
 from djl_python.engine.kernels.memory import Floats, Integers
-from djl_python.engine.kernels.page_products import KEYS, VALUES, PageProducts, Scratch, Span, Upcoming
+from djl_python.engine.kernels.page_products import KEYS, VALUES, PageProducts, QuerySpan, Scratch, Upcoming
 from djl_python.engine.kernels.pages import BLOCK_TOKENS, STRETCH
 from djl_python.engine.kernels.panels import address
 from djl_python.engine.kernels.vectors import Vector, broadcast, exp, lane_max, lane_sum, load, maximum, store
@@ -112,7 +112,7 @@ def attend(
     pages: PageProducts,
     spec: AttentionSpec,
     softmax: SoftmaxOptions,
-    span: Span,
+    span: QuerySpan,
     next_table: Integers,
     inputs: Floats,
     outputs: Floats,

@@ -32,7 +32,7 @@ class Scratch(NamedTuple):
     codes: NDArray[np.int8]  # the queries, for keys of int8
 
 
-class Span(NamedTuple):
+class QuerySpan(NamedTuple):
     """Some tokens of one sequence, for one KV head. A row is one token's query head."""
 
     layer: int
@@ -81,12 +81,12 @@ def allocate_scratch(threads: int, group: int, head_size: int) -> Scratch:
 
 _TABLE = np.zeros(0, np.int64)
 _SPAN, _UPCOMING, _SCRATCH = map(
-    numba.typeof, (Span(0, 0, 0, _TABLE, 0, 0), Upcoming(0, _TABLE, 0), allocate_scratch(1, 1, 1))
+    numba.typeof, (QuerySpan(0, 0, 0, _TABLE, 0, 0), Upcoming(0, _TABLE, 0), allocate_scratch(1, 1, 1))
 )
 
 
 @kernel
-def _locate(pages: Pages, span: Span, upcoming: Upcoming, offset: int) -> int:
+def _locate(pages: Pages, span: QuerySpan, upcoming: Upcoming, offset: int) -> int:
     block = upcoming.table[min((upcoming.start + offset) // BLOCK_TOKENS, len(upcoming.table) - 1)]
     if upcoming.kind == KEYS:
         return int(address(pages.keys[block, span.layer, span.head]))
@@ -94,7 +94,7 @@ def _locate(pages: Pages, span: Span, upcoming: Upcoming, offset: int) -> int:
 
 
 @kernel
-def _gather_queries(pages: Pages, span: Span, inputs: Floats, scratch: Scratch, rank: int) -> None:
+def _gather_queries(pages: Pages, span: QuerySpan, inputs: Floats, scratch: Scratch, rank: int) -> None:
     """Rows of `inputs` begin with their scaled queries, head after head."""
     for token in range(len(inputs)):
         for member in range(span.group):
@@ -111,7 +111,7 @@ def _gather_queries(pages: Pages, span: Span, inputs: Floats, scratch: Scratch, 
 
 @kernel
 def _score(
-    pages: Pages, span: Span, start: int, scratch: Scratch, rank: int, scores: Floats, upcoming: Upcoming
+    pages: Pages, span: QuerySpan, start: int, scratch: Scratch, rank: int, scores: Floats, upcoming: Upcoming
 ) -> None:
     """The gathered queries times the keys."""
     queries = if_int8(pages.keys, scratch.codes[rank, : len(scores)], scratch.queries[rank, : len(scores)])
@@ -129,7 +129,14 @@ def _score(
 
 @kernel
 def _sum_values(
-    pages: Pages, span: Span, start: int, weights: Floats, spare: Floats, sums: Floats, apart: int, upcoming: Upcoming
+    pages: Pages,
+    span: QuerySpan,
+    start: int,
+    weights: Floats,
+    spare: Floats,
+    sums: Floats,
+    apart: int,
+    upcoming: Upcoming,
 ) -> None:
     """Add the weighted values to `sums`. Or write each block's own sum, so many columns `apart`."""
     length, inputs = min(STRETCH, span.end - start), if_int8(pages.keys, spare, weights)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from djl_python.engine.kernels.attention import AttentionSpec, SoftmaxOptions, attend
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.memory import Floats, Integers
-from djl_python.engine.kernels.page_products import PageProducts, Scratch, Span
+from djl_python.engine.kernels.page_products import PageProducts, QuerySpan, Scratch
 from djl_python.engine.kernels.thread_pool import PoolThread, phase
 
 
@@ -24,10 +24,10 @@ class PagedBatch(NamedTuple):
 @kernel
 def find_span(
     pages: PageProducts, spec: AttentionSpec, batch: PagedBatch, tables: Integers, head: int, index: int
-) -> Span:
+) -> QuerySpan:
     first, last, group = batch.spans[index, 0], batch.spans[index, 1] - 1, spec.query_heads // pages.heads
     end = min(batch.positions[last] + 1 + spec.ahead, batch.lengths[index])
-    return Span(spec.layer, head, group, tables[batch.table_starts[first] :], batch.positions[first], end)
+    return QuerySpan(spec.layer, head, group, tables[batch.table_starts[first] :], batch.positions[first], end)
 
 
 @kernel

@@ -13,7 +13,7 @@ from djl_python.engine.kernels.closures import call
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.host import LANES, PANEL
 from djl_python.engine.kernels.memory import Floats, Integers, allocate, allocate_rows, round_up
-from djl_python.engine.kernels.page_products import KEYS, VALUES, PageProducts, Scratch, Span, Upcoming
+from djl_python.engine.kernels.page_products import KEYS, VALUES, PageProducts, QuerySpan, Scratch, Upcoming
 from djl_python.engine.kernels.paged import PagedBatch, find_span
 from djl_python.engine.kernels.pages import BLOCK_TOKENS, STRETCH
 from djl_python.engine.kernels.panels import ZERO, address, prefetch
@@ -34,7 +34,7 @@ class Partials(NamedTuple):
 
 
 class _Stretch(NamedTuple):
-    span: Span
+    span: QuerySpan
     first_token: int  # among the step's
     rows: int
     start: int
@@ -90,7 +90,7 @@ def _locate(
 
 
 @kernel
-def _width(span: Span, start: int) -> int:
+def _width(span: QuerySpan, start: int) -> int:
     return (min(STRETCH, span.end - start) + LANES - 1) // LANES * LANES
 
 

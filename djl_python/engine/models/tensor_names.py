@@ -18,7 +18,7 @@ _SURPLUS = re.compile(
 
 
 def rename(
-    tensors: Mapping[str, Weight], renames: Mapping[str, str], decoder: Decoder, mtp_head: Decoder | None
+    tensors: Mapping[str, Weight], renames: Mapping[str, str], decoder: Decoder, mtp_head: Decoder | None = None
 ) -> dict[str, Weight]:
     """Without the decoder's prefix, a vision tower, or what a config implies. A stack becomes its matrices."""
     has_vision = any(_PREFIX_BESIDE_VISION.match(name) for name in tensors if not name.startswith(("lm_head.", "mtp.")))

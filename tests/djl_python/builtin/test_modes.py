@@ -280,6 +280,7 @@ def test_a_task_from_the_architecture(server, register):
     )
 
 
+@pytest.mark.thorough
 def test_a_named_task_and_an_unknown_one(server, register):
     assert "option.task=juggling" in register(model_id=SENTIMENT, task="juggling").json()["message"]
     assert register(model_id=SENTIMENT, task="feature-extraction").is_success

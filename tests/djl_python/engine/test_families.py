@@ -119,7 +119,8 @@ def test_the_same_bits_whatever_the_scheduler_does(folder, quantize):
     with engine_with(threads=3, kv_cache_tokens=2048, prefix_cache_tokens=2048) as engine:
         fill_caches_with_nan(engine)
         assert generate(engine, [*others[:4], *probes, *others[4:]])[4:6] == alone
-        for asked, expected, reused in ((probes, alone, 288 + 32), ([resumed(15)], [alone[0][15:]], 320)):
+        for asked, expected, in_blocks in ((probes, alone, 288 + 32), ([resumed(15)], [alone[0][15:]], 320)):
+            reused = in_blocks if engine.scheduler.layer_caches else sum(len(each.prompt_ids) - 1 for each in asked)
             engine.scheduler.tokens_reused = 0
             assert (generate(engine, asked), engine.scheduler.tokens_reused) == (expected, reused)
 

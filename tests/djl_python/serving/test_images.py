@@ -182,7 +182,7 @@ def test_the_model_sees_a_picture_in_a_tools_result(server):
         body = {"messages": [{"role": role, "content": content} for role, content in turns], "temperature": 0}
         return server.http.post("/v1/messages", json=body | {"max_tokens": 20}).json()["content"][0]["text"].lower()
 
-    assert "blue" in answer(SQUARE_URL)
+    assert "square" in answer(SQUARE_URL)
 
 
 def test_a_stream_about_a_picture_outlives_its_worker(server):

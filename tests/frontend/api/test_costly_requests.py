@@ -127,6 +127,7 @@ FORMATTER = """
 """
 
 
+@pytest.mark.thorough
 def test_formatters_that_never_return_fail_alone_and_never_leave_the_server_dead(tmp_path, tiny_folder):
     def timed_out(hows):
         replies = in_parallel(server.invoke, [{"how": how} for how in hows])

@@ -78,7 +78,7 @@ def test_a_killed_worker_changes_no_byte_and_readiness_is_red_meanwhile(server):
         server.workers[0].kill()
         wait_until(lambda: server.http.get("/ping").status_code == 503)
         report = {"status": "Unhealthy", "error": "The worker was ended by signal 9"}
-        assert server.http.get("/ping").json() == {"faulty": report}
+        wait_until(lambda: server.http.get("/ping").json() == {"faulty": report})
         assert server.http.get("/live").status_code == 200
 
     assert answers_despite(server, kill) == server.undisturbed

@@ -72,6 +72,20 @@ def test_a_draft_may_be_padded_otherwise(vocab_size, tmp_path, tmp_path_factory)
     assert guessing.speculator.drafted > 30
 
 
+def test_a_draft_stays_within_its_own_context(tmp_path, tmp_path_factory, monkeypatch):
+    ends, usual = [], DraftModel._forward
+
+    def forward(self, parts, logits):
+        ends.extend(end for _, end, _ in parts)
+        usual(self, parts, logits)
+
+    monkeypatch.setattr(DraftModel, "_forward", forward)
+    draft = save_tiny_model(tmp_path, "llama", max_position_embeddings=130)
+    with open_engine(family_folder("llama", tmp_path_factory.getbasetemp()), draft) as engine:
+        generate(engine, [request(300, 150)])
+    assert 66 < max(ends) <= 130
+
+
 def test_a_full_batch_never_runs_the_draft(tmp_path_factory, monkeypatch):
     folder = family_folder("llama", tmp_path_factory.getbasetemp())
     with open_engine(folder, folder) as engine:

@@ -91,6 +91,7 @@ def test_a_batch_gives_what_generate_gives_each_alone(tmp_path, name):
         assert len(passes) < sum(request.max_new_tokens for request in requests) / 2
 
 
+@pytest.mark.thorough
 def test_distilgpt2(gpt2_folder):
     tokenizer = Tokenizer((gpt2_folder / "tokenizer.json").read_bytes())
     texts = "The capital of France is", "def fibonacci(n):\n", "The committee met and agreed on nothing. " * 20

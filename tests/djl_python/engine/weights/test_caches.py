@@ -91,7 +91,7 @@ def test_a_burst_gives_its_memory_back(folder):
     save_tiny_model(folder, "llama", head_dim=64)  # so that a block is whole pages
     with open_engine(folder, prefix_cache_tokens=64) as engine:
         generate(engine, [REQUEST.model_copy(update={"prompt_ids": [first] * 128}) for first in range(8)])
-    assert [sum(block.any() for block in pages[:99]) for pages in engine.runner.pages.pages[2, 64]] == [2, 2]
+    assert [sum(block.any() for block in pages[:99]) for pages in engine.runner.pages.arrays] == [2, 2]
 
 
 def test_a_full_cache_keeps_the_weights_of_a_running_model(cache, folder, tmp_path, monkeypatch):
