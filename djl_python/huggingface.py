@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import threading
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +15,6 @@ from djl_python.builtin.sessions import answer_session_request
 from djl_python.builtin.tasks import CLASSIFICATION, EMBEDDING, FEATURES
 from djl_python.engine.encoders.refusals import BadWeights
 from djl_python.engine.weights.checkpoint import Checkpoint
-from djl_python.engine.weights.mapped import detach_from_files
 from djl_python.input_parser import parse_input_with_formatter, parse_request
 from djl_python.inputs import Input
 from djl_python.outputs import Output
@@ -26,6 +26,7 @@ from djl_python.rolling_batch.rolling_batch import RollingBatch
 from djl_python.serving.encoder import Encoder
 from djl_python.serving.hub import locate_model
 from djl_python.serving.model_files import announce_model
+from djl_python.serving.preparation import Procedure
 from djl_python.serving.replies import Item
 from djl_python.session_manager import SessionManager
 from djl_python.utils import rolling_batch_inference
@@ -35,6 +36,7 @@ from protocol.errors import PARSE_FAILURE, LoadError
 from protocol.wire import messages
 from protocol.wire.batch import TYPED
 from protocol.wire.messages import MODEL_FOLDER, TAKES_ENCODINGS
+from protocol.wire.transcription import SPEECH_INFO
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +57,8 @@ class HuggingFaceService:
         self.hf_pipeline: Any = None
         self.encoder: Encoder | None = None
         self.adapter_registry: dict[str, Any] = {}
+        self.was_asked_to_roll = True  # else an encoder-decoder model gives a pipeline's replies on DJL's routes
+        self._pipeline_lock = threading.Lock()
 
     def initialize(self, properties: dict[str, Any]) -> None:
         self.hf_configs = configs = Properties.parse(properties, "option.")
@@ -129,8 +133,13 @@ class HuggingFaceService:
     def unregister_adapter(self, inputs: Input) -> Output:
         return adapter_calls.unregister(self.rolling_batch, self.adapter_registry, inputs)
 
-    def parse_item(self, item: Input, call_properties: dict[str, Any]) -> Request | Item:
-        configs = self.hf_configs
+    def parse_item(self, item: Input, call_properties: dict[str, Any]) -> Request | Procedure | Item:
+        configs, engine = self.hf_configs, self.rolling_batch
+        if engine.speech:
+            procedure = not configs.input_formatter and engine.speech.read_raw(item)
+            return procedure or self._ask_pipeline(item, tasks.SPEECH)
+        if engine.info.decoder_prompt and not self.was_asked_to_roll:
+            return self._ask_pipeline(item, configs.task or tasks.SEQUENCE_TO_SEQUENCE)
         if configs.enable_stateful_sessions and (answer := answer_session_request(self._sessions, item, configs)):
             return answer
         return parse_request(item, call_properties, self.input_format_args)
@@ -190,7 +199,16 @@ class HuggingFaceService:
         from djl_python.builtin.pipelines import load_pipeline
 
         self.hf_pipeline = load_pipeline(self._folder, task, self.hf_configs)
-        detach_from_files(self.hf_pipeline.model)
+
+    def _ask_pipeline(self, item: Input, task: str) -> Item:
+        """Beside the engine, on a thread. The pipeline has a second copy of the weights, loaded on first use."""
+        from djl_python.builtin.pipelines import answer_as_item, load_pipeline
+
+        parsed = parse_input_with_formatter(item, **self.input_format_args | {"rolling_batch": None})
+        with self._pipeline_lock:
+            if not self.hf_pipeline:
+                self.hf_pipeline = load_pipeline(self._folder, task, self.hf_configs)
+            return answer_as_item(self.hf_pipeline, self.hf_configs, parsed)
 
     def _call_parse_input(self, input_item: Input, **_: Any) -> TextInput:
         takes_more = len(inspect.signature(self.parse_input).parameters) > 1
@@ -232,7 +250,8 @@ def _with_mode_chosen(properties: dict[str, Any]) -> dict[str, Any]:
         return properties  # `initialize` refuses it, with no download first
     folder = _locate(Path(properties["model_dir"]), options)
     rolling = options.rolling_batch if options.is_rolling else "auto"
-    is_rolled = tasks.uses_engine(options, Checkpoint(folder))
+    is_rolled = tasks.uses_engine(options, Checkpoint(folder), Path(properties["model_dir"]))
+    _service.was_asked_to_roll = options.is_rolling or options.async_mode
     return properties | {"model_id": str(folder), "rolling_batch": rolling if is_rolled else "disable"}
 
 
@@ -248,6 +267,8 @@ def _describe() -> Output:
         output.add_property(MODEL_FOLDER, str(encoder.folder))
         return output.add(encoder.info.model_dump(), "encoder_info").add(encoder.tokenizer.definition, "tokenizer")
     output.add_property(MODEL_FOLDER, str(Checkpoint(backend.folder).source))
+    if backend.speech:
+        return output.add(backend.speech.info.model_dump(), SPEECH_INFO)
     return output.add(backend.info.model_dump(), "model_info").add(backend.generator.tokenizer.definition, "tokenizer")
 
 

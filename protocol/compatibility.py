@@ -25,6 +25,7 @@ RETIRED_HANDLERS = {
         "transformers_neuronx",
     )
 }
+OUR_ENTRY_POINTS = {None, BUILT_IN_HANDLER, ASYNC_HANDLER, *RETIRED_HANDLERS}
 
 _OFF = {"", "none", "false"}
 

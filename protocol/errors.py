@@ -44,3 +44,7 @@ class InvalidRequest(ValueError):
 def shorten(text: str, limit: int = 80) -> str:
     """Cut text that an error message quotes."""
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+def missing_extra(what: str, package: str, extra: str) -> str:
+    return f"{what} needs {package}, which comes with Rollserve's {extra} extra: pip install {package}"

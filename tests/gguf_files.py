@@ -17,6 +17,7 @@ Type = gguf.GGMLQuantizationType
 _ARCHITECTURES = {
     "mistral": "llama",
     "mixtral": "llama",
+    "qwen2_5_vl_text": "qwen2vl",
     "ministral3": "mistral3",
     "granitemoehybrid": "granitehybrid",
     "olmo3": "olmo2",

@@ -36,7 +36,8 @@ SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOL_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # only its tokenizer
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GPT2 = "distilbert/distilgpt2"
-# These three only under `thorough`.
+# These four only under `thorough`.
+BART = "facebook/bart-large-cnn"
 GRANITE = "ibm-granite/granite-4.0-350m"
 GRANITE_EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOL_3B = "HuggingFaceTB/SmolLM3-3B"
@@ -174,6 +175,9 @@ class Server:
     @property
     def workers(self):
         return psutil.Process(self.process.pid).children()
+
+    def worker_of(self, name):
+        return psutil.Process(int(re.findall(rf"Worker (\d+) serves {name}\b", self.log)[-1]))
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)

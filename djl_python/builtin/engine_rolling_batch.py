@@ -7,8 +7,9 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from djl_python.builtin.pipeline_requests.work import read_limits
 from djl_python.builtin.replies import FormattedWriter
 from djl_python.builtin.schema import to_generation_request
 from djl_python.engine.weights.checkpoint import Checkpoint
@@ -21,7 +22,7 @@ from djl_python.serving.adapters import LoraManager
 from djl_python.serving.hub import locate_model
 from djl_python.serving.loading import load_generator
 from djl_python.serving.loop import EngineLoop
-from djl_python.serving.preparation import Parsed, Preparer, already_parsed
+from djl_python.serving.preparation import Parsed, Preparer, Procedure, already_parsed
 from djl_python.serving.replies import Item, ItemWriter, unfinished
 from djl_python.serving.vision.loading import load_image_encoder
 from djl_python.utils import add_items
@@ -34,9 +35,14 @@ from protocol.wire.generation import GenerationRequest
 from protocol.wire.journal import decode_journals
 from protocol.wire.model_info import ModelInfo
 
+if TYPE_CHECKING:
+    from djl_python.builtin.speech import SpeechCalls
+
 logger = logging.getLogger(__name__)
 
 _SMALL_REQUEST_BYTES = 2**15
+
+Parser = Callable[[Input], Request | Procedure | Item]
 
 
 class EngineRollingBatch(RollingBatch):
@@ -48,16 +54,18 @@ class EngineRollingBatch(RollingBatch):
         for_adapters, for_images = AdapterOptions.parse(properties, "option."), ImageLimits.parse(properties, "option.")
         for_device = DeviceOptions.parse(properties, "option.")
         self.generator, self.info = load_generator(self.folder, self.configs, for_device)
-        threads = self.generator.engine.thread_pool.active
-        if image_encoder := load_image_encoder(Checkpoint(self.folder), for_images, threads):
+        if image_encoder := load_image_encoder(
+            Checkpoint(self.folder), for_images, self.configs, self.generator.engine
+        ):
             self.info = self.info.taking_images(image_encoder.placeholder, for_images)
         self.adapters = LoraManager(self.generator, self.info.chat_template, self.configs, for_adapters)
         self._preparer = Preparer(self.generator, self.configs, self.adapters, image_encoder)
+        self.speech = self._load_speech() if self.info.model_type == "whisper" else None
         self.loop = EngineLoop(self._preparer, _end_worker)
         self._reported: dict[str, int] = {}
         sys.setswitchinterval(0.001)  # a step waits this long, a dozen times, for each thread that parses a large body
 
-    def step(self, inputs: Input, parse: Callable[[Input], Request | Item]) -> Output:
+    def step(self, inputs: Input, parse: Parser) -> Output:
         if not inputs.is_batch():
             raise ValueError("The engine got a plain call, but serves a rolling batch; set option.rolling_batch=auto")
         if inputs.properties.get(batch.RESET) == "true":
@@ -87,7 +95,7 @@ class EngineRollingBatch(RollingBatch):
     def preprocess_requests(self, requests: list[Request]) -> list[Parsed]:
         return [self._preparer.parsers.submit(partial(self._prepare, request)) for request in requests]
 
-    def parse_later(self, parse: Callable[[Input], Request | Item], item: Input) -> Parsed:
+    def parse_later(self, parse: Parser, item: Input) -> Parsed:
         return self._preparer.parsers.submit(lambda: self._prepare(parse(item)))
 
     def reset(self) -> None:
@@ -126,14 +134,22 @@ class EngineRollingBatch(RollingBatch):
 
     get_model_config = get_huggingface_model_config
 
+    def _load_speech(self) -> "SpeechCalls":
+        from djl_python.builtin.speech import SpeechCalls
+        from djl_python.serving.speech.transcriber import Transcriber
+
+        return SpeechCalls(Transcriber(Checkpoint(self.folder), self._preparer), read_limits(self.configs))
+
     def _parse_typed(self, item: Input) -> Parsed:
         """It needs no tokenising, so unless it is large it skips the parsing threads and keeps its place in line."""
+        if self.speech:
+            return self._preparer.parsers.submit(partial(self.speech.read_typed, item))
         if len(item.get_as_bytes()) <= _SMALL_REQUEST_BYTES:
             with contextlib.suppress(ValueError):  # a thread will find the same, and report it
                 return already_parsed(_read_typed(item))
         return self._preparer.parsers.submit(partial(_read_typed, item))
 
-    def _prepare(self, request: Request | Item) -> ItemWriter | Item:
+    def _prepare(self, request: Request | Procedure | Item) -> ItemWriter | Procedure | Item:
         if not isinstance(request, Request):
             return request
         if self.configs.stop_sequence and not {"stop", "stop_sequences"} & request.parameters.keys():

@@ -1,5 +1,6 @@
 """Whole requests through a transformers pipeline: any task, singly or in dynamic batches."""
 
+import json
 import logging
 import os
 from collections.abc import Iterator
@@ -11,25 +12,25 @@ import transformers
 
 from djl_python.builtin.pipeline_requests.screening import screened
 from djl_python.builtin.pipeline_requests.tasks import task_of
-from djl_python.builtin.pipeline_requests.work import ModelBounds
+from djl_python.builtin.pipeline_requests.work import ModelBounds, read_limits
 from djl_python.builtin.tasks import GENERATION, SEQUENCE_TO_SEQUENCE
 from djl_python.encode_decode import encode
+from djl_python.engine.weights.mapped import detach_from_files
 from djl_python.errors import explain, status_of
 from djl_python.input_parser import ParsedInput
 from djl_python.inputs import Input
 from djl_python.outputs import Output
 from djl_python.properties_manager.properties import Properties
 from djl_python.request import Request
+from djl_python.serving.replies import Item, failed_item
 from djl_python.streaming_utils import StreamingUtils
 from djl_python.utils import join_answers
-from protocol.config.media import PipelineLimits
 from protocol.errors import InvalidRequest, LoadError, shorten
 from protocol.system.resources import cpu_budget
 
 logger = logging.getLogger(__name__)
 
 _ENCODED_TYPES = "text/csv", "tensor/npz", "tensor/ndlist"
-_LIMIT_KEYS = frozenset(PipelineLimits.model_fields)
 
 
 class _SequenceToSequence:
@@ -50,7 +51,7 @@ class _SequenceToSequence:
 def load_pipeline(folder: Path, task: str, configs: Properties) -> Any:
     if configs.enable_streaming != "false" and configs.batch_size > 1:
         raise LoadError("option.enable_streaming cannot be combined with a batch_size above 1")
-    _read_limits(configs)  # so that a bad one fails the load
+    read_limits(configs)  # so that a bad one fails the load
     if configs.threads or "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(configs.threads or cpu_budget())
     transformers.logging.disable_progress_bar()
@@ -64,14 +65,11 @@ def load_pipeline(folder: Path, task: str, configs: Properties) -> Any:
     except (KeyError, OSError, ValueError) as error:
         raise LoadError(f"Cannot load {folder} for option.task={task}: {str(error).splitlines()[0]}") from None
     _check_weights(folder, pipeline.model)
+    detach_from_files(pipeline.model)
     if task == GENERATION:
         pipeline.tokenizer.padding_side = "left"
         pipeline.tokenizer.pad_token = pipeline.tokenizer.pad_token or pipeline.tokenizer.eos_token
     return pipeline
-
-
-def _read_limits(configs: Properties) -> PipelineLimits:
-    return PipelineLimits.parse({key: value for key, value in configs if key in _LIMIT_KEYS}, "option.")
 
 
 def _check_weights(folder: Path, model: torch.nn.Module) -> None:
@@ -86,7 +84,7 @@ def _check_weights(folder: Path, model: torch.nn.Module) -> None:
 def answer_with_pipeline(pipeline: Any, configs: Properties, parsed: ParsedInput, is_batch: bool) -> Output:
     positions = [position for position in range(len(parsed.batch)) if position not in parsed.errors]
     requests = dict(zip(positions, parsed.requests, strict=True))
-    bounds = ModelBounds(pipeline, _read_limits(configs), configs.max_model_len)
+    bounds = ModelBounds(pipeline, read_limits(configs), configs.max_model_len)
     if configs.enable_streaming != "false" and requests:
         return _stream(pipeline, bounds, parsed.requests[0])
 
@@ -96,6 +94,14 @@ def answer_with_pipeline(pipeline: Any, configs: Properties, parsed: ParsedInput
         for position, item in enumerate(parsed.batch)
     ]
     return join_answers(answers, is_batch)
+
+
+def answer_as_item(pipeline: Any, configs: Properties, parsed: ParsedInput) -> Item:
+    """For one request that came in a rolling batch."""
+    output = answer_with_pipeline(pipeline, configs, parsed, is_batch=False)
+    if output.code != 200:
+        return failed_item(json.loads(output.content.value_at(0))["error"], output.code)
+    return {"data": output.content.value_at(0), "last": True, "headers": output.properties}
 
 
 def _run_grouped(

@@ -67,7 +67,7 @@ def _expected_runner(model_dir: Path, options: Options, properties: dict[str, st
         checkpoint = Checkpoint(locate_model(model_dir, options, with_weights=False))
     except NotDownloaded as file:
         return f"CPU kernels, if they cover what {file} holds"
-    if uses_engine(options, checkpoint):
+    if uses_engine(options, checkpoint, model_dir):
         options = fit_to_checkpoint(options, checkpoint.config, (model_dir / "requirements.txt").is_file())
         gpus = [] if options.needs_kernels else visible_gpus(os.environ)
         choice = choose_runner(checkpoint.config, options, degree, len(gpus))

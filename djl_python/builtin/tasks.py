@@ -1,21 +1,32 @@
 """Which task a model is for, and whether the built-in handler rolls it or gives it to a pipeline."""
 
+import logging
+from pathlib import Path
+
 from djl_python.engine.encoders.refusals import refuse_misread_folder, refuse_relative_positions
+from djl_python.engine.errors import Unsupported
+from djl_python.engine.models.families import describe
 from djl_python.engine.weights.checkpoint import Checkpoint
+from protocol.compatibility import OUR_ENTRY_POINTS
 from protocol.config.settings import QUANTIZED_BY, ROUNDINGS, Options
 from protocol.errors import LoadError
 
+logger = logging.getLogger(__name__)
+
 GENERATION, SEQUENCE_TO_SEQUENCE = "text-generation", "text2text-generation"
+SPEECH, QUESTIONS = "automatic-speech-recognition", "question-answering"
 EMBEDDING, CLASSIFICATION, FEATURES = "text-embedding", "text-classification", "feature-extraction"
 
 _CLASSIFYING = CLASSIFICATION, "sentiment-analysis", "zero-shot-classification"
 _TASK_BY_ENDING = {
     "ForCausalLM": GENERATION,
     "LMHeadModel": GENERATION,
+    "WhisperForConditionalGeneration": SPEECH,
+    "ForCTC": SPEECH,
     "ForConditionalGeneration": SEQUENCE_TO_SEQUENCE,
     "ForSequenceClassification": CLASSIFICATION,
     "ForTokenClassification": "token-classification",
-    "ForQuestionAnswering": "question-answering",
+    "ForQuestionAnswering": QUESTIONS,
     "ForMaskedLM": "fill-mask",
     "ForImageClassification": "image-classification",
     "ForObjectDetection": "object-detection",
@@ -45,13 +56,28 @@ def _find_task(options: Options, checkpoint: Checkpoint) -> str | None:
     return GENERATION if task == SEQUENCE_TO_SEQUENCE and not config.get("is_encoder_decoder") else task
 
 
-def uses_engine(options: Options, checkpoint: Checkpoint) -> bool:
-    """Text generation rolls, unless the file asks for DJL's plain or streaming calls."""
-    if choose_task(options, checkpoint) != GENERATION:
+def uses_engine(options: Options, checkpoint: Checkpoint, model_dir: Path) -> bool:
+    """Text generation rolls, unless the file asks for DJL's plain or streaming calls. So does a model with an encoder
+    that the kernels cover, unless users' code may expect those calls."""
+    task, has_encoder = choose_task(options, checkpoint), checkpoint.config.get("is_encoder_decoder")
+    if task not in ((GENERATION, SEQUENCE_TO_SEQUENCE, SPEECH) if has_encoder else (GENERATION,)):
+        return False
+    if has_encoder and not _is_covered(options, checkpoint):
         return False
     if options.async_mode or options.is_rolling:
         return True
-    return options.rolling_batch is None and options.enable_streaming == "false"
+    is_customised = has_encoder and (options.entry_point not in OUR_ENTRY_POINTS or (model_dir / "model.py").exists())
+    return options.rolling_batch is None and options.enable_streaming == "false" and not is_customised
+
+
+def _is_covered(options: Options, checkpoint: Checkpoint) -> bool:
+    """Only the kernels have an encoder beside the engine. `rollserve check` may have fetched no weights."""
+    try:
+        describe(checkpoint.config, options)
+    except Unsupported as reason:
+        logger.info("A transformers pipeline serves this model, since %s", reason)
+        return False
+    return options.allows_kernels and bool(checkpoint.tensors or not any(checkpoint.folder.glob("*.bin")))
 
 
 def refuse_engine_options(options: Options, checkpoint: Checkpoint, has_adapters: bool) -> None:

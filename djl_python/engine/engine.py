@@ -12,7 +12,7 @@ from djl_python.engine.pacing import Pacer
 from djl_python.engine.runner import Runner
 from djl_python.engine.sampler import SampledToken, SampleRow, list_rows
 from djl_python.engine.scheduler import Scheduler
-from djl_python.engine.sequence import Chunk, Constraint, ImageEmbeddings, TokenSequence
+from djl_python.engine.sequence import Chunk, Constraint, EncodedSource, ImageEmbeddings, LogitsProcessor, TokenSequence
 from djl_python.engine.speculation import Speculator
 from djl_python.engine.weights.lora import Lora
 from protocol.config.settings import Options
@@ -79,10 +79,13 @@ class Engine:
         lora: Lora | None = None,
         images: tuple[ImageEmbeddings, ...] = (),
         eos_ids: frozenset[int] | None = None,
+        source: EncodedSource | None = None,
+        logits_processor: LogitsProcessor | None = None,
     ) -> list[TokenSequence]:
         """Without `shares_prefill` the sequences may be given different tokens before the next step."""
         self.limits.check(request)
-        first = TokenSequence(request, 0, eos_ids or self.eos_ids, constraint and constraint.copy(), lora, images)
+        eos_ids, constraint = eos_ids or self.eos_ids, constraint and constraint.copy()
+        first = TokenSequence(request, 0, eos_ids, constraint, lora, images, source, logits_processor)
         sequences = [first, *map(first.sibling, range(1, request.sequences))]
         if shares_prefill:
             sequences[0].followers = sequences[1:]
@@ -171,7 +174,7 @@ class Engine:
                 self.scheduler.complete(chunk)
         results = [self._record(row, sampled) for row, sampled in zip(rows, samples, strict=True) if row.holds]
         for chunk in step.chunks:
-            if chunk.sequence.followers and chunk.end == len(chunk.sequence.request.prompt_ids):
+            if chunk.sequence.followers and chunk.end == chunk.sequence.num_prompt:
                 self._fork(chunk.sequence)
         return results
 

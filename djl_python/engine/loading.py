@@ -58,15 +58,17 @@ def load_engine(
     context = options.max_model_len or runner.context_length
     if context > runner.context_length:
         raise LoadError(f"option.max_model_len is {context}, but the model's context is {runner.context_length} tokens")
-    sizes = _size_pools(runner, options, context)
+    sizes = _size_pools(runner, options, needed := context + runner.source_tokens)
     blocks = sizes.pages
+    if runner.source_tokens and needed > blocks * BLOCK_TOKENS:
+        raise LoadError(f"The KV cache must hold {needed} tokens, for a source and its answer (option.kv_cache_tokens)")
     if context > blocks * BLOCK_TOKENS:
         context = blocks * BLOCK_TOKENS
         logger.warning(
             "The context is lowered to the %d tokens that the KV cache holds (option.kv_cache_tokens)", context
         )
     step_tokens = options.max_rolling_batch_prefill_tokens
-    layer_caches = tuple(_reserve_layer_caches(runner, sizes, step_tokens))
+    layer_caches = tuple(_reserve_layer_caches(runner, sizes, step_tokens + runner.whole_image_tokens))
     runner.reserve(blocks)
 
     # An agent's history that did not fit the cache would be computed again in every turn.
@@ -112,8 +114,10 @@ def _log_advice(options: Options, engine: Engine, is_on_gpu: bool) -> None:
 def _warm_up(engine: Engine) -> None:
     """The runner has checked its weights, but finite ones can still overflow."""
     token = engine.limits.vocab_size // 2  # the first is often padding, whose embedding of zeros would hide that
-    engine.add(GenerationRequest(prompt_ids=[token], max_new_tokens=1))
-    if any(result.sampled is None for result in engine.step()):
+    engine.add(GenerationRequest(prompt_ids=[token], max_new_tokens=1), source=engine.runner.encode_example())
+    while not (results := engine.step()):  # a source may take several
+        pass
+    if results[0].sampled is None:
         raise LoadError(
             "The model cannot produce a token: its logits are NaN or infinite. Check its weights and config.json, "
             "and on a GPU option.dtype"
@@ -123,7 +127,8 @@ def _warm_up(engine: Engine) -> None:
 def _size_pools(runner: Runner, options: Options, context: int) -> PoolSizes:
     others = (memory.block_bytes if memory else 0 for memory in (runner.window_memory, runner.state_memory))
     cost = BlockBytes(runner.kv_bytes_per_token * BLOCK_TOKENS, *others)
-    sizes = size_pools(cost, runner.window, int(memory_budget() * _KV_SHARE_OF_MEMORY), context, options)
+    window = runner.window + runner.whole_image_tokens
+    sizes = size_pools(cost, window, int(memory_budget() * _KV_SHARE_OF_MEMORY), context, options)
     if options.kv_cache_tokens or (room := runner.gpu_room(options.max_rolling_batch_prefill_tokens)) is None:
         return sizes
     if room < cost.pages:

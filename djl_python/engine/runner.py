@@ -4,7 +4,7 @@ from typing import Protocol
 
 from djl_python.engine.caches.layer_cache import PoolMemory
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.sequence import Chunk, TokenSequence
+from djl_python.engine.sequence import Chunk, EncodedSource, TokenSequence
 from djl_python.engine.weights.lora import LinearShape
 
 
@@ -19,6 +19,8 @@ class Runner(Protocol):
     window_memory: PoolMemory | None = None
     window: int = 0  # the most positions that those layers see
     state_memory: PoolMemory | None = None
+    whole_image_tokens: int = 0  # a step may pass its budget by so many, to reach an image's end
+    source_tokens: int = 0  # the most that an encoder's output takes of a sequence, beside the context
 
     @property
     def name(self) -> str: ...
@@ -41,6 +43,10 @@ class Runner(Protocol):
     def give_back(self, block: int) -> None:
         """Free the memory of an empty block, until it is next written, if the runner can."""
         return
+
+    def encode_example(self) -> EncodedSource | None:
+        """For a model whose sequences need one."""
+        return None
 
     def fork(self, leader: TokenSequence, follower: TokenSequence) -> None:
         """Give `follower` whatever it does not yet share of the state that `leader` has computed."""

@@ -40,7 +40,7 @@ class SampleRow(NamedTuple):
 
     @property
     def generated(self) -> int:
-        return self.position - len(self.sequence.request.prompt_ids)
+        return self.position - self.sequence.num_prompt
 
     @property
     def in_prompt(self) -> bool:
@@ -67,7 +67,8 @@ class SampleRow(NamedTuple):
     def is_adjusted(self) -> bool:
         request = self.sequence.request
         is_early = self.generated < request.min_new_tokens
-        return bool(request.sampling.logit_bias or request.sampling.has_penalties or is_early or self.is_filtered)
+        is_edited = request.sampling.logit_bias or request.sampling.has_penalties or is_early
+        return bool(is_edited or self.is_filtered or self.sequence.logits_processor)
 
     @property
     def settings(self) -> tuple[float, ...]:
@@ -82,7 +83,9 @@ class SampleRow(NamedTuple):
 
     def edits(self) -> Edits:
         sequence, asked = self.sequence, self.sequence.request.sampling
-        tokens = [*sequence.tokens, *self.draft_tokens] if self.draft_tokens else sequence.tokens
+        tokens = sequence.tokens
+        if self.draft_tokens or sequence.source:
+            tokens = [*tokens[sequence.num_source :], *self.draft_tokens]
         seen = np.array(tokens if asked.repetition_penalty != 1 else [], np.int64)
         edits = Edits([], (seen, asked.repetition_penalty), [])
         must_end = sequence.constraint and sequence.constraint.is_complete
@@ -163,6 +166,9 @@ class Sampler:
         if row.is_adjusted and not row.in_prompt:
             self._adjusted[index] = self._logits[row.source]
             _adjust(self._adjusted[index], row.edits())
+            if process := row.sequence.logits_processor:
+                answer = [*row.sequence.tokens[row.sequence.num_prompt :], *row.draft_tokens]
+                process(self._adjusted[index, : self._vocab_size], answer)
         if row.sequence.constraint and not row.in_prompt:
             allowed = np.frombuffer(row.sequence.constraint.allowed(row.draft_tokens), np.uint8)[: self._masks.shape[1]]
             self._masks[index, : len(allowed)] = allowed

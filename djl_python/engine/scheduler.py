@@ -164,7 +164,10 @@ class Scheduler:
                     for preempted in [each for each in shares if not each.blocks]:
                         del shares[preempted]
                 if sequence.blocks and (missing := sequence.num_uncomputed - shares.get(sequence, 0)):
-                    count = min(missing, tokens) if self._splits_prompts else missing
+                    start = len(sequence.tokens) - missing
+                    count = (
+                        sequence.chunk_end(start + min(missing, tokens)) - start if self._splits_prompts else missing
+                    )
                     shares[sequence], tokens = shares.get(sequence, 0) + count, tokens - count
             return tokens
 
@@ -297,4 +300,4 @@ def _name_before(sequence: TokenSequence, index: int) -> bytes:
     if index:
         return sequence.block_hashes[index - 1]
     tenant = hash_block(sequence.request.tenant.encode(), [])
-    return tenant + sequence.lora.digest if sequence.lora else tenant
+    return b"".join([tenant, *(each.digest for each in (sequence.lora, sequence.source) if each)])

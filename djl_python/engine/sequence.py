@@ -1,13 +1,15 @@
 """A sequence of tokens being extended, and the part of it that one step computes."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from djl_python.engine.kernels.memory import Floats, Integers
+from djl_python.engine.kernels.memory import Floats, Integers, round_up
+from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.weights.lora import Lora
 from protocol.wire.generation import FinishReason, GenerationRequest
 
@@ -40,7 +42,36 @@ class ImageEmbeddings(NamedTuple):
 
     digest: bytes
     positions: Integers  # rising
-    embeddings: Floats  # one for each position
+    embeddings: Floats  # one for each position, and after it any features of a `DeepStack`
+    is_bidirectional: bool = False  # the tokens of each run of positions all see one another
+    columns: int = 0  # for M-RoPE: the tokens in each of its rows
+
+    @property
+    def runs(self) -> list[range]:
+        parts = np.split(self.positions, np.flatnonzero(np.diff(self.positions) > 1) + 1)
+        return [range(part[0], part[-1] + 1) for part in parts]
+
+
+class EncodedSource(NamedTuple):
+    """What an encoder-decoder model's encoder made of a text or a sound.
+
+    It takes the first positions of a sequence, in whole blocks. Computing those is writing the keys and values of
+    cross-attention. So it is scheduled, cached and preempted like any prompt.
+    """
+
+    digest: bytes
+    ids: list[int]  # of a text, in which draft tokens are looked up
+    states: Floats
+    # If given, the runner adds the cross-attention queries, `[layers, width]`, that led to each token of the answer.
+    queries: dict[int, Floats] | None = None
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.ids + [0] * (round_up(len(self.states), BLOCK_TOKENS) - len(self.ids))
+
+
+# Changes a row of logits in place. It also gets the answer so far.
+LogitsProcessor = Callable[[Floats, list[int]], None]
 
 
 class NamedTokens:
@@ -89,10 +120,15 @@ class TokenSequence:
         constraint: Constraint | None = None,
         lora: Lora | None = None,
         images: tuple[ImageEmbeddings, ...] = (),
+        source: EncodedSource | None = None,
+        logits_processor: LogitsProcessor | None = None,
     ) -> None:
         self.request = request
         self.index = index  # among the request's sequences
-        self.tokens = list(request.prompt_ids)
+        self.source, self.logits_processor = source, logits_processor
+        self.tokens = (source.tokens if source else []) + request.prompt_ids
+        self.num_prompt = len(self.tokens)
+        self.num_source = self.num_prompt - len(request.prompt_ids)
         self.group = request.group or id(request)
         self.rank = 0  # the scheduler's
         ignores_eos = request.ignore_eos and (not constraint or constraint.allows_text)
@@ -101,6 +137,7 @@ class TokenSequence:
         self.constraint = constraint
         self.lora = lora
         self.images = images
+        self.whole_runs = [run for image in images if image.is_bidirectional for run in image.runs]
         # The request's other sequences wait here, outside the scheduler, until this one has computed the prompt.
         self.followers: list[TokenSequence] = []
         self.is_removed = False
@@ -124,11 +161,15 @@ class TokenSequence:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt_ids)
+        return len(self.tokens) - self.num_prompt
 
     @property
     def is_decoding(self) -> bool:
         return self.num_uncomputed == 1 and self.generated > 0
+
+    def chunk_end(self, wanted: int) -> int:
+        """A chunk cannot end among tokens that see one another."""
+        return next((run.stop for run in self.whole_runs if run.start < wanted < run.stop), wanted)
 
     def sibling(self, index: int) -> "TokenSequence":
         """Another answer to the request of this one, which has not begun."""

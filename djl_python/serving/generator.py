@@ -1,11 +1,12 @@
 """The engine and the tokenizer together: typed requests in, token events out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from djl_python.engine.engine import Engine, TokenOutput
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.sampler import SampledToken
-from djl_python.engine.sequence import Constraint, ImageEmbeddings, TokenSequence
+from djl_python.engine.sequence import Constraint, EncodedSource, ImageEmbeddings, LogitsProcessor, TokenSequence
 from djl_python.engine.weights.lora import Lora
 from djl_python.progress import report_progress
 from djl_python.serving.text.grammars import Grammars
@@ -45,8 +46,9 @@ class Generation:
 
 
 class Generator:
-    def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, decoder_prompt: Sequence[int] = ()) -> None:
         self.engine = engine
+        self.decoder_prompt = list(decoder_prompt)
         self.tokenizer = tokenizer
         grammars = Grammars(tokenizer, engine.limits.vocab_size, engine.eos_ids)
         self.variant = ModelVariant(tokenizer, grammars, engine.eos_ids)
@@ -59,10 +61,14 @@ class Generator:
         delivered: list[TokenEvent],
         variant: ModelVariant | None = None,
         images: tuple[ImageEmbeddings, ...] = (),
+        source: EncodedSource | None = None,
+        logits_processor: LogitsProcessor | None = None,
     ) -> Generation:
         """`delivered` are the events that another worker has already sent."""
         variant, shares_prefill = variant or self.variant, all(event.in_prompt for event in delivered)
-        sequences = self.engine.add(request, constraint, shares_prefill, variant.lora, images, variant.eos_ids)
+        sequences = self.engine.add(
+            request, constraint, shares_prefill, variant.lora, images, variant.eos_ids, source, logits_processor
+        )
         processors = {each: OutputProcessor(variant.tokenizer, request, each.index) for each in sequences}
         generation = Generation(processors, variant)
         self._owners |= dict.fromkeys(sequences, generation)

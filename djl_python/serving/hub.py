@@ -8,9 +8,9 @@ from typing import Any
 from tqdm import tqdm
 
 from djl_python.progress import report_progress
-from djl_python.serving.gguf.choice import choose, list_models, parts_of
+from djl_python.serving.gguf.choice import choose, choose_mmproj, list_models, parts_of
 from djl_python.serving.gguf.folder import folder_for
-from protocol.config.settings import Options
+from protocol.config.settings import Options, is_off
 from protocol.errors import LoadError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "[0-9]_Dense/*", "artifact.metadata"]
@@ -44,6 +44,21 @@ def locate_model(model_dir: Path, options: Options, with_weights: bool = True) -
         ) from None
 
 
+def locate_mmproj(model: Path, model_dir: Path, options: Options) -> Path | None:
+    """The vision tower of a GGUF file: the one that `option.mmproj` names, or else the one beside it."""
+    is_in_subfolder = model.parent.parent.parent.name == "snapshots"  # of a repository
+    folder = model.parent.parent if is_in_subfolder else model.parent
+    if not options.mmproj:
+        name = choose_mmproj(path.name for path in folder.iterdir())
+        return folder / name if name else None
+    if is_off(options.mmproj):
+        return None
+    for path in (each / Path(options.mmproj).expanduser() for each in (model_dir, folder)):
+        if path.is_file():
+            return path
+    raise LoadError(f"option.mmproj: there is no file {options.mmproj}")
+
+
 def _list_files(folder: Path) -> list[str]:
     """Publishers give a split model a folder of its own."""
     return [str(path.relative_to(folder)) for pattern in ("*", "*/*.gguf") for path in folder.glob(pattern)]
@@ -67,7 +82,9 @@ def _download(model_id: str, options: Options, with_weights: bool) -> Path:
     if snapshot and not _prefers_gguf(files):
         return snapshot
     names = choose(list_models(files), tag, repository, f"{repository}:{{}}")
-    snapshot = _fetch(repository, options, list(map(glob.escape, names * with_weights)) or ["config.json"])
+    tower = None if is_off(options.mmproj) else options.mmproj if options.mmproj in files else choose_mmproj(files)
+    wanted = [*names, *filter(None, [tower])] * with_weights
+    snapshot = _fetch(repository, options, list(map(glob.escape, wanted)) or ["config.json"])
     if not (with_weights or all((snapshot / name).is_file() for name in names)):
         raise NotDownloaded(names[0])
     return folder_for([snapshot / name for name in names])

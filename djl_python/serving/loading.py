@@ -28,6 +28,7 @@ def load_generator(folder: Path, options: Options, for_device: DeviceOptions) ->
         "sampling_defaults": _sampling_defaults(checkpoint),
         "default_max_tokens": checkpoint.generation_config.get("max_new_tokens"),
         "model_type": str(checkpoint.config.get("model_type", "")),
+        "decoder_prompt": checkpoint.decoder_prompt,
         "takes_grammars": True,
         "takes_markup": True,
         "chat_template": template,
@@ -49,7 +50,8 @@ def load_generator(folder: Path, options: Options, for_device: DeviceOptions) ->
         raise
     template.special_tokens |= reading.result().special_tokens
     engine.eos_ids |= turn_endings(tokenizer, template, engine.limits.vocab_size)
-    return Generator(engine, tokenizer), ModelInfo.model_validate(engine.limits.model_dump() | described)
+    generator = Generator(engine, tokenizer, checkpoint.decoder_prompt)
+    return generator, ModelInfo.model_validate(engine.limits.model_dump() | described)
 
 
 def _find_draft(folder: Path, options: Options) -> Checkpoint | None:

@@ -30,6 +30,7 @@ class OpenRequest:
     preparation: Waiting[Started | Item]
     is_paused: bool = False
     started: Started | None = None
+    interim: Item | None = None  # from `preparation`, for this step's reply
     ending: Item | None = None  # the last item, if it does not come from the engine
     long_ending: Future[Item] | None = None  # the last item, while a thread formats it
 
@@ -51,6 +52,7 @@ class EngineLoop:
         if sequence is None:
             request.ending = {"data": "", "last": True}
             request.awaited.cancel()
+            request.preparation.close()
         if request.started:
             self.generator.cancel(request.started.generation, sequence)
 
@@ -92,16 +94,20 @@ class EngineLoop:
             if time.monotonic() > deadline:
                 break
             try:
-                while request.awaited.done():
-                    request.awaited = next(request.preparation)
-                    wait([request.awaited], timeout)
+                while request.awaited.done() and not request.interim:
+                    if isinstance(news := next(request.preparation), Future):
+                        request.awaited = news
+                        wait([news], timeout)
+                    else:
+                        request.interim = news
             except StopIteration as prepared:
                 is_started = isinstance(prepared.value, Started)
                 request.started, request.ending = (prepared.value, None) if is_started else (None, prepared.value)
 
     def _write(self, request: OpenRequest) -> Item:
         if request.ending or not request.started:
-            return request.ending or {"data": "", "last": False}
+            interim, request.interim = request.interim, None
+            return request.ending or interim or {"data": "", "last": False}
         writer, generation = request.started
         if generation.error:
             return failed_item(generation.error)

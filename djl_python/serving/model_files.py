@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from djl_python.progress import report_progress
+from djl_python.serving.hub import locate_mmproj
 from protocol.config.settings import Options
 from protocol.errors import LoadError
-from protocol.system.file_digests import SMALL_FILE_BYTES, digest_of, list_files, recall_digest, stamp_of
+from protocol.system.file_digests import GGUF_LINK, SMALL_FILE_BYTES, digest_of, list_files, recall_digest, stamp_of
 from protocol.wire.messages import FilesChanged, FileState
 
 Files = dict[str, FileState]
@@ -83,6 +84,10 @@ def _list(folder: Path, model_dir: Path, options: Options) -> dict[str, Path]:
     others = {"model.py": model_dir / "model.py"}  # its formatters run again when a stream is resumed
     if options.chat_template and "{" not in options.chat_template and len(options.chat_template) < 256:
         others["option.chat_template"] = Path(options.chat_template)
+    if (link := min(folder.glob(GGUF_LINK), default=None)) and (
+        tower := locate_mmproj(link.readlink(), model_dir, options)
+    ):
+        others["option.mmproj"] = tower
     return list_files(folder) | {name: path for name, path in (code | others).items() if path.is_file()}
 
 

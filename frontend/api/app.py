@@ -17,7 +17,7 @@ from frontend.api.management import adapters as adapter_management
 from frontend.api.management import models as management
 from frontend.api.ollama import routes as ollama
 from frontend.api.ollama.errors import OLLAMA
-from frontend.api.openai import embeddings, tokens
+from frontend.api.openai import audio, embeddings, tokens
 from frontend.api.openai import routes as openai
 from frontend.api.openai.errors import OPENAI
 from frontend.api.responses import routes as responses
@@ -30,7 +30,10 @@ from frontend.http.operation import Dialect, Operation
 from frontend.http.state import AppState, state_of
 from protocol.errors import InvalidRequest, shorten
 
-_INFERENCE = djl, openai, embeddings, tokens, responses, anthropic, ollama, cohere, infill, tgi, tei, shared_paths, ui
+_INFERENCE = (
+    *(djl, openai, embeddings, tokens, audio, responses, anthropic, ollama),
+    *(cohere, infill, tgi, tei, shared_paths, ui),
+)
 _BY_PREFIX = {"/v1/messages": ANTHROPIC, "/v1/": OPENAI, "/api/": OLLAMA, "": DJL}  # for paths that are no route's
 
 

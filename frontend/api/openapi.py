@@ -48,7 +48,10 @@ def describe(operations: list[Operation], has_keys: bool) -> _Json:
         for method in operation.listed_methods:
             entry = _describe_operation(operation, schemas)
             if operation.body and method not in ("GET", "DELETE"):
-                entry["requestBody"] = {"required": True, "content": _as_json(schemas[operation.body])}
+                entry["requestBody"] = {
+                    "required": True,
+                    "content": {operation.body_type: {"schema": schemas[operation.body]}},
+                }
             if has_keys and operation.needs_key:
                 entry["security"] = [{"apiKey": []}]
             paths.setdefault(operation.path_format, {})[method.lower()] = entry

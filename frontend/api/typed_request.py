@@ -43,7 +43,12 @@ GENERATORS: Kinds = ["generator"]
 ENCODERS: Kinds = "embedding", "reranker", "classifier"
 ANY_KIND: Kinds = "generator", *ENCODERS
 
-_PLACEHOLDER_NAMES = "tgi", "dummy", "lmi"  # sent by clients that assume a server has one model, as "claude-…" is
+_PLACEHOLDER_NAMES = (
+    "tgi",
+    "dummy",
+    "lmi",
+    "whisper-1",
+)  # sent by clients that assume a server has one model, as "claude-…" is
 _DEFAULT_TAG = ":latest"  # Ollama's
 _COUNTED_CONTEXT = 2**17
 _DESCRIPTIONS = {
@@ -51,6 +56,7 @@ _DESCRIPTIONS = {
     "embedding": "an embedder",
     "classifier": "a classifier",
     "reranker": "a reranker",
+    "transcriber": "a speech model",
 }
 
 
@@ -141,7 +147,7 @@ class ApiCall:
         return self.submit([await self.work(lambda: self.make_job(typed))])[0]
 
     def _wrong_kind(self, wanted: Kinds) -> WrongKind:
-        needs = " or ".join(_DESCRIPTIONS[kind] for kind in wanted)
+        needs = " or ".join(_DESCRIPTIONS[kind] for kind in wanted or ANY_KIND)
         return WrongKind(
             f"{self.model.name} is {_DESCRIPTIONS[self.model.kind or 'generator']}, but this route needs {needs}"
         )
@@ -160,7 +166,8 @@ def typed_route(
             fields, fault = {}, error.problem  # a raw handler may take what is not JSON
         name = fields.get("model")
         model = find_model(request, content, fields, kinds(fields) if callable(kinds) else kinds)
-        if not model.kind or (path == CHAT_PATH and model.text and model.text.has_formatters):
+        has_formatters = path == CHAT_PATH and model.text and model.text.has_formatters
+        if not model.kind or has_formatters or (path == "/" and model.speech):
             return await djl.invoke(request, model, content)
         if fault:
             raise ClientError(fault)

@@ -1,6 +1,5 @@
 """A request's body as the content entries of a call."""
 
-import io
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -62,6 +61,13 @@ def _read_multipart(content_type: str, body: bytes) -> Content:
     # The parser would drop an unfinished last field without a word.
     if b"--%s--" % parse_options_header(content_type)[1].get(b"boundary", b"") not in body:
         raise ValueError("it ends before its closing boundary")
-    headers = {"Content-Type": content_type.encode("latin-1")}
-    python_multipart.parse_form(headers, io.BytesIO(body), lambda field: add(field.field_name, field.value), add_file)
+    # The body is in memory anyway, so no file goes to the disk.
+    parser = python_multipart.create_form_parser(
+        {"Content-Type": content_type.encode("latin-1")},
+        lambda field: add(field.field_name, field.value),
+        add_file,
+        {"MAX_MEMORY_FILE_SIZE": len(body)},
+    )
+    parser.write(body)
+    parser.finalize()
     return content or [("data", b"")]  # a call with no content would pass for the warm-up

@@ -35,6 +35,7 @@ class Operation(Route):
         summary: str,
         *,
         body: Any = None,
+        body_type: str = "application/json",
         query: Any = None,
         reply: Any = None,
         event: Any = None,
@@ -47,6 +48,7 @@ class Operation(Route):
         self.listed_methods = methods.split()
         self.summary = summary
         self.body, self.query, self.reply, self.event = body, query, reply, event
+        self.body_type = body_type
         self.needs_key = needs_key
         self.is_monitoring = is_monitoring
         self._before_name = path.partition("{name}")[0] if "{name}" in path else None

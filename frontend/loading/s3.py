@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from frontend.loading.disk import check_room, failed_load
-from protocol.errors import LoadError
+from protocol.errors import LoadError, missing_extra
 
 
 def download_from_s3(bucket: str, key: str, folder: Path, report: Callable[[str], None]) -> Path:
@@ -15,7 +15,7 @@ def download_from_s3(bucket: str, key: str, folder: Path, report: Callable[[str]
     try:
         import boto3
     except ImportError:
-        raise LoadError(f"{url} needs boto3, which comes with Rollserve's s3 extra: pip install boto3") from None
+        raise LoadError(missing_extra(url, "boto3", "s3")) from None
 
     done = 0
 

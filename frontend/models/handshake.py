@@ -3,19 +3,21 @@
 from collections.abc import Container
 from typing import NamedTuple, TypeVar
 
+from pydantic import BaseModel
+
 from frontend.config.model import ModelConfig
 from frontend.models.adapters import RegisteredAdapter
 from frontend.tokenizer_pool.pool import TokenizerPool
-from protocol.compatibility import ASYNC_HANDLER, BUILT_IN_HANDLER, RETIRED_HANDLERS
+from protocol.compatibility import OUR_ENTRY_POINTS
 from protocol.config.settings import Options
 from protocol.errors import LoadError
 from protocol.wire import messages
 from protocol.wire.encoder_info import EncoderInfo
-from protocol.wire.generation import ModelLimits
 from protocol.wire.messages import MODEL_FOLDER, TAKES_ENCODINGS, TAKES_TYPED_REQUESTS, Ready
 from protocol.wire.model_info import ModelInfo
+from protocol.wire.transcription import SPEECH_INFO, SpeechInfo
 
-Info = TypeVar("Info", bound=ModelLimits)
+Info = TypeVar("Info", bound=BaseModel)
 
 _NEEDS = {
     TAKES_TYPED_REQUESTS: "a rolling batch (set option.rolling_batch=auto)",
@@ -55,7 +57,7 @@ def check_capabilities(ready: Ready, served: Container[str | None]) -> None:
 
 
 def read_text_model(ready: Ready, options: Options, has_ray: bool) -> TextModel | None:
-    if TAKES_TYPED_REQUESTS not in ready.capabilities:
+    if TAKES_TYPED_REQUESTS not in ready.capabilities or SPEECH_INFO in dict(ready.content):
         return None
     info = _read_info(ready, ModelInfo, "model_info")
     info = info.model_copy(update=options.request_limits() | {"chat_settings": options.chat_settings()})
@@ -64,11 +66,16 @@ def read_text_model(ready: Ready, options: Options, has_ray: bool) -> TextModel 
     return TextModel(info, tokenizers, messages.HAS_FORMATTERS in ready.capabilities, is_built_in)
 
 
+def read_speech_info(ready: Ready) -> SpeechInfo | None:
+    is_speech = TAKES_TYPED_REQUESTS in ready.capabilities and SPEECH_INFO in dict(ready.content)
+    return _read_info(ready, SpeechInfo, SPEECH_INFO) if is_speech else None
+
+
 def read_encoder_model(ready: Ready, config: ModelConfig, has_ray: bool) -> EncoderModel | None:
     if not (info := read_encoder_info(ready)):
         return None
     options = config.options
-    is_ours = options.entry_point in (None, BUILT_IN_HANDLER, ASYNC_HANDLER, *RETIRED_HANDLERS)
+    is_ours = options.entry_point in OUR_ENTRY_POINTS
     is_built_in = is_ours and not (config.folder / "model.py").exists()
     return EncoderModel(info, _start_tokenizers(ready, info.max_model_len, options, has_ray), is_built_in)
 

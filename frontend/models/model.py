@@ -19,7 +19,14 @@ from frontend.jobs.job import Job
 from frontend.loading.launch import Launch, in_thread, prepare, resolve
 from frontend.metrics.prometheus import Metrics, ModelMetrics
 from frontend.models.adapters import RegisteredAdapter, find_bundled
-from frontend.models.handshake import EncoderModel, TextModel, check_capabilities, read_encoder_model, read_text_model
+from frontend.models.handshake import (
+    EncoderModel,
+    TextModel,
+    check_capabilities,
+    read_encoder_model,
+    read_speech_info,
+    read_text_model,
+)
 from frontend.models.pool import WorkerPool
 from frontend.workers.launcher import Launcher, LocalLauncher
 from protocol.chat.template.probe import traits_of
@@ -29,11 +36,12 @@ from protocol.system.resources import memory_budget
 from protocol.wire.encoder_info import EncoderKind
 from protocol.wire.messages import TAKES_ADAPTERS
 from protocol.wire.model_info import ModelInfo
+from protocol.wire.transcription import SpeechInfo
 
 logger = logging.getLogger(__name__)
 
 State = Literal["PENDING", "READY", "FAILED"]
-Kind = Literal["generator"] | EncoderKind
+Kind = Literal["generator", "transcriber"] | EncoderKind
 
 
 class Services(NamedTuple):
@@ -56,9 +64,10 @@ class ServedModel:
         self.last_crash = ""
         self.config: ModelConfig | None = None
         self.pool: WorkerPool | None = None
-        # With neither of these, the handler takes only raw bodies.
+        # With none of these, the handler takes only raw bodies.
         self.text: TextModel | None = None
         self.encoder: EncoderModel | None = None
+        self.speech: SpeechInfo | None = None
         self.takes_adapters = False
         self._services = services
         self._queue_budget = services.config.settings.max_total_request_size or memory_budget() // 8
@@ -83,7 +92,9 @@ class ServedModel:
 
     @property
     def kind(self) -> Kind | None:
-        return "generator" if self.text else self.encoder.info.kind if self.encoder else None
+        if self.encoder and not self.text:
+            return self.encoder.info.kind
+        return "generator" if self.text else "transcriber" if self.speech else None
 
     @property
     def aliases(self) -> list[str]:
@@ -193,6 +204,7 @@ class ServedModel:
             if self.text and self.text.info.chat_template.source:
                 await asyncio.to_thread(_probe_template, self.name, self.text.info)
             self.encoder = read_encoder_model(ready, self.config, bool(server.cluster))
+            self.speech = read_speech_info(ready)
             self.takes_adapters = TAKES_ADAPTERS in ready.capabilities and _enables_lora(launch.properties)
         if self.takes_adapters:
             await _register_adapters(self.pool, adapters, metrics, report)

@@ -66,7 +66,7 @@ class ImageLimits(Settings):
 
 
 class PipelineLimits(RequestLimits, ImageLimits, JsonLimits):
-    """For a request to a transformers pipeline. The limits on images hold for audio and video too."""
+    """For a request to a transformers pipeline or to Whisper. In a pipeline, those on images hold for all media."""
 
     max_pipeline_inputs: PositiveInt = 2048
     max_pipeline_tokens: PositiveInt | None = None  # by default 32,768, or the model's context if that is more

@@ -194,6 +194,7 @@ class Options(RequestLimits, ChatSettings):
     step_seconds: Seconds = 0.25
     max_speculative_tokens: int = Field(7, ge=0, le=64)
     speculative_draft_model: str | None = None
+    mmproj: str | None = None
     bfloat16_products: bool = False
     kv_cache_dtype: str | None = None  # a handler of the user's may have its own values
     kv_cache_tokens: PositiveInt | None = None

@@ -200,10 +200,13 @@ class ModelLimits(RequestLimits):
             problem = f"has {len(prompt_ids)} tokens; the limit is {self.max_prompt_tokens} (option.max_prompt_tokens)"
             raise self.too_long(field, problem, f"{len(prompt_ids)} tokens > {self.max_input_tokens} maximum")
         self.check_ids(field, prompt_ids)
-        return self.max_model_len - len(prompt_ids)
+        return self.max_model_len - self.count_before_answer(prompt_ids)
+
+    def count_before_answer(self, prompt_ids: list[int]) -> int:
+        return len(prompt_ids)
 
     def check_room(self, field: str, prompt_ids: list[int], new_tokens: int) -> None:
-        if len(prompt_ids) + new_tokens > self.max_model_len:
+        if self.count_before_answer(prompt_ids) + new_tokens > self.max_model_len:
             raise self.too_long(field, f"{len(prompt_ids)} prompt tokens and {new_tokens} new ones do not fit")
 
     def check(self, request: GenerationRequest) -> None:

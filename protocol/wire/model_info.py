@@ -27,6 +27,10 @@ class ModelInfo(ModelLimits):
     chat_settings: ChatSettings = ChatSettings()
     image_placeholder: str | None = None  # what stands for an image in a prompt, if the model takes any
     image_limits: ImageLimits = ImageLimits()
+    decoder_prompt: tuple[int, ...] = ()  # if the model has an encoder. Prompt and answer then each have the context.
+
+    def count_before_answer(self, prompt_ids: list[int]) -> int:
+        return len(self.decoder_prompt or prompt_ids)
 
     def taking_images(self, placeholder: str, limits: ImageLimits) -> Self:
         template = self.chat_template.model_copy(update={"takes_parts": True})

@@ -7,11 +7,10 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
-from djl_python.builtin.pipeline_requests.audio import decode_audio
 from djl_python.builtin.pipeline_requests.tasks import MediaKind
+from djl_python.serving.speech.audio import decode_audio
 from djl_python.serving.vision.sources import FORMATS, decode, fetch
 from protocol.config.media import ImageSource, PipelineLimits
 from protocol.errors import InvalidRequest
@@ -75,7 +74,7 @@ class Media:
         if kind == "image":
             return decode(ImageSource(field, ""), data, self._limits, _IMAGE_FORMATS).convert("RGB")
         if kind == "audio":
-            return decode_audio(field, data, self._rate, self._limits.max_audio_seconds - self.seconds)
+            return decode_audio(field, data, self._rate, self._limits.max_audio_seconds)
         if not _VIDEO_FILE.match(data):
             raise InvalidRequest(field, "the video is none of MP4, WebM, Matroska, AVI, Ogg, GIF")
         file = self._cleanup.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115 (pipelines want a path)
@@ -99,7 +98,7 @@ class Media:
 
 
 def _size_of_array(field: str, value: Any, kind: MediaKind) -> int:
-    array = value.numpy() if isinstance(value, torch.Tensor) else value
+    array = value.numpy() if hasattr(value, "numpy") else value  # a tensor of torch
     if not (isinstance(array, np.ndarray) and array.dtype.kind in "buif" and array.size):
         raise InvalidRequest(field, f"the {kind} must be a file's bytes, base64, a URL or a tensor of numbers")
     return array.size

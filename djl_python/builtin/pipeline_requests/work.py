@@ -8,6 +8,7 @@ from typing import Any
 
 from djl_python.builtin.pipeline_requests.tasks import Task
 from djl_python.builtin.tasks import FEATURES
+from djl_python.properties_manager.properties import Properties
 from protocol.config.media import PipelineLimits
 from protocol.errors import InvalidRequest
 
@@ -18,6 +19,10 @@ _CHARACTERS_PER_TOKEN = 128  # far more than a token has, since pipelines may tr
 _DEFAULT_TOP_K = 5
 _MOST_DELIMITER_CHARACTERS = 16
 _TEMPLATE = re.compile(r"(?:[^{}]|\{\{|\}\})*+(?:\{0?\}(?:[^{}]|\{\{|\}\})*+){0,4}")  # `{:>999999999}` is a gigabyte
+
+
+def read_limits(configs: Properties) -> PipelineLimits:
+    return PipelineLimits.parse({key: value for key, value in configs if key in PipelineLimits.model_fields}, "option.")
 
 
 class ModelBounds:

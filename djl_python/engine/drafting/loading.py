@@ -28,6 +28,8 @@ def load_drafting(
     try:
         if not isinstance(runner, KernelRunner):
             raise Unsupported("the model is not on the CPU kernels")
+        if runner.source_tokens:
+            raise Unsupported("the model has an encoder")
         if small:
             draft = DraftModel(
                 KernelRunner.load(small, _FOR_A_DRAFT, thread_pool, report), runner.vocab_size, thread_pool

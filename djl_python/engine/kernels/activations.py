@@ -6,7 +6,7 @@ from typing import NamedTuple
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.vectors import Vector, exp, fma, maximum, where_less
 
-IDENTITY, SILU, GELU, GELU_TANH, RELU, RELU_SQUARED, SIGMOID, CLAMPED_SILU = range(8)
+IDENTITY, SILU, GELU, GELU_TANH, RELU, RELU_SQUARED, SIGMOID, CLAMPED_SILU, QUICK_GELU = range(9)
 
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 
@@ -55,6 +55,8 @@ def activate(kind: int, x: Vector) -> Vector:
         return _gelu(x)
     if kind == GELU_TANH:
         return x / _inverse_sigmoid(x * fma(x * x, 0.044715 * _TANH_SLOPE, _TANH_SLOPE))
+    if kind == QUICK_GELU:
+        return x / _inverse_sigmoid(x * 1.702)
     if kind == RELU:
         return maximum(0.0, x)
     if kind == RELU_SQUARED:

@@ -40,6 +40,8 @@ class SoftmaxOptions(NamedTuple):
     cap: float  # a score becomes `cap * tanh(score / cap)`, unless this is 0
     sinks: Floats  # for each query head, the score of a position that has no value; or empty
     slopes: Floats  # ALiBi: for each query head, what a score loses with each position of distance; or empty
+    # T5's: for each query head, what a score gains by its key's offset, from -reach to reach; or no rows.
+    biases: Floats = np.zeros((0, 0), np.float32)
 
 
 def first_block_read(position: int, window: int) -> int:
@@ -48,8 +50,9 @@ def first_block_read(position: int, window: int) -> int:
 
 
 @kernel
-def mask(scores: Floats, spec: AttentionSpec, softmax: SoftmaxOptions, head: int, own: int, end: int) -> np.float32:
-    """Finish one row's scores, and return the highest. `own` and `end` count from the stretch's start."""
+def mask(scores: Floats, window: int, softmax: SoftmaxOptions, span: QuerySpan, row: int, start: int) -> np.float32:
+    """Finish one row's scores over the stretch from `start` on, and return the highest."""
+    head, own = span.head * span.group + row % span.group, span.position + row // span.group - start
     if softmax.cap:
         for index in range(0, len(scores), LANES):
             store(scores, index, soft_cap(load(scores, index), softmax.cap))
@@ -57,9 +60,13 @@ def mask(scores: Floats, spec: AttentionSpec, softmax: SoftmaxOptions, head: int
         slope = softmax.slopes[head]
         for index in range(len(scores)):
             scores[index] += slope * np.float32(index - own)
-    for index in range(min(own + 1 - spec.window, len(scores))):
+    if len(softmax.biases):
+        biases, reach = softmax.biases[head], softmax.biases.shape[1] // 2
+        for index in range(len(scores)):
+            scores[index] += biases[reach + min(max(index - own, -reach), reach)]
+    for index in range(min(own + 1 - window, len(scores))):
         scores[index] = -np.inf
-    for index in range(max(min(own + 1 + spec.ahead, end), 0), len(scores)):
+    for index in range(max(min(own + 1 + span.ahead, span.end - start), 0), len(scores)):
         scores[index] = -np.inf
     highest = broadcast(NO_PEAK)
     for index in range(0, len(scores), LANES):
@@ -133,13 +140,10 @@ def attend(
         # The key pass prefetches this stretch's values, and the value pass the next stretch's keys.
         call(address(pages.score), (span, start, scratch, rank, scores, Upcoming(VALUES, span.table, start)))
         width = (min(STRETCH, span.end - start) + LANES - 1) // LANES * LANES
-        for token in range(len(inputs)):
-            for member in range(span.group):
-                row, own = token * span.group + member, span.position + token - start
-                highest = mask(scores[row, :width], spec, softmax, first_head + member, own, span.end - start)
-                peak = max(peaks[row, 0], highest)
-                shrink_sums(peaks[row, 0], peak, totals[row], weighted[row])
-                peaks[row, 0] = peak
+        for row in range(rows):
+            peak = max(peaks[row, 0], mask(scores[row, :width], spec.window, softmax, span, row, start))
+            shrink_sums(peaks[row, 0], peak, totals[row], weighted[row])
+            peaks[row, 0] = peak
         for row in range(rows):
             store(totals[row], 0, weigh(scores[row, :width], peaks[row, 0], load(totals[row], 0)))
         is_last = start + STRETCH >= span.end

@@ -23,6 +23,8 @@ class DecoderStep(NamedTuple):
     rows: int
     batch: PagedBatch
     window_tables: Integers  # as `batch.tables`, for the pool of the windowed layers
+    source: PagedBatch  # for cross-attention: each row stands at the last position of its sequence's source
+    rotary_positions: Integers  # [rows, 3] for M-RoPE, or no rows if they are `batch.positions`
     states: StateBatch
     adapters: LowRank
     logits: Floats

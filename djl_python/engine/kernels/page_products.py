@@ -41,6 +41,7 @@ class QuerySpan(NamedTuple):
     table: Integers
     position: int  # of the first token
     end: int  # of the positions that any of them sees
+    ahead: int  # each sees so many after its own
 
 
 class Upcoming(NamedTuple):
@@ -81,7 +82,7 @@ def allocate_scratch(threads: int, group: int, head_size: int) -> Scratch:
 
 _TABLE = np.zeros(0, np.int64)
 _SPAN, _UPCOMING, _SCRATCH = map(
-    numba.typeof, (QuerySpan(0, 0, 0, _TABLE, 0, 0), Upcoming(0, _TABLE, 0), allocate_scratch(1, 1, 1))
+    numba.typeof, (QuerySpan(0, 0, 0, _TABLE, 0, 0, 0), Upcoming(0, _TABLE, 0), allocate_scratch(1, 1, 1))
 )
 
 

@@ -18,6 +18,7 @@ class PagedBatch(NamedTuple):
     tables: Integers
     spans: Integers  # [spans, 2]: a first row and an end row, which attend together
     lengths: Integers  # of each span's sequence, with the step's tokens
+    aheads: Integers  # for each span, how many later positions its rows see: those of an image see all of it
     logit_rows: Integers
 
 
@@ -26,8 +27,9 @@ def find_span(
     pages: PageProducts, spec: AttentionSpec, batch: PagedBatch, tables: Integers, head: int, index: int
 ) -> QuerySpan:
     first, last, group = batch.spans[index, 0], batch.spans[index, 1] - 1, spec.query_heads // pages.heads
-    end = min(batch.positions[last] + 1 + spec.ahead, batch.lengths[index])
-    return QuerySpan(spec.layer, head, group, tables[batch.table_starts[first] :], batch.positions[first], end)
+    ahead, table = spec.ahead + batch.aheads[index], tables[batch.table_starts[first] :]
+    end = min(batch.positions[last] + 1 + ahead, batch.lengths[index])
+    return QuerySpan(spec.layer, head, group, table, batch.positions[first], end, ahead)
 
 
 @kernel

@@ -52,7 +52,8 @@ def allocate_partials(head_size: int, decodes: bool) -> Partials:
 def _stretches(batch: PagedBatch, window: int, index: int) -> tuple[int, int]:
     """The first that a span reads, and how many."""
     first = max(0, batch.positions[batch.spans[index, 0]] + 1 - window) // STRETCH
-    return first, batch.positions[batch.spans[index, 1] - 1] // STRETCH + 1 - first
+    last = min(batch.positions[batch.spans[index, 1] - 1] + batch.aheads[index], batch.lengths[index] - 1)
+    return first, last // STRETCH + 1 - first
 
 
 @kernel
@@ -110,10 +111,8 @@ def _score(
     call(address(pages.gather_queries), (span, qkv[first_token : first_token + rows // span.group], scratch, rank))
     call(address(pages.score), (span, start, scratch, rank, partials.rows[own : own + rows], upcoming))
     for row in range(rows):
-        token, member = divmod(row, span.group)
-        scores, head = partials.rows[own + row, : _width(span, start)], span.head * span.group + member
-        position, end = span.position + token - start, span.end - start
-        partials.peaks[own + row] = attention.mask(scores, spec, softmax, head, position, end)
+        scores = partials.rows[own + row, : _width(span, start)]
+        partials.peaks[own + row] = attention.mask(scores, spec.window, softmax, span, row, start)
 
 
 @kernel

@@ -7,6 +7,7 @@ from typing import Any
 
 from djl_python.engine.errors import Unsupported
 from djl_python.engine.models.description import Decoder
+from djl_python.engine.weights.tensors import Weight
 from protocol.config.settings import Options
 from protocol.errors import shorten
 
@@ -40,6 +41,7 @@ class Family:
     harmless: str = ""  # more such keys, with spaces between
     module: str = "model"  # transformers' name for the decoder, which adapters use
     renames: Mapping[str, str] = field(default_factory=dict)  # patterns in tensors' names, and what they become
+    adjust: Callable[[dict[str, Weight]], None] | None = None  # changes the renamed tensors in place
     mtp_head: Callable[["Config", Decoder], Decoder] | None = None  # it gets the model's own description
     # An unknown option is only a warning. These families were released so, and a deployment must keep its runner.
     is_lenient: bool = False

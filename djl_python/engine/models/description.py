@@ -42,6 +42,19 @@ class Rope:
     # Queries grow by `boost` times the logarithm of how many periods have begun.
     boost: float = 0.0
     boost_period: int = 1
+    axes: tuple[int, ...] = ()  # M-RoPE: whether each frequency follows an image's time, its rows or its columns
+
+
+@dataclass(frozen=True)
+class RelativeBias:
+    """T5 adds to each score a learned number for the key's offset. Offsets share buckets, which widen with distance."""
+
+    table: str  # the tensor, `[buckets, heads]`
+    buckets: int
+    reach: int  # from here on, all share the last
+
+    def __post_init__(self) -> None:
+        _require(4 <= self.buckets < 2 * self.reach < 2**16, "these buckets of relative positions")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +76,7 @@ class Attention:
     cap: float | None = None  # of scores
     sinks: str | None = None
     slopes: Floats | None = None  # ALiBi's
+    relative_bias: RelativeBias | None = None
     has_output_gate: bool = False
     kv_source: "Attention | None" = None  # an earlier layer, whose keys and values this one reads
 
@@ -72,6 +86,16 @@ class Attention:
         _require(self.window is None or (isinstance(self.window, int) and self.window > 0), "this sliding_window")
         source = self.kv_source or self
         _require((source.kv_heads, source.head_size) == (self.kv_heads, self.head_size), "shared keys of another size")
+
+
+@dataclass(frozen=True, eq=False)
+class CrossAttention:
+    """Attention over the encoder's output. That takes a sequence's first positions, in the pages of `beside`."""
+
+    queries: Linear
+    kv: Linear  # all keys, all values
+    out: Linear
+    beside: Attention  # the layer's self-attention, whose heads and scale it has
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,7 +208,7 @@ class Branch:
     scale: float = 1.0
 
 
-Part: TypeAlias = Attention | LatentAttention | ShortConvolution | Recurrence | Mlp | Experts | Branch
+Part: TypeAlias = Attention | CrossAttention | LatentAttention | ShortConvolution | Recurrence | Mlp | Experts | Branch
 
 
 @dataclass(frozen=True)
@@ -194,7 +218,14 @@ class Rescale:
     factor: float | str
 
 
-Layer: TypeAlias = Branch | Norm | Rescale
+@dataclass(frozen=True)
+class DeepStack:
+    """Qwen3-VL adds more of the vision tower's features to an image's rows, after each of its first layers."""
+
+    index: int
+
+
+Layer: TypeAlias = Branch | Norm | Rescale | DeepStack
 
 
 @dataclass(frozen=True)
@@ -229,6 +260,9 @@ class Decoder:
     fusion: Fusion | None = None
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    whole_image_tokens: int = 0  # of an image, if they all see one another
+    encoder: "Decoder | None" = None  # of an encoder-decoder model. Its head is not used.
+    convolutions: tuple[Linear, ...] = ()  # over three frames, with a GELU. They give a speech encoder its embeddings.
 
 
 def find_all(kind: type[Kind], within: object) -> Iterator[Kind]:

@@ -31,6 +31,7 @@ _ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), activations.SILU),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), activations.GELU_TANH),
     "gelu": activations.GELU,
+    "quick_gelu": activations.QUICK_GELU,
     "relu": activations.RELU,
     "relu2": activations.RELU_SQUARED,
 }

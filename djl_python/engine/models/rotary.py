@@ -1,6 +1,7 @@
 """Rotary positions, with the scalings that do not depend on a sequence's length."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,19 @@ def read_rope(
     if width % 2 or (width != head_size and not may_be_partial):
         raise Unsupported("the kernels do not cover partial RoPE of this width, or in this family")
     return _scale(config, scaling, rope, width)
+
+
+def read_mrope(
+    config: Config, usual_sections: tuple[int, ...], is_interleaved: bool, may_be_partial: bool = False
+) -> Rope:
+    """Qwen's. Its sections say how many frequencies follow each of an image's three axes. For text they all agree."""
+    options = rope_options(config, "mrope_section", "mrope_interleaved")
+    scaling = {"rope_type": "default"} if scaling_of(options) == "mrope" else {}
+    rope = read_rope(config, options | scaling, may_be_partial=may_be_partial)
+    sections, indices = options.get("mrope_section", usual_sections)[:3], range(len(rope.frequencies))
+    if is_interleaved:
+        return replace(rope, axes=tuple(index % 3 * (index < 3 * sections[index % 3]) for index in indices))
+    return replace(rope, axes=tuple((index >= sections[0]) + (index >= sum(sections[:2])) for index in indices))
 
 
 def scaling_of(rope: dict[str, Any]) -> Any:

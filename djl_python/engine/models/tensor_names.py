@@ -13,7 +13,7 @@ _PREFIX = re.compile(r"(model|transformer|gpt_neox|backbone)\.")
 _PREFIX_BESIDE_VISION = re.compile(r"(model\.)?(text_model|language_model)\.(model\.)?|(?=(lm_head|mtp)\.)")
 _STACK = re.compile(r"(?P<experts>.+\.experts)\.(?P<module>[a-z_]+?)(?P<bias>_bias)?")
 _SURPLUS = re.compile(
-    r".*\.(inv_freq|masked_bias)|.*\.(attn|attention)\.bias|layers\.\d+\.(embed_tokens|shared_head\.head)\..*"
+    r"visual\..*|.*\.(inv_freq|masked_bias)|.*\.(attn|attention)\.bias|layers\.\d+\.(embed_tokens|shared_head\.head)\..*"
 )
 
 

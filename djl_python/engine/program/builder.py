@@ -54,6 +54,8 @@ class Builder:
         self.sites: list[Linear] = []  # where adapters may add
         self.spare = allocate(limits.threads, BLOCK_ROWS, PANEL)
         self.per_layer_inputs: Floats = np.zeros((0, 0), np.float32)
+        self.deep_stack = self.per_layer_inputs  # the caller writes images' features here
+        self.cross_queries: list[Floats] = []  # of each layer
         self._operations: list[KernelCall] = []
         self._shared: dict[object, Any] = {}
         self._rows: list[Floats] = []

@@ -17,14 +17,9 @@ def _none(*shape: int) -> Integers:
     return np.zeros((0, *shape), np.int64)
 
 
-NO_STEP = DecoderStep(
-    0,
-    PagedBatch(*(_none(2) if name == "spans" else _none() for name in PagedBatch._fields)),
-    _none(),
-    StateBatch(_none(5), _none(2)),
-    NO_ADAPTERS,
-    np.zeros((0, 0), np.float32),
-)
+_NO_BATCH = PagedBatch(*(_none(2) if name == "spans" else _none() for name in PagedBatch._fields))
+_NO_STATES, _NO_LOGITS = StateBatch(_none(5), _none(2)), np.zeros((0, 0), np.float32)
+NO_STEP = DecoderStep(0, _NO_BATCH, _none(), _NO_BATCH, _none(3), _NO_STATES, NO_ADAPTERS, _NO_LOGITS)
 _OPERATION_TYPES = numba.typeof(ANY_THREAD), numba.typeof(NO_STEP)
 
 

@@ -11,7 +11,16 @@ from djl_python.engine.kernels.operations import products, rowwise
 from djl_python.engine.kernels.operations.rowwise import ADD, COPY, Runs
 from djl_python.engine.kernels.projection import bind_column_reader
 from djl_python.engine.models import description
-from djl_python.engine.models.description import Branch, Decoder, Layer, Norm, PerLayerInputs, Rescale
+from djl_python.engine.models.description import (
+    Branch,
+    Decoder,
+    DeepStack,
+    Layer,
+    Norm,
+    PerLayerInputs,
+    Rescale,
+    find_all,
+)
 from djl_python.engine.program import attention, feed_forward, recurrence
 from djl_python.engine.program.builder import Builder, KernelCall, Program
 from djl_python.engine.weights.linear import Linear
@@ -21,12 +30,18 @@ _NO_ROWS: Floats = np.zeros((0, 0), np.float32)
 # Each writes a part's output for a source to a target, or adds it there.
 _LOWERINGS: dict[type, Callable[[Builder, Any, Floats, Floats, bool], None]] = {
     description.Attention: attention.lower_attention,
+    description.CrossAttention: attention.lower_cross_attention,
     description.LatentAttention: attention.lower_latent_attention,
     description.ShortConvolution: recurrence.lower_short_convolution,
     description.Recurrence: recurrence.lower_recurrence,
     description.Mlp: feed_forward.lower_mlp,
     description.Experts: feed_forward.lower_experts,
 }
+_READING_FIRST = (
+    description.Attention,
+    description.CrossAttention,
+    description.Mlp,
+)  # so they may overwrite their source
 
 
 class Lowered(NamedTuple):
@@ -55,6 +70,14 @@ def lower_decoder(build: Builder, decoder: Decoder) -> Lowered:
     return Lowered(build.finish(), hidden, given_states, states, with_states)
 
 
+def lower_source(build: Builder, decoder: Decoder) -> tuple[Program, Floats]:
+    """After the decoder: a program that writes the keys and values of an encoder's output, and the buffer for that."""
+    known, encoded = len(build.take_all()), build.rows("encoded", decoder.embedding.inputs)
+    for mixer in find_all(description.CrossAttention, decoder.layers):
+        attention.lower_cross_kv(build, mixer, encoded)
+    return Program(build.take_all()[known:], []), encoded
+
+
 def lower_without_head(build: Builder, decoder: Decoder, given_states: Floats = _NO_ROWS) -> Floats:
     """Returns the buffer of the hidden state."""
     width = decoder.embedding.inputs
@@ -63,6 +86,8 @@ def lower_without_head(build: Builder, decoder: Decoder, given_states: Floats = 
         build.combine(ADD, Runs(_embed(build, decoder.positions, "positions", by_position=True)), Runs(hidden), width)
     if decoder.per_layer_inputs:
         build.per_layer_inputs = _mix_per_layer_inputs(build, decoder.per_layer_inputs, hidden)
+    if stacked := sum(isinstance(layer, DeepStack) for layer in decoder.layers):
+        build.deep_stack = build.rows("deep stack", stacked * width)
     if fusion := decoder.fusion:
         both = build.rows("embedding and state", 2 * width)
         build.normalize(fusion.embedding_norm, Runs(hidden), Runs(both))
@@ -77,6 +102,8 @@ def lower_layers(build: Builder, layers: Iterable[Layer], width: int, hidden: Fl
     for layer in layers:
         if isinstance(layer, Norm):
             build.normalize(layer, Runs(hidden))
+        elif isinstance(layer, DeepStack):
+            build.combine(ADD, Runs(build.deep_stack, layer.index * width), Runs(hidden), width)
         elif isinstance(layer, Rescale):
             factor = build.floats(layer.factor, 1)[0] if isinstance(layer.factor, str) else layer.factor
             build.scale(hidden, width, factor)
@@ -88,7 +115,7 @@ def _lower_branch(
     build: Builder, branch: Branch, width: int, source: Floats, target: Floats, adds: bool, depth: int = 0
 ) -> None:
     inputs = build.normalized(branch.before, source, ("normed", depth))
-    reads_first = len(branch.parts) == 1 and isinstance(branch.parts[0], description.Attention | description.Mlp)
+    reads_first = len(branch.parts) == 1 and isinstance(branch.parts[0], _READING_FIRST)
     is_direct = (inputs is not target or reads_first) and not branch.after and branch.scale == 1
     total = target if is_direct else build.rows(("branch", depth), width)
     for index, part in enumerate(branch.parts):

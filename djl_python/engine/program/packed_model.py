@@ -47,9 +47,13 @@ def pack_model(
         logger.warning("The kernels ignore %s in config.json", shorten(", ".join(unheeded), 200))
     inside_vision = decoder_module(checkpoint.config)
     tensors = rename(_list_weights(checkpoint, quantization), family.renames, model, mtp_head)
+    if family.adjust:
+        family.adjust(tensors)
     packer = Packer(tensors, report, name_recipe(options))
     model = _tie_embeddings(model, packer, not inside_vision) if has_head else replace(model, head=model.embedding)
-    matrices = packer.pack(find_all(Linear, model), choose_recipe(model, options))
+    linears = list(dict.fromkeys(find_all(Linear, model)))
+    narrows = name_recipe(options) == "exact" and packer.were_float16(linears)
+    matrices = packer.pack(linears, (lambda *_: "F16") if narrows else choose_recipe(model, options))
     return PackedModel(model, packer, matrices, inside_vision or family.module, mtp_head)
 
 

@@ -10,6 +10,7 @@ from djl_python.engine.errors import Unsupported
 from djl_python.engine.kernels.thread_pool import ThreadPool
 from djl_python.engine.models.families import describe
 from djl_python.engine.runner import Runner
+from djl_python.engine.runners.encoder_decoder import EncoderDecoderRunner
 from djl_python.engine.runners.kernel_runner import KernelRunner
 from djl_python.engine.weights.checkpoint import GGUF_KEY, Checkpoint
 from djl_python.engine.weights.quantization_config import method_of
@@ -40,6 +41,8 @@ def fit_to_checkpoint(options: Options, config: dict[str, Any], may_install: boo
         raise LoadError(f"option.quantize={options.quantize!r} cannot be honoured: this model {found}")
     if not options.allows_kernels:
         options.forgo_kernels(f"option.runner is {options.runner}")
+    if config.get("is_encoder_decoder"):
+        return options.needing_kernels("An encoder-decoder model needs the CPU kernels for a rolling batch")
     if method == "gguf":
         return options.needing_kernels("A GGUF file needs the CPU kernels")
     if (package := _PACKAGE_BY_METHOD.get(method)) and not (may_install or importlib.util.find_spec(package)):
@@ -124,7 +127,8 @@ def load_runner(
         logger.warning(ONE_RANK, degree, why_one_rank)
     if kernels:
         try:
-            return KernelRunner.load(checkpoint, options, thread_pool, report)
+            kind = EncoderDecoderRunner if checkpoint.config.get("is_encoder_decoder") else KernelRunner
+            return kind.load(checkpoint, options, thread_pool, report)
         except Unsupported as reason:
             options.forgo_kernels(why_no_kernels := str(reason))
     if why_no_kernels:

@@ -14,7 +14,7 @@ from djl_python.engine.kernels.thread_pool import ThreadPool
 from djl_python.engine.models.families import describe
 from djl_python.engine.program.builder import Builder, Limits
 from djl_python.engine.program.linking import NO_STEP, LinkedProgram
-from djl_python.engine.program.lowering import lower_decoder
+from djl_python.engine.program.lowering import Lowered, lower_decoder
 from djl_python.engine.program.packed_model import PackedModel, pack_model
 from djl_python.engine.runner import Runner
 from djl_python.engine.runners import step_layout
@@ -38,9 +38,10 @@ class KernelRunner(Runner):
         self.packed, self.model, self.packed_bytes = packed, packed.decoder, packed.packer.packed_bytes
         step_tokens = options.max_rolling_batch_prefill_tokens
         widest_window = (options.max_model_len or self.model.context_length) - STRETCH - step_tokens
-        limits = Limits(step_tokens, thread_pool.size, widest_window, cast(KvType | None, options.kv_type))
-        build = Builder(packed.packer, packed.matrices, limits)
-        self.lowered = lower_decoder(build, self.model)
+        self.whole_image_tokens, kv_type = self.model.whole_image_tokens, cast(KvType | None, options.kv_type)
+        limits = Limits(step_tokens + self.whole_image_tokens, thread_pool.size, widest_window, kv_type)
+        self.lowered = self._lower(build := Builder(packed.packer, packed.matrices, limits))
+        self._deep_stack = build.deep_stack
         if not packed.mtp_head and (ignored := packed.packer.unused):
             logger.warning("config.json has no place for %d of the tensors, such as %s", len(ignored), ignored[0])
 
@@ -80,8 +81,12 @@ class KernelRunner(Runner):
 
     def forward(self, chunks: list[Chunk], logits: Floats) -> None:
         step = logit_step = self._lay_out(chunks, logits)
+        width = self.model.embedding.inputs
+        self._deep_stack[: step.rows] = 0
         for rows, embeddings in step_layout.image_rows(chunks):
-            step.batch.tokens[rows], self.lowered.hidden[rows, : self.model.embedding.inputs] = EMBEDDED, embeddings
+            step.batch.tokens[rows], self.lowered.hidden[rows, :width] = EMBEDDED, embeddings[:, :width]
+            if more := embeddings.shape[1] - width:
+                self._deep_stack[rows, :more] = embeddings[:, width:]
         if len(logits) < step.rows:
             logit_step = self._lay_out(
                 [replace(each, start=each.first_logit) for each in chunks if each.logit_positions], logits
@@ -90,11 +95,18 @@ class KernelRunner(Runner):
             step = step._replace(states=step_layout.lay_out_states(chunks))
         (self._program_with_states if self.keeps_states else self._program).run(step, logit_step)
 
+    def _lower(self, build: Builder) -> Lowered:
+        return lower_decoder(build, self.model)
+
     def _lay_out(self, chunks: list[Chunk], logits: Floats) -> decoder.DecoderStep:
         batch = step_layout.lay_out(chunks, self._span_rows)
         window_tables = step_layout.lay_out_windows(chunks) if self.window_memory else batch.tables
         adapters = self._sites.lay_out((chunk.sequence.lora, chunk.rows) for chunk in chunks)
-        return decoder.DecoderStep(len(batch.tokens), batch, window_tables, NO_STEP.states, adapters, logits)
+        has_grids = any(image.columns for chunk in chunks for image in chunk.sequence.images)
+        rotary = step_layout.lay_out_rotary(chunks, batch) if has_grids else NO_STEP.rotary_positions
+        return decoder.DecoderStep(
+            len(batch.tokens), batch, window_tables, NO_STEP.source, rotary, NO_STEP.states, adapters, logits
+        )
 
 
 def _site(linear: Linear, prefix: str) -> list[SiteModule]:

@@ -11,6 +11,7 @@ from djl_python.engine.kernels.decoder import StateBatch
 from djl_python.engine.kernels.low_rank import NO_ADAPTERS, TILE_ROWS, LowRank, Update
 from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.kernels.paged import PagedBatch
+from djl_python.engine.kernels.pages import BLOCK_TOKENS
 from djl_python.engine.sequence import Chunk
 from djl_python.engine.weights.lora import Factors, LinearShape, Lora
 
@@ -18,19 +19,57 @@ from djl_python.engine.weights.lora import Factors, LinearShape, Lora
 def lay_out(chunks: list[Chunk], span_rows: int) -> PagedBatch:
     """A span is rows that attend together, at most `span_rows` of them."""
     columns: list[list[int]] = [[] for _ in PagedBatch._fields]
-    tokens, positions, table_starts, tables, spans, lengths, logit_rows = columns
+    tokens, positions, table_starts, tables, spans, lengths, aheads, logit_rows = columns
     for chunk in chunks:
-        first_row = len(tokens)
+        sequence, first_row = chunk.sequence, len(tokens)
         tokens += chunk.tokens or [0]  # a step that runs ahead has not read its token yet
-        positions += range(chunk.start, chunk.start + len(tokens) - first_row)
-        table_starts += [len(tables)] * (len(tokens) - first_row)
-        tables += chunk.sequence.blocks
-        for first in range(first_row, len(tokens), span_rows):
-            spans += first, min(first + span_rows, len(tokens))
-            lengths.append(positions[-1] + 1)
+        rows = len(tokens) - first_row
+        skipped = sequence.num_source if chunk.start >= sequence.num_source else 0  # a decoder counts from its start
+        positions += range(chunk.start - skipped, chunk.start - skipped + rows)
+        table_starts += [len(tables) + skipped // BLOCK_TOKENS] * rows
+        tables += sequence.blocks
+        for part, is_whole in _split_at(sequence.whole_runs, range(chunk.start, chunk.start + rows)):
+            for first in part[::span_rows]:
+                spans += (first_row + each - chunk.start for each in (first, min(first + span_rows, part.stop)))
+                lengths.append(part.stop - skipped)
+                aheads.append(len(part) * is_whole)
         logit_rows += range(len(tokens) - len(chunk.logit_positions), len(tokens))
     batch = PagedBatch(*(np.array(column, np.int64) for column in columns))
     return batch._replace(spans=batch.spans.reshape(-1, 2))
+
+
+def _split_at(runs: list[range], positions: range) -> Iterator[tuple[range, bool]]:
+    """Its parts, and whether each lies in one of the runs. They may be empty."""
+    start = positions.start
+    for run in runs:
+        if run.start < positions.stop and start < run.stop:
+            yield range(start, run.start), False
+            yield range(max(start, run.start), start := run.stop), True
+    yield range(start, positions.stop), False
+
+
+def lay_out_source(chunks: list[Chunk], batch: PagedBatch) -> PagedBatch:
+    sizes = [
+        (len(chunk.sequence.source.states), chunk.sequence.num_source) for chunk in chunks if chunk.sequence.source
+    ]
+    lengths, skipped = np.repeat(sizes, [chunk.rows for chunk in chunks], 0).T
+    table_starts = batch.table_starts - skipped // BLOCK_TOKENS
+    return batch._replace(positions=lengths - 1, table_starts=table_starts, lengths=lengths[batch.spans[:, 0]])
+
+
+def lay_out_rotary(chunks: list[Chunk], batch: PagedBatch) -> Integers:
+    """M-RoPE. An image's tokens count by their rows and columns, and the text goes on after the longer of the two."""
+    rotary, first_row = np.repeat(batch.positions[:, None], 3, 1), 0
+    for chunk in chunks:
+        rows, lag = slice(first_row, first_row := first_row + chunk.rows), 0
+        for image in chunk.sequence.images:
+            size, inside = len(image.positions), batch.positions[rows] - image.positions[0]
+            is_in, saved = (inside >= 0) & (inside < size), size - max(image.columns, size // image.columns)
+            places = np.stack([0 * inside, *np.divmod(inside, image.columns)], 1)
+            rotary[rows][is_in] = image.positions[0] - lag + places[is_in]
+            rotary[rows][inside >= size] -= saved
+            lag += saved
+    return rotary
 
 
 def lay_out_windows(chunks: list[Chunk]) -> Integers:

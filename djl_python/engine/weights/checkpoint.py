@@ -46,6 +46,16 @@ class Checkpoint:
         ids = listed if isinstance(listed, list) else [listed]
         return [token for token in ids if token is not None and 0 <= token < vocab_size]
 
+    @property
+    def decoder_prompt(self) -> list[int]:
+        """What every answer of an encoder-decoder model follows. Empty for any other."""
+        if not self.config.get("is_encoder_decoder"):
+            return []
+        stored = self.generation_config or self.config
+        start = stored.get("decoder_start_token_id", self.config.get("decoder_start_token_id"))
+        forced = stored.get("forced_bos_token_id")
+        return [self.config.get("pad_token_id") or 0 if start is None else start, *([] if forced is None else [forced])]
+
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         """Empty if the weights are not in safetensors files."""

@@ -79,6 +79,27 @@ class Packer:
 
         return bool(self._cache.get(("are equal", modules), 1, fill)[0])
 
+    def were_float16(self, linears: Iterable[Linear]) -> bool:
+        """Whether these are float32 and lose nothing at 16 bits, as Whisper's. The answer is cached too."""
+        names = [f"{module.name}.weight" for each in linears if not each.is_exact for module in each.modules]
+        tensors = [each for each in map(self._tensors.get, names) if isinstance(each, Tensor) and each.dtype == "F32"]
+        if (
+            not names
+            or len(tensors) < len(names)
+            or not all(len(each.shape) == 2 and all(each.shape) for each in tensors)
+        ):
+            return False
+
+        def fits(part: Floats) -> bool:
+            return bool(
+                np.abs(part).max() <= np.finfo(np.float16).max and np.array_equal(part.astype(np.float16), part)
+            )
+
+        def fill(data: Bytes) -> None:
+            data[0] = all(fits(each.read(some)) for each in tensors for some in _cut(*each.shape))
+
+        return fits(tensors[0].read(slice(1))) and bool(self._cache.get(("were float16", names), 1, fill)[0])
+
     def pack(self, linears: Iterable[Linear], recipe: Recipe = lambda *_: None) -> dict[Linear, list[Packed]]:
         """All of a model's at once, into one file. A product has a part for each of its forms. Raises NotFinite."""
         plans = [each for linear in dict.fromkeys(linears) for each in plan(linear, self._weight, recipe)]

@@ -9,6 +9,7 @@ from protocol.errors import LoadError, shorten
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
 # Vision towers, calibration data and drafts are published beside models.
 _NO_MODEL = re.compile(r"mmproj|(^|[-_.])imatrix(_\w+)?\.gguf$|^(mtp|eagle3|dflash)-|^\.", re.IGNORECASE)
+_PRECISION = re.compile(r"[-_.](b?f16|f32|q\d\w*)(?![^-.])", re.IGNORECASE)
 _MOST_LISTED = 40
 
 
@@ -41,3 +42,11 @@ def choose(models: list[str], tag: str, place: str, example: str) -> list[str]:
     listed = "".join(f"\n  {shorten(name, 200)}" for name in (matches or models)[:_MOST_LISTED])
     way_out = example.replace("{}", shorten((matches or models)[0], 200))
     raise LoadError(f"{place} has {problem}{f' for {tag!r}' * bool(tag)}. Name one of these, as in {way_out}:{listed}")
+
+
+def choose_mmproj(names: Iterable[str]) -> str | None:
+    """The vision tower among paths of files, if they are all the same one at different precisions. 16 bits are best."""
+    towers = [name for name in names if re.fullmatch(r"(?i)(.*/)?(?!\.)[^/]*mmproj[^/]*\.gguf", name)]
+    if len({_PRECISION.sub("", name) for name in towers}) != 1:
+        return None
+    return min(towers, key=lambda name: ("f16" not in name.lower(), name))

@@ -3,19 +3,15 @@
 import hashlib
 import threading
 from collections import OrderedDict
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-import transformers
 from PIL import Image
 
 from djl_python.engine.kernels.memory import Floats
-from djl_python.engine.runners.transformers.checkpoint import check_finite
 from djl_python.engine.sequence import ImageEmbeddings
-from djl_python.engine.weights.mapped import detach_from_files
 from djl_python.serving.vision.sources import decode, fetch
+from djl_python.serving.vision.tower import Tower
 from protocol.config.media import ImageLimits, ImageSource
 from protocol.errors import InvalidRequest, shorten
 from protocol.wire.generation import GenerationRequest, ModelLimits
@@ -27,19 +23,18 @@ class _ProcessedImage(NamedTuple):
     digest: bytes
     ids: list[int]  # that take the placeholder's place
     pixels: dict[str, Any]  # the processor's output, until the tower has run
+    columns: int  # of tokens, if the decoder is told
     embeddings: Floats | None = None
 
 
 class ImageEncoder:
     """Safe to use from any thread."""
 
-    def __init__(self, folder: Path, limits: ImageLimits, threads: int) -> None:
-        torch.set_num_threads(threads)
-        self._limits = limits
-        self._processor: Any = transformers.AutoProcessor.from_pretrained(folder)
-        self._model = _load_without_decoder(folder)
-        self.placeholder: str = self._processor.image_token
-        self._placeholder_id: int = self._model.config.image_token_id
+    def __init__(self, processor: Any, tower: Tower, limits: ImageLimits, identity: bytes) -> None:
+        """`identity` is what embeddings depend on beside the model and the image. Cached prefixes are named by it."""
+        self._processor, self._tower, self._limits, self._identity = processor, tower, limits, identity
+        self.placeholder: str = processor.image_token
+        self._placeholder_id: int = processor.tokenizer.convert_tokens_to_ids(self.placeholder)
         self._cache: OrderedDict[bytes, _ProcessedImage] = OrderedDict()  # least recently used first
         self._cache_lock, self._processor_lock, self._tower_lock = (threading.Lock() for _ in range(3))
 
@@ -53,22 +48,35 @@ class ImageEncoder:
         if len(places) != len(request.images):
             counts = f"{len(places)} times, for {len(request.images)} images"
             raise InvalidRequest(field, f"the prompt has {self.placeholder} {counts}; it stands for an image only")
-        ids, starts = prompt[: places[0]], []
+        ids, ends = prompt[: places[0]], []
         for source, place, end in zip(request.images, places, [*places[1:], len(prompt)], strict=True):
-            starts.append((len(ids), seen := self._preprocess(source)))
-            ids = [*ids, *seen.ids, *prompt[place + 1 : end]]
-            room = model.room_after(source.field, ids)
-        images = tuple(
-            ImageEmbeddings(
-                seen.digest, start + np.flatnonzero(np.equal(seen.ids, self._placeholder_id)), self._embed(seen)
-            )
-            for start, seen in starts
-        )
+            seen = self._preprocess(source)
+            # The token that stands for a patch is never looked up, and a GGUF file may lack it.
+            ids = self._join(ids, [token if token < model.vocab_size else 0 for token in seen.ids])
+            ends.append((len(ids), seen))
+            room = model.room_after(source.field, ids := self._join(ids, prompt[place + 1 : end]))
+        images = tuple(self._place(seen, end - len(seen.ids)) for end, seen in ends)
         changes = {"prompt_ids": ids, "max_new_tokens": min(request.max_new_tokens, room), "images": []}
         return request.model_copy(update=changes), images
 
+    def _join(self, left: list[int], right: list[int]) -> list[int]:
+        """Gemma's processor puts line breaks around an image. They are tokenised together with the text beside them."""
+        if self._tower.whole_image_tokens and left and right:
+            with self._processor_lock:
+                tokenizer = self._processor.tokenizer
+                seam = tokenizer.encode(text := tokenizer.decode([left[-1], right[0]]), add_special_tokens=False)
+            if "\N{REPLACEMENT CHARACTER}" not in text:
+                return [*left[:-1], *seam, *right[1:]]
+        return left + right
+
+    def _place(self, seen: _ProcessedImage, start: int) -> ImageEmbeddings:
+        positions = start + np.flatnonzero(np.equal(seen.ids, self._tower.image_token_id))
+        return ImageEmbeddings(
+            seen.digest, positions, self._embed(seen), self._tower.whole_image_tokens > 0, seen.columns
+        )
+
     def _preprocess(self, source: ImageSource) -> _ProcessedImage:
-        digest = hashlib.sha256(data := fetch(source, self._limits)).digest()
+        digest = hashlib.sha256(self._identity + (data := fetch(source, self._limits))).digest()
         if seen := self._recall(digest):
             return seen
         image = decode(source, data, self._limits)
@@ -77,22 +85,25 @@ class ImageEncoder:
         except ValueError as error:
             raise InvalidRequest(source.field, f"the image cannot be used: {shorten(str(error), 200)}") from None
 
-    def process(self, image: Image.Image) -> tuple[list[int], dict[str, Any]]:
+    def process(self, image: Image.Image) -> tuple[list[int], dict[str, Any], int]:
         settings = {"add_special_tokens": False, "return_tensors": "pt"} | (self._limits.mm_processor_kwargs or {})
         with self._processor_lock:
             processed = dict(self._processor(text=self.placeholder, images=[image], **settings))
-        processed.pop("attention_mask", None)
-        return processed.pop("input_ids")[0].tolist(), processed
+        for of_text in ("attention_mask", "token_type_ids"):
+            processed.pop(of_text, None)
+        columns = (
+            int(grid[0, 2]) // self._tower.merge_size if (grid := processed.get("image_grid_thw")) is not None else 0
+        )
+        return processed.pop("input_ids")[0].tolist(), processed, columns
 
     def _embed(self, seen: _ProcessedImage) -> Floats:
         if seen.embeddings is not None:
             return seen.embeddings
-        with self._tower_lock, torch.inference_mode():  # one at a time, since each pass can use every core
+        with self._tower_lock:  # one at a time, since each pass can use every core
             if (cached := self._recall(seen.digest)) and cached.embeddings is not None:
                 return cached.embeddings
-            output = self._model.get_image_features(**seen.pixels, return_dict=True).pooler_output
-            embeddings: Floats = torch.cat([part.reshape(-1, part.shape[-1]) for part in output]).numpy()
-            if len(embeddings) != (tokens := seen.ids.count(self._placeholder_id)):
+            embeddings = self._tower.embed(seen.pixels)
+            if len(embeddings) != (tokens := seen.ids.count(self._tower.image_token_id)):
                 raise RuntimeError(f"The processor gave an image {tokens} tokens, but the model {len(embeddings)}")
             self._remember(seen._replace(pixels={}, embeddings=embeddings))
         return embeddings
@@ -108,24 +119,3 @@ class ImageEncoder:
             self._cache[seen.digest] = seen
             while sum(np.asarray(each.embeddings).nbytes for each in self._cache.values()) > _CACHED_BYTES:
                 self._cache.popitem(last=False)
-
-
-def _load_without_decoder(folder: Path) -> Any:
-    """The engine has the decoder's layers, and transformers need not list them as left over."""
-    config = transformers.AutoConfig.from_pretrained(folder)
-    config.text_config.num_hidden_layers = 0
-    transformers.logging.disable_progress_bar()
-    loader: Any = transformers.AutoModelForImageTextToText
-    usual = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        model, report = loader.from_pretrained(folder, config=config, dtype=torch.float32, output_loading_info=True)
-    finally:
-        transformers.logging.set_verbosity(usual)
-    if report["missing_keys"]:
-        raise ValueError(f"the checkpoint has no {min(report['missing_keys'])}")
-    model.set_input_embeddings(None)
-    model.set_output_embeddings(None)
-    check_finite(dict(model.named_parameters()))
-    detach_from_files(model)
-    return model

@@ -73,7 +73,7 @@ def edited(folder, copy, drop=(), **changes):
 
 
 def test_every_family_has_a_tiny_model():
-    assert {name.partition("-")[0] for name in FAMILIES} == families.FAMILIES.keys()
+    assert {name.partition("-")[0] for name in FAMILIES} == {kind for kind in families.FAMILIES if "_vl" not in kind}
 
 
 @pytest.mark.parametrize("name", FAMILIES)

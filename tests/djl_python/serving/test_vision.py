@@ -1,87 +1,121 @@
 """Tiny vision-language models of each family, on each runner, against their own processor and `generate`."""
 
+import json
+
 import pytest
 import torch
-import transformers
+from safetensors.torch import load_file, save_file
 
 from djl_python.engine.weights.checkpoint import Checkpoint
+from djl_python.serving.gguf.choice import choose_mmproj
+from djl_python.serving.hub import locate_model
 from djl_python.serving.vision.loading import load_image_encoder
 from djl_python.serving.vision.sources import decode, fetch
 from protocol.config.media import ImageLimits, ImageSource
-from protocol.errors import InvalidRequest
-from tests.djl_python.engine.models import TINY, assert_equals_generate, greedy, open_engine, randomize
+from protocol.config.settings import Options
+from protocol.errors import InvalidRequest, LoadError
+from tests.djl_python.engine.models import assert_equals_generate, greedy, open_engine
+from tests.djl_python.serving.vision_models import reference_inputs, save_vision_model, write_gguf
 from tests.pictures import data_url, drawing, saved
 
-TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-TOWER |= {"image_size": 32, "patch_size": 4}
-CROPPED = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
-GRID = {"image_grid_pinpoints": [[32, 64], [64, 32]]}
-CLIP = {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+THOROUGH = pytest.mark.thorough
+CIRCLE, SQUARE = drawing("ellipse", "red", (90, 50)), drawing("rectangle", "blue", (40, 70))
+PROMPTS = [("Look: @ What?", [CIRCLE]), ("Look: @ What?", [SQUARE]), ("No picture", [])]
+PROMPTS.append(("Look: @ What? Or\n@?", [CIRCLE, SQUARE]))
 
 
-def save_model(folder, family, smol_folder):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(smol_folder)
-    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>", "<fake_token_around_image>"]})
-    if family == "idefics3":
-        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
-        processor, more = transformers.Idefics3Processor(images, tokenizer, image_seq_len=16), {"pad_token_id": 2}
-    elif family == "llava":
-        processor, more = (
-            transformers.LlavaProcessor(transformers.CLIPImageProcessorPil(**CROPPED), tokenizer, **CLIP),
-            {},
-        )
-    else:
-        images = transformers.LlavaNextImageProcessorPil(**CROPPED, **GRID)
-        processor, more = transformers.LlavaNextProcessor(images, tokenizer, **CLIP), GRID
-    text = TINY | {"model_type": "llama", "vocab_size": 49200, "max_position_embeddings": 1024}
-    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=dict(TOWER), **more)
-    config.image_token_id = tokenizer.convert_tokens_to_ids("<image>")
-    torch.manual_seed(0)
-    model = randomize(transformers.AutoModelForImageTextToText.from_config(config))
-    model.bfloat16().save_pretrained(folder)
-    processor.save_pretrained(folder)
-    return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32), processor
+def answer_all(folder, processor, **options):
+    """All prompts share steps, which are shorter than some of the images."""
+    with open_engine(folder, max_rolling_batch_prefill_tokens=50, **options) as engine:
+        image_encoder = load_image_encoder(Checkpoint(folder), ImageLimits(), Options(**options), engine)
+        picks = {}
+        for text, images in PROMPTS:
+            (request,) = greedy([processor.tokenizer.encode(text.replace("@", image_encoder.placeholder))], 6)
+            request = request.model_copy(
+                update={"images": [ImageSource("image", data_url(saved(each))) for each in images]}
+            )
+            request, pictures = image_encoder.encode(request, engine.limits) if images else (request, ())
+            picks[engine.add(request, images=pictures)[0]] = []
+        while not engine.is_idle:
+            for result in engine.step():
+                picks[result.sequence].append(result.sampled)
+        assert bool(engine.scheduler.tokens_reused) == (options["runner"] != "own_cache")
+    return picks
+
+
+@torch.inference_mode()
+def assert_as_in_transformers(model, processor, picks):
+    for (text, images), (sequence, answer) in zip(PROMPTS, picks.items(), strict=True):
+        inputs = reference_inputs(model, processor, text.replace("@", processor.image_token), images)
+        assert inputs.pop("input_ids")[0].tolist() == sequence.request.prompt_ids
+        del inputs["attention_mask"]
+        assert_equals_generate(model, [sequence.request], [answer], **inputs)
 
 
 @pytest.mark.parametrize(
     ("family", "runner"),
     [
-        ("idefics3", "kernels"),
         ("idefics3", "packed"),
-        ("idefics3", "device"),
+        pytest.param("idefics3", "device", marks=THOROUGH),
         ("llava", "kernels"),
-        ("llava", "own_cache"),
+        pytest.param("llava", "own_cache", marks=THOROUGH),
         ("llava_next", "kernels"),
     ],
 )
 def test_prompts_with_images_among_others(tmp_path, smol_folder, family, runner):
-    model, processor = save_model(tmp_path, family, smol_folder)
-    circle, square = drawing("ellipse", "red", (90, 50)), drawing("rectangle", "blue", (90, 50))
-    prompts = [("Look: <image> What?", [circle]), ("Look: <image> What?", [square]), ("No picture", [])]
-    prompts.append(("Look: <image> or\n<image>?", [circle, square]))
-    image_encoder = load_image_encoder(Checkpoint(tmp_path), ImageLimits(), threads=1)
-    with open_engine(tmp_path, runner=runner, max_rolling_batch_prefill_tokens=50) as engine:
-        picks = {}
-        for text, images in prompts:
-            (request,) = greedy([processor.tokenizer.encode(text)], 6)
-            sources = [ImageSource("image", data_url(saved(image))) for image in images]
-            request, pictures = (
-                image_encoder.encode(request.model_copy(update={"images": sources}), engine.limits)
-                if images
-                else (request, ())
-            )
-            picks[engine.add(request, images=pictures)[0]] = []
-        while not engine.is_idle:
-            for result in engine.step():
-                picks[result.sequence].append(result.sampled)
-        assert bool(engine.scheduler.tokens_reused) == (runner != "own_cache")
+    model, processor = save_vision_model(tmp_path, family, smol_folder)
+    assert_as_in_transformers(model, processor, answer_all(tmp_path, processor, runner=runner))
 
-    for (text, images), (sequence, answer) in zip(prompts, picks.items(), strict=True):
-        inputs = dict(processor(text=text, images=images or None, return_tensors="pt"))
-        assert inputs.pop("input_ids")[0].tolist() == sequence.request.prompt_ids
-        del inputs["attention_mask"]
-        with torch.inference_mode():
-            assert_equals_generate(model, [sequence.request], [answer], **inputs)
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl"),
+        *(pytest.param(family, marks=THOROUGH) for family in ("qwen2_vl", "qwen3_vl_moe", "qwen3_5")),
+    ],
+)
+def test_a_folder_and_a_gguf_file_with_its_mmproj(tmp_path, smol_folder, family):
+    model, processor = save_vision_model(tmp_path, family, smol_folder)
+    files = write_gguf(tmp_path / "gguf", model, processor, tmp_path)
+    for folder in (tmp_path, locate_model(files, Options())):
+        assert_as_in_transformers(model, processor, answer_all(folder, processor, runner="kernels"))
+
+
+@THOROUGH
+def test_experts_as_transformers_4_saved_them(tmp_path, smol_folder):
+    model, processor = save_vision_model(tmp_path, "qwen3_vl_moe", smol_folder)
+    weights = load_file(path := tmp_path / "model.safetensors")
+    save_file(
+        {name: each.mT.contiguous() if ".experts." in name else each.clone() for name, each in weights.items()}, path
+    )
+    config = json.loads((tmp_path / "config.json").read_text()) | {"transformers_version": "4.57.0"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_as_in_transformers(model, processor, answer_all(tmp_path, processor, runner="kernels"))
+
+
+def test_an_mmproj_that_does_not_fit(tmp_path, smol_folder, caplog):
+    model, processor = save_vision_model(tmp_path, "qwen3_vl", smol_folder)
+    files = write_gguf(tmp_path / "gguf", model, processor, tmp_path)
+    checkpoint, whole = Checkpoint(locate_model(files, Options())), (tower := files / "mmproj-F16.gguf").read_bytes()
+    with open_engine(checkpoint.folder) as engine:
+        assert load_image_encoder(checkpoint, ImageLimits(), Options(mmproj="none"), engine) is None
+        for damaged, cause in (
+            (whole[:-100], "cut short"),
+            (whole.replace(b"qwen3vl_merger", b"qwen2vl_merger"), "for another model than this qwen3vl"),
+            (whole.replace(b"qwen3vl_merger", b"something_else"), "its projector is 'something_else'"),
+            (whole.replace(b"blk.1.ln2.bias", b"blk.1.ln9.bias"), "has no model.visual.blocks.1.norm2.bias"),
+        ):
+            tower.write_bytes(damaged)
+            with pytest.raises(LoadError, match=cause):
+                load_image_encoder(checkpoint, ImageLimits(), Options(mmproj=tower.name), engine)
+            assert load_image_encoder(checkpoint, ImageLimits(), Options(), engine) is None
+            assert cause in caplog.messages[-1]
+
+
+def test_the_mmproj_beside_a_model_is_taken_if_there_is_no_doubt():
+    assert choose_mmproj(["a-Q4_K_M.gguf", "mmproj-a-Q8_0.gguf", "mmproj-a-f16.gguf"]) == "mmproj-a-f16.gguf"
+    assert choose_mmproj(["mmproj-F32.gguf", "mmproj-BF16.gguf", "._mmproj-x.gguf"]) == "mmproj-BF16.gguf"
+    assert choose_mmproj(["mmproj-a-f16.gguf", "mmproj-b-f16.gguf"]) is choose_mmproj(["a.gguf"]) is None
 
 
 @pytest.mark.parametrize("form", ["PNG", "JPEG", "GIF", "WEBP", "TIFF"])

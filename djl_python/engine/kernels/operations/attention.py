@@ -8,7 +8,7 @@ import numpy as np
 from djl_python.engine.kernels.attention import AttentionSpec, SoftmaxOptions
 from djl_python.engine.kernels.compiler import kernel
 from djl_python.engine.kernels.decoder import DecoderStep
-from djl_python.engine.kernels.memory import Floats
+from djl_python.engine.kernels.memory import Floats, Integers
 from djl_python.engine.kernels.page_products import PageProducts, Scratch
 from djl_python.engine.kernels.paged import attend_spans
 from djl_python.engine.kernels.pages import Pages, write_kv
@@ -18,6 +18,7 @@ from djl_python.engine.kernels.thread_pool import PoolThread, phase
 
 class FindAngles(NamedTuple):
     frequencies: Floats
+    axes: Integers  # for each, which of a row's rotary positions it turns by
     scale: float
     # Queries grow by `boost` times the logarithm of how many periods have begun.
     boost: float
@@ -32,7 +33,8 @@ def find_angles(op: FindAngles, thread: PoolThread, step: DecoderStep) -> None:
         position, rotation = step.batch.positions[row], op.rotation[row]
         for index in range(half):
             # The angle is rounded to float32, as it was in training.
-            angle = np.float64(np.float32(position) * op.frequencies[index])
+            own = step.rotary_positions[row, op.axes[index]] if len(step.rotary_positions) else position
+            angle = np.float64(np.float32(own) * op.frequencies[index])
             rotation[index], rotation[half + index] = math.cos(angle) * op.scale, math.sin(angle) * op.scale
         rotation[2 * half] = 1 + op.boost * math.log(1 + position // op.boost_period)
 
@@ -86,6 +88,7 @@ def place(op: Place, thread: PoolThread, step: DecoderStep) -> None:
 class Attend(NamedTuple):
     cache: PageProducts
     is_windowed: int
+    is_cross: int
     spec: AttentionSpec
     softmax: SoftmaxOptions
     queries: Floats
@@ -96,9 +99,10 @@ class Attend(NamedTuple):
 
 @kernel
 def attend(op: Attend, thread: PoolThread, step: DecoderStep) -> None:
-    tables = step.window_tables if op.is_windowed else step.batch.tables
-    arguments = op.cache, op.spec, op.softmax, step.batch, tables, op.queries, op.attended, op.scratch
-    if is_worthwhile(thread.pool_size, op.cache.heads, op.spec, step.batch, op.partials):
+    batch = step.source if op.is_cross else step.batch
+    tables = step.window_tables if op.is_windowed else batch.tables
+    arguments = op.cache, op.spec, op.softmax, batch, tables, op.queries, op.attended, op.scratch
+    if is_worthwhile(thread.pool_size, op.cache.heads, op.spec, batch, op.partials):
         attend_split(thread, op.partials, *arguments)
     else:
         attend_spans(thread, *arguments)

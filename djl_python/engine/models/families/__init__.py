@@ -7,6 +7,7 @@ from djl_python.engine.errors import Unsupported
 from djl_python.engine.kernels.host import HAS_VECTOR_UNIT
 from djl_python.engine.models.config import Config, Family
 from djl_python.engine.models.description import Decoder
+from djl_python.engine.models.encoder_decoders import ENCODER_DECODERS
 from djl_python.engine.models.families import (
     deepseek,
     gemma,
@@ -48,16 +49,19 @@ class Described(NamedTuple):
     mtp_head: Decoder | None  # if it is asked for, and the family has one
 
 
-def describe(whole: dict[str, Any], options: Options, families: Mapping[str, Family] = FAMILIES) -> Described:
+def describe(whole: dict[str, Any], options: Options, families: Mapping[str, Family] | None = None) -> Described:
     """From a `config.json` alone. Raises Unsupported with the reason."""
     if not HAS_VECTOR_UNIT:
         raise Unsupported("this CPU has neither AVX2 nor NEON")
     quantization = read_quantization(whole)
+    families = families or (ENCODER_DECODERS if whole.get("is_encoder_decoder") else FAMILIES)
     try:
         stored = decoder_config(whole)
         if not (family := families.get(kind := stored.get("model_type", ""))):
             raise Unsupported(f"the kernels do not cover the model type {kind!r}")
-        if options.trust_remote_code and "AutoModelForCausalLM" in stored.get("auto_map", {}):
+        if options.trust_remote_code and {"AutoModelForCausalLM", "AutoModelForSeq2SeqLM"} & set(
+            stored.get("auto_map", ())
+        ):
             raise Unsupported("the kernels do not cover a model's own code")
         decoder = family.describe(config := Config(stored, family, options))
         mtp_head = family.mtp_head(config, decoder) if family.mtp_head and options.drafts_by_mtp else None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from djl_python.engine.models import parts
@@ -50,7 +51,9 @@ def gemma3(config: Config) -> Decoder:
         rope = sliding if windows[index] else full
         return {"rope": rope, "window": windows[index], **parts.head_norms(config, module, offset=1.0)}
 
-    return _describe(config, fields)
+    if (image_tokens := config.get("mm_tokens_per_image", 0)) not in range(2**12):
+        raise config.refusal("mm_tokens_per_image")
+    return replace(_describe(config, fields), whole_image_tokens=image_tokens)
 
 
 # Inside a vision model the file leaves out even sizes that have their default.

@@ -7,7 +7,7 @@ from djl_python.engine.models import parts
 from djl_python.engine.models.config import FULL, LINEAR, Config, Family
 from djl_python.engine.models.description import Attention, Convolution, Decoder, Fusion, Layer, Recurrence
 from djl_python.engine.models.families.qwen import sparse_mlp
-from djl_python.engine.models.rotary import read_rope, rope_options
+from djl_python.engine.models.rotary import read_mrope
 from djl_python.engine.weights.linear import Linear, Module, linear
 
 
@@ -39,8 +39,7 @@ def _delta_net(config: Config, module: str) -> Recurrence:
 
 
 def _gated_attention(config: Config, module: str) -> Attention:
-    # For text, the three axes of M-RoPE all hold the same position.
-    rope = read_rope(config, rope_options(config, "mrope_section", "mrope_interleaved"), may_be_partial=True)
+    rope = read_mrope(config, (11, 11, 10), is_interleaved=True, may_be_partial=True)
     norms, has_bias = parts.head_norms(config, module, offset=1.0), config.get("attention_bias")
     mixer = parts.attention(config, module, has_bias=has_bias, rope=rope, has_output_gate=True, **norms)
     queries, *others = mixer.qkv.modules

@@ -109,6 +109,7 @@ ARCHITECTURES = {
     "mistral3": _row(configs.mistral3, None, restoring.rotary_halves),
     **dict.fromkeys(("granite", "granitemoe", "granitehybrid"), _GRANITE),
     **dict.fromkeys(("qwen2", "qwen3", "qwen2moe", "qwen3moe"), _row(configs.qwen)),
+    **dict.fromkeys(("qwen2vl", "qwen3vl", "qwen3vlmoe"), _row(configs.qwen_vl)),
     **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), _QWEN_HYBRID),
     "gemma2": _row(configs.gemma2, _GEMMA, restoring.norms_less_one),
     "gemma3": _row(configs.gemma3, _GEMMA, restoring.norms_less_one),

@@ -177,10 +177,17 @@ def qwen(keys: Metadata) -> Settings:
     return config | {"norm_topk_prob": keys.get("expert_weights_norm", keys.architecture != "qwen2moe")}
 
 
+def qwen_vl(keys: Metadata) -> Settings:
+    config, model_type = qwen(keys), keys.architecture.replace("vl", "_vl").replace("moe", "_moe")
+    config["rope_parameters"] |= keys.sections()
+    return config | {"model_type": f"{model_type}_text", "deepstack_layers": keys.get("n_deepstack_layers", 0)}
+
+
 def qwen_hybrid(keys: Metadata) -> Settings:
     key_heads, heads, key_size, size = delta_net_sizes(keys)
     model_type = {"qwen3next": "qwen3_next", "qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"}
     config = qwen(keys) | _types(keys, "ssm_out.weight", LINEAR)
+    config["rope_parameters"] |= keys.sections()
     return config | {
         "model_type": model_type[keys.architecture],
         "linear_num_key_heads": key_heads,
@@ -219,7 +226,7 @@ def gemma2(keys: Metadata) -> Settings:
 
 
 def gemma3(keys: Metadata) -> Settings:
-    config = _gemma(keys, "gemma3_text", 62)
+    config = _gemma(keys, "gemma3_text", 62) | {"mm_tokens_per_image": 256}
     return config | _windows(keys, 6) | _rope_by_layer_type(keys, config["rope_parameters"], 1e4)
 
 

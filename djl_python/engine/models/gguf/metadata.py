@@ -67,6 +67,14 @@ class Metadata:
             raise self.refusal(key)
         return list(map(int, values[: len(self.layers)]))
 
+    def sections(self) -> dict[str, list[int]]:
+        """Those of M-RoPE, if it has them, as an option of RoPE."""
+        if (values := self._values.get(key := "rope.dimension_sections")) is None:
+            return {}
+        if not (isinstance(values, np.ndarray) and len(values) >= 3 and values.dtype.kind in "iu"):
+            raise self.refusal(key)
+        return {"mrope_section": values[:3].tolist()}
+
     def is_list(self, key: str) -> bool:
         return isinstance(self._values.get(key), np.ndarray)
 

@@ -46,12 +46,14 @@ class PlainGeometry:
         return columns // PANEL * PANEL + columns % LANES // 4 * 8 + columns % PANEL // LANES * 4 + columns % 4
 
     def write(self, data: Bytes, matrix: int, columns: Integers, rows: NDArray[Any]) -> None:
-        """For int8 and pairs, `rows` are float32."""
+        """For int8 and pairs, `rows` are float32. For float16 they may be."""
         (panels, scales), places = self.split(data), self.places(columns)
         if self._form == "int8":
             rows, scales[matrix, places] = _quantize(rows)
         elif self._form == PAIRS:
             rows = to_bfloat16(np.pad(rows, ((0, 0), (0, rows.shape[1] % 2)))).view(np.int32)
+        elif self._form == "F16" and rows.dtype == np.float32:
+            rows = rows.astype(np.float16).view(np.uint16)
         pack(rows, places, panels[matrix])
 
     def packed(self, data: Bytes) -> Packed:

@@ -10,6 +10,7 @@ from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.engine.weights.peft import PeftAdapter
 from djl_python.serving.vision.loading import load_image_encoder
 from protocol.config.media import ImageLimits
+from protocol.config.settings import Options
 from protocol.errors import LoadError
 from tests.adapters import save_adapter
 from tests.djl_python.engine.models import (
@@ -20,7 +21,7 @@ from tests.djl_python.engine.models import (
     rope,
     save_tiny_model,
 )
-from tests.djl_python.serving.test_vision import save_model as save_vision_model
+from tests.djl_python.serving.vision_models import save_vision_model
 
 REQUESTS = greedy([list(range(5, 95)), list(range(100, 109)), list(range(200, 240))], 6)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -175,8 +176,11 @@ def test_a_vision_model_is_checked_in_both_its_parts(tmp_path, smol_folder):
     save_vision_model(tmp_path, "idefics3", smol_folder)
     path = tmp_path / "model.safetensors"
     edit_weights(path, spoil("model.vision_model.post_layernorm.weight", torch.nan))
-    with open_engine(tmp_path, runner="packed"), pytest.raises(LoadError, match=r"post_layernorm\.weight holds NaN"):
-        load_image_encoder(Checkpoint(tmp_path), ImageLimits(), threads=1)
+    with (
+        open_engine(tmp_path, runner="packed") as engine,
+        pytest.raises(LoadError, match=r"post_layernorm\.weight holds NaN"),
+    ):
+        load_image_encoder(Checkpoint(tmp_path), ImageLimits(), Options(), engine)
     edit_weights(path, spoil("model.text_model.embed_tokens.weight", torch.nan))
     for runner in ("kernels", "packed"):
         with pytest.raises(LoadError, match=r"embed_tokens\.weight holds NaN"):

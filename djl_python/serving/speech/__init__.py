@@ -1,0 +1,1 @@
+"""From a file of audio to its transcript, with Whisper."""
