@@ -69,7 +69,7 @@ def main():
                 ]
                 agreement = f"; {count - len(others)} of {count} answers are the same {others or ''}" * bool(expected)
                 print(
-                    f"  {way}: {statistics.median(ratios):.2f} times as fast ({ratios[0]:.2f} to {ratios[-1]:.2f}){agreement}",
+                    f"  {way}: {statistics.median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f}){agreement}",
                     flush=True,
                 )
 
