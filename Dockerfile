@@ -5,8 +5,6 @@
 ARG DEVICE=cpu
 
 FROM python:3.11-slim AS cpu
-# The speech pipeline decodes audio with it.
-RUN apt-get update && apt-get install -y --no-install-recommends ffmpeg && rm -r /var/lib/apt/lists/*
 
 # torch's default build brings CUDA's libraries. Its GPU kernels need a C compiler at run time.
 FROM cpu AS cuda
@@ -22,7 +20,7 @@ COPY pyproject.toml README.md LICENSE /src/
 COPY protocol /src/protocol
 COPY frontend /src/frontend
 COPY djl_python /src/djl_python
-RUN pip install --no-cache-dir '/src[s3]' \
+RUN pip install --no-cache-dir '/src[audio,onnx,s3]' \
     && rm -r /src \
     && useradd --create-home --uid 1000 djl \
     && mkdir -p /opt/ml/model

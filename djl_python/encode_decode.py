@@ -18,7 +18,7 @@ MAX_CSV_COMMAS = 2**23
 def decode(inputs: Input, content_type: str | None, key: str | None = None, require_csv_headers: bool = True) -> Any:
     """JSON as it is. Any other type as `{"inputs": value}`."""
     value: Any
-    match media_type := _media_type(content_type):
+    match media_type := media_type_of(content_type):
         case "" if not inputs.get_as_bytes(key):
             value = ""
         case "" | "application/json":
@@ -58,7 +58,7 @@ def decode_csv(inputs: Input, require_headers: bool = True, key: str | None = No
 
 
 def encode(outputs: Output, prediction: Any, content_type: str | None, key: str | None = None) -> None:
-    media_type = _media_type(content_type)
+    media_type = media_type_of(content_type)
     if media_type in ("", "*/*", "application/json"):
         outputs.add_as_json(prediction, key).add_property("Content-Type", "application/json")
     elif media_type == "text/csv":
@@ -76,5 +76,5 @@ def encode_csv(content: list[dict[str, Any]]) -> str:
     return text.getvalue()
 
 
-def _media_type(content_type: str | None) -> str:
+def media_type_of(content_type: str | None) -> str:
     return (content_type or "").partition(";")[0].strip().lower()

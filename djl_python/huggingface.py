@@ -22,7 +22,7 @@ from djl_python.progress import report_progress
 from djl_python.properties_manager.properties import Properties
 from djl_python.request import Request
 from djl_python.request_io import TextInput
-from djl_python.rolling_batch.rolling_batch import RollingBatch
+from djl_python.rolling_batch.rolling_batch import ParsedParameters, RollingBatch
 from djl_python.serving.encoder import Encoder
 from djl_python.serving.hub import locate_model
 from djl_python.serving.model_files import announce_model
@@ -72,11 +72,12 @@ class HuggingFaceService:
             self.rolling_batch = backend(configs.model_id_or_path, properties)
         else:
             tasks.refuse_engine_options(configs, checkpoint := Checkpoint(self._folder), configs.enable_lora)
-            if (task := tasks.choose_task(configs, checkpoint)) == EMBEDDING:
-                self.encoder = Encoder(self._folder, configs, EncoderOptions.parse(properties, "option."), False)
+            if (task := tasks.choose_task(configs, checkpoint)) in (EMBEDDING, tasks.RERANKING):
+                own = EncoderOptions.parse(properties, "option.")
+                self.encoder = Encoder(self._folder, configs, own, task == tasks.RERANKING)
             else:
                 self._load_pipeline(task)
-        if type(self).parse_input is not HuggingFaceService.parse_input or "parse_input" in vars(self):
+        if type(self).parse_input is not _OWN_PARSE_INPUT or "parse_input" in vars(self):
             configs.input_formatter = self._call_parse_input
         # transformers takes seconds to import, so its objects are built only if users' code may read them.
         is_customised = (
@@ -125,10 +126,10 @@ class HuggingFaceService:
                 logger.warning("This model is served on DJL's routes only: %s", error)
 
     def register_adapter(self, inputs: Input) -> Output:
-        return adapter_calls.register(self.rolling_batch, self.adapter_registry, inputs, "registered")
+        return self._register(inputs, "registered")
 
     def update_adapter(self, inputs: Input) -> Output:
-        return adapter_calls.register(self.rolling_batch, self.adapter_registry, inputs, "updated")
+        return self._register(inputs, "updated")
 
     def unregister_adapter(self, inputs: Input) -> Output:
         return adapter_calls.unregister(self.rolling_batch, self.adapter_registry, inputs)
@@ -147,13 +148,11 @@ class HuggingFaceService:
     def parse_input(self, inputs: Input, tokenizer: Any = None, output_formatter: Any = None) -> tuple[Any, ...]:
         """What handlers for DJL 0.28 and before replace: prompts, prompts for each item, parameters, errors, items."""
         configs = self.hf_configs.model_copy(update={"input_formatter": None})
-        parsed = parse_input_with_formatter(inputs, configs=configs)
-        prompts = [
-            each.input_text if isinstance(each.input_text, list) else [each.input_text] for each in parsed.requests
-        ]
-        parameters = [
-            each.request_input.parameters for each, texts in zip(parsed.requests, prompts, strict=True) for _ in texts
-        ]
+        backend = self.rolling_batch if inputs.is_batch() else None
+        parsed = parse_input_with_formatter(inputs, configs=configs, rolling_batch=backend)
+        requests = [*(backend.active_requests if backend else ()), *parsed.requests]
+        prompts = [each.input_text if isinstance(each.input_text, list) else [each.input_text] for each in requests]
+        parameters = [ParsedParameters(each) for each, texts in zip(requests, prompts, strict=True) for _ in texts]
         return (
             [text for texts in prompts for text in texts],
             list(map(len, prompts)),
@@ -188,6 +187,12 @@ class HuggingFaceService:
     def _folder(self) -> Path:
         return _locate(Path(self.hf_configs.model_dir or "."), self.hf_configs)
 
+    def _register(self, inputs: Input, done: str) -> Output:
+        output = adapter_calls.register(self.rolling_batch, self.adapter_registry, inputs, done)
+        if messages.HAS_FORMATTERS in output.properties:
+            self.input_format_args |= {"tokenizer": self.tokenizer, "model_config": self.model_config}
+        return output
+
     def _load_with(self, class_name: str) -> Any:
         import transformers
 
@@ -216,7 +221,7 @@ class HuggingFaceService:
         prompts, _sizes, parameters, errors = self.parse_input(input_item, *extra)[:4]
         if errors:
             raise ValueError(next(iter(errors.values())).removeprefix(PARSE_FAILURE))
-        return TextInput(input_text=prompts[0] if len(prompts) == 1 else prompts, parameters=parameters[0])
+        return TextInput(input_text=prompts[0] if len(prompts) == 1 else prompts, parameters=dict(parameters[0]))
 
 
 def _locate(model_dir: Path, options: Options) -> Path:
@@ -231,6 +236,7 @@ def _honour_or_refuse(properties: dict[str, Any]) -> None:
         finding.log()
 
 
+_OWN_PARSE_INPUT = HuggingFaceService.parse_input  # handlers replace it on the class too
 _service = HuggingFaceService()
 
 
@@ -252,7 +258,8 @@ def _with_mode_chosen(properties: dict[str, Any]) -> dict[str, Any]:
     rolling = options.rolling_batch if options.is_rolling else "auto"
     is_rolled = tasks.uses_engine(options, Checkpoint(folder), Path(properties["model_dir"]))
     _service.was_asked_to_roll = options.is_rolling or options.async_mode
-    return properties | {"model_id": str(folder), "rolling_batch": rolling if is_rolled else "disable"}
+    mode = {"rolling_batch": rolling if is_rolled else "disable", "async_replies": options.gives_async_replies}
+    return properties | mode | {"model_id": str(folder)}
 
 
 def _describe() -> Output:

@@ -1,5 +1,6 @@
 """From a call's items to requests, through the model's input formatter if it has one."""
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _REQUEST_IDS = itertools.count()
 _DEFAULTS = Properties()
+_ROLLING_DEFAULTS = None, "json_chat", "jsonlines_chat"  # the formats of a request that names none
+ADAPTER_FORMATTERS = "adapter_formatters"  # a property of an entry in the adapter registry
 
 
 @dataclass
@@ -34,6 +37,18 @@ class ParsedInput:
 def input_formatter(function: Function) -> Function:
     """Mark a function in `model.py` as the model's input formatter."""
     function.is_input_formatter = True  # type: ignore[attr-defined]
+    return function
+
+
+def init_handler(function: Function) -> Function:
+    """Mark a function in `model.py` as what loads a tabular model."""
+    function.is_init_handler = True  # type: ignore[attr-defined]
+    return function
+
+
+def prediction_handler(function: Function) -> Function:
+    """Mark a function in `model.py` as what runs a tabular model."""
+    function.is_prediction_handler = True  # type: ignore[attr-defined]
     return function
 
 
@@ -54,30 +69,56 @@ def parse_input_with_formatter(inputs: Input, **kwargs: Any) -> ParsedInput:
 
 def parse_request(item: Input, call_properties: dict[str, Any], kwargs: dict[str, Any]) -> Request:
     configs = kwargs.get("configs") or _DEFAULTS
-    reader = configs.input_formatter or call_properties.get("input_formatter")
-    writer = configs.output_formatter or call_properties.get("output_formatter")
-    if reader and not takes_payload(reader, configs.async_mode):
+    owner, own = _find_adapter_formatters(item, configs, kwargs)
+    reader = own.get("input_formatter") or configs.input_formatter or call_properties.get("input_formatter")
+    writer = own.get("output_formatter") or configs.output_formatter or call_properties.get("output_formatter")
+    if reader and not takes_payload(reader, configs.async_mode or "input_formatter" in own):
         parsed = reader(item, **kwargs)
         if not isinstance(parsed, RequestInput):
             raise TypeError(f"An input formatter must return a RequestInput, not {type(parsed).__name__}")
+        if owner and isinstance(parsed, TextInput):
+            parsed.adapters = owner
     else:
         fields = _decode_body(item, configs, kwargs)
         fields = reader(fields, tokenizer=kwargs.get("tokenizer")) if reader else fields
-        header, registered = item.get_property(ADAPTER_HEADER), kwargs.get("adapter_registry") or ()
-        _, adapter = choose_adapter(header, item.content.get("adapter"), fields, registered)
+        adapter = owner or _choose_adapter(item, fields, kwargs)
         parsed = _read_fields(fields, adapter, configs, writer, kwargs)
-        parsed.adapters = adapter
+        parsed.adapters, parsed.model_name = adapter, configs.served_model_name or parsed.model_name
 
     parsed.request_id = next(_REQUEST_IDS)
     parsed.client_request_id = item.get_property("requestId")
     parsed.tenant = item.properties.get(TENANT, "")
     parsed.tgi_compat = parsed.tgi_compat or configs.tgi_compat
     parsed.output_formatter = parsed.parameters.get("output_formatter") or parsed.output_formatter or writer
+    if configs.async_replies and parsed.output_formatter in _ROLLING_DEFAULTS:
+        framing = "jsonlines" if parsed.parameters.get("stream") else "json"
+        parsed.output_formatter = f"{framing}_{'openai' if parsed.is_chat else 'async'}"
     if isinstance(parsed, TextInput) and parsed.tokenizer is None:
         parsed.tokenizer = kwargs.get("tokenizer")
     if kwargs.get("rolling_batch") and parsed.parameters.get("seed") is None and item.contains_key("seed"):
         parsed.server_parameters["seed"] = int(item.get_as_string("seed"))
     return Request(parsed)
+
+
+def _choose_adapter(item: Input, fields: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    registered = kwargs.get("adapter_registry") or ()
+    return choose_adapter(item.get_property(ADAPTER_HEADER), item.content.get("adapter"), fields, registered)[1]
+
+
+def _find_adapter_formatters(item: Input, configs: object, kwargs: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
+    """Those that the request's adapter has in its own `model.py`, after its name."""
+    registry = dict(kwargs.get("adapter_registry") or {})
+    found = {
+        name: formatters
+        for name, entry in registry.items()
+        if isinstance(entry, Input) and (formatters := entry.properties.get(ADAPTER_FORMATTERS))
+    }
+    fields = {}
+    if found:
+        with contextlib.suppress(InvalidRequest):  # its input formatter may take what is not JSON
+            fields = _decode_body(item, configs, kwargs)
+    name = adapter_name(_choose_adapter(item, fields, kwargs))
+    return (name, found[name]) if name in found else (None, {})
 
 
 def _decode_body(item: Input, configs: object, kwargs: dict[str, Any]) -> Any:
@@ -91,11 +132,14 @@ def _decode_body(item: Input, configs: object, kwargs: dict[str, Any]) -> Any:
 def _read_fields(
     fields: dict[str, Any], adapter: Any, configs: Properties, writer: object, kwargs: dict[str, Any]
 ) -> TextInput:
+    backend = kwargs.get("rolling_batch")
+    is_completion = backend and "prompt" in fields and "inputs" not in fields and not configs.bedrock_compat
+    if "messages" not in fields and not is_completion:
+        return bodies.read_bedrock(fields) if configs.bedrock_compat else bodies.read_prompt(fields)
+    if not backend:
+        raise InvalidRequest("messages", "a conversation needs the rolling batch")
+    chat_model = getattr(backend, "chat_model", None)  # only our engine has it
+    model, tokenizer = chat_model(adapter_name(adapter)) if chat_model else (None, kwargs.get("tokenizer"))
     if "messages" in fields:
-        if not kwargs.get("rolling_batch"):
-            raise InvalidRequest("messages", "a conversation needs the rolling batch")
-        if chat_model := getattr(kwargs["rolling_batch"], "chat_model", None):  # only our engine has it
-            model, tokenizer = chat_model(adapter_name(adapter))
-            return bodies.read_chat(fields, model, tokenizer, writer)
-        return bodies.read_chat(fields, None, kwargs.get("tokenizer"), writer)
-    return bodies.read_bedrock(fields) if configs.bedrock_compat else bodies.read_prompt(fields)
+        return bodies.read_chat(fields, model, tokenizer, writer)
+    return bodies.read_completion(fields, model, writer)

@@ -1,5 +1,6 @@
 """What a handler is called with."""
 
+import contextlib
 import csv
 import io
 import json
@@ -31,7 +32,12 @@ class Input:
         self.function_name: str | None = None
 
     def __str__(self) -> str:
-        return f"properties: {self.properties}" + "".join(f"\n{key}: {value}" for key, value in self.content)
+        lines = [f"properties: {self.properties}"]
+        for key, value in self.content:
+            with contextlib.suppress(Exception):  # a form's fields, for one, are not of the body's type
+                value = self.get_data(key)
+            lines.append(f"{key}: {value}")
+        return "\n".join(lines)
 
     def is_empty(self) -> bool:
         """True for the warm-up call. A request with an empty body still has an entry."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from djl_python.lmi import chat_formats, formats
+from djl_python.lmi import async_formats, chat_formats, formats
 from djl_python.lmi.formatter_styles import Formatter, adapt_output_formatter
 from djl_python.request_io import RequestOutput, TextGenerationOutput, Token
 from protocol.errors import InvalidRequest, shorten
@@ -31,6 +31,10 @@ _BY_NAME: dict[str, tuple[Formatter, str]] = {
     "sse_chat": (chat_formats.format_chat_sse, EVENT_STREAM),
     "3p": (formats.format_bedrock, JSON),
     "3p_stream": (formats.format_bedrock_lines, JSON_LINES),
+    "json_async": (async_formats.format_json, JSON),
+    "jsonlines_async": (async_formats.format_lines, JSON_LINES),
+    "json_openai": (async_formats.format_openai, JSON),
+    "jsonlines_openai": (async_formats.format_openai_lines, JSON_LINES),
 }
 
 
@@ -43,7 +47,8 @@ def output_formatter(function: Function) -> Function:
 def get_output_formatter(chosen: object, stream: bool, tgi_compat: bool = False) -> tuple[Formatter, str | None]:
     """The formatter for a function, a name or None, and its content type."""
     if callable(chosen):
-        return adapt_output_formatter(chosen), None
+        formatter, is_async = adapt_output_formatter(chosen)
+        return formatter, (JSON_LINES if stream else JSON) if is_async else None
     name = chosen or (("sse" if tgi_compat else "jsonlines") if stream else "json")
     if not isinstance(name, str) or name not in _BY_NAME:
         raise InvalidRequest("output_formatter", f"must be one of {', '.join(_BY_NAME)}, got {shorten(repr(name))}")

@@ -83,6 +83,7 @@ class RequestInput:
     tgi_compat: bool = False
     is_chat: bool = field(default=False, kw_only=True)
     tenant: str = field(default="", kw_only=True)
+    model_name: str = field(default="lmi", kw_only=True)  # for replies in OpenAI's shape
     chat: Any = field(default=None, kw_only=True, repr=False)  # with its prompt, if our engine is to answer it
     tool_use: Any = field(default=None, kw_only=True, repr=False)  # how to read the calls and the thought
     images: list[Any] = field(default_factory=list, kw_only=True, repr=False)  # of a chat
@@ -112,7 +113,9 @@ class TextGenerationOutput(RequestOutput):
     prompt_token_count: int | None = field(default=None, init=False)
 
     def count_prompt_tokens(self) -> int:
-        """Our engine knows the count. For another backend it comes from the tokenizer, if there is one."""
+        """Our engine knows the count. Another backend lists the prompt's tokens, or else may have a tokenizer."""
+        if self.prompt_token_count is None and self.prompt_tokens_details:
+            return len(self.prompt_tokens_details)
         if self.prompt_token_count is None:
             tokenizer = getattr(self.input, "tokenizer", None)
             self.prompt_token_count = len(tokenizer.encode(self.input.input_text)) if tokenizer else 0

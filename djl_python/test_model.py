@@ -47,7 +47,9 @@ def create_concurrent_batch_request(
     request = Input()
     request.properties |= {**(serving_properties or {}), batch.BATCH_SIZE: len(inputs)}
     for position, body in enumerate(inputs):
-        own = {"Content-Type": "application/json", **(properties[position] if properties else {})}
+        own = dict(properties[position] if properties else {})
+        if "content-type" not in map(str.lower, own):
+            own["Content-Type"] = "application/json"
         request.properties |= {batch.item_key(position, name): value for name, value in own.items()}
         request.content.add(batch.item_key(position, "data"), bytearray(to_bytes(body)))
     return request

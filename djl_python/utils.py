@@ -1,12 +1,14 @@
 """Build the reply to a batch, rolling or dynamic, from each request's own."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
 from djl_python.input_parser import ParsedInput
 from djl_python.inputs import Input
 from djl_python.outputs import Output
-from djl_python.rolling_batch.rolling_batch import RollingBatch
+from djl_python.request import Request
+from djl_python.rolling_batch.rolling_batch import ParsedParameters, RollingBatch
 from djl_python.serving.replies import failed_item
 from protocol.wire.batch import reply_header_key
 
@@ -15,10 +17,19 @@ def rolling_batch_inference(
     parsed_input: ParsedInput, inputs: Input, outputs: Output, rolling_batch: RollingBatch
 ) -> Output:
     """Step the backend, and put the errors of requests that never reached it back at their positions."""
-    items = list(rolling_batch.inference(parsed_input.requests))
+    items = list(_step(rolling_batch, parsed_input.requests))
     for position, error in sorted(parsed_input.errors.items()):
         items.insert(position, failed_item(error))
     return add_items(outputs, items)
+
+
+def _step(backend: Any, new_requests: list[Request]) -> Any:
+    parameters = inspect.signature(backend.inference).parameters
+    if "parameters" not in parameters or parameters["parameters"].default is not inspect.Parameter.empty:
+        return backend.inference(new_requests)
+    requests = [*backend.active_requests, *new_requests]
+    adapters = {"adapters": [each.adapter for each in requests]} if "adapters" in parameters else {}
+    return backend.inference([each.input_text for each in requests], list(map(ParsedParameters, requests)), **adapters)
 
 
 def add_items(outputs: Output, items: Iterable[dict[str, Any]]) -> Output:

@@ -2,9 +2,10 @@
 
 from typing import ClassVar
 
-from protocol.errors import InvalidRequest
+from protocol.errors import InvalidRequest, LoadError
 
 SHUTTING_DOWN = "The server is shutting down"
+INTERNAL_ERROR = "The server failed; its log has the cause"
 
 
 class Failure(Exception):
@@ -126,3 +127,8 @@ class BatchFailed(Failure):
     def __init__(self, message: str, status: int | None = None, title: str = "Batch inference failed") -> None:
         super().__init__(message, status)
         self.title = title
+
+
+def as_failure(error: LoadError) -> Failure:
+    """For a load that was asked for over HTTP."""
+    return (ModelNotFound if error.status == 404 else Failure)(str(error), error.status)

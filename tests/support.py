@@ -36,13 +36,15 @@ SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOL_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # only its tokenizer
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GPT2 = "distilbert/distilgpt2"
-# These four only under `thorough`.
+# These five only under `thorough`.
+T5 = "google-t5/t5-small"
 BART = "facebook/bart-large-cnn"
 GRANITE = "ibm-granite/granite-4.0-350m"
 GRANITE_EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOL_3B = "HuggingFaceTB/SmolLM3-3B"
 FLAN_T5 = "google/flan-t5-small"
 WHISPER = "openai/whisper-tiny"
+SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

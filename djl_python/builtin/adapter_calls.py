@@ -4,11 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from djl_python.builtin.engine_rolling_batch import EngineRollingBatch
+from djl_python.errors import explain
+from djl_python.input_parser import ADAPTER_FORMATTERS
 from djl_python.inputs import Input
 from djl_python.outputs import Output
 from djl_python.rolling_batch.rolling_batch import RollingBatch
+from djl_python.worker.handler import load_adapter_formatters
 from protocol.errors import LoadError
-from protocol.wire.messages import ADAPTER_DIGEST, ADAPTER_TEMPLATE, ADAPTER_TOKENIZER, FilesChanged
+from protocol.wire.messages import ADAPTER_DIGEST, ADAPTER_TEMPLATE, ADAPTER_TOKENIZER, HAS_FORMATTERS, FilesChanged
 
 
 def register(backend: RollingBatch | None, registry: dict[str, Any], inputs: Input, done: str) -> Output:
@@ -16,6 +19,12 @@ def register(backend: RollingBatch | None, registry: dict[str, Any], inputs: Inp
     name, src = inputs.get_property("name"), inputs.get_property("src")
     output = Output(message=f"Adapter {inputs.get_property('alias') or name} {done}")
     preloads, pins = _flag(inputs, "preload", True), _flag(inputs, "pin", False)
+    try:
+        formatters = inputs.properties[ADAPTER_FORMATTERS] = load_adapter_formatters(Path(src).absolute())
+    except Exception as error:
+        return Output().error(f"The model.py of the adapter {name!r} failed to load. {explain(error)}", 400)
+    if formatters:
+        output.add_property(HAS_FORMATTERS, "true")
     if isinstance(backend, EngineRollingBatch):
         try:
             adapter = backend.adapters.register(

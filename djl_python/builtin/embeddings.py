@@ -11,6 +11,7 @@ from djl_python.inputs import Input
 from djl_python.outputs import Output
 from djl_python.serving.encoder import Abandoned, Encoder
 from djl_python.utils import join_answers
+from protocol.errors import InvalidRequest
 from protocol.json.schema import parse_json
 from protocol.wire.encoding import TRUNCATED_HEADER, EncodingRequest, is_bare_array, read_texts
 
@@ -30,9 +31,11 @@ def answer_with_vectors(encoder: Encoder, inputs: Input, format_args: dict[str, 
     answers: dict[int, Output] = {}
     requests: dict[int, EncodingRequest] = {}
     truncated: dict[int, int] = {}
+    are_flat: dict[int, bool] = {}
     for position, item in enumerate(inputs.get_batches()):
         try:
             given = _read_inputs(item, inputs.properties, format_args)
+            are_flat[position] = encoder.info.flattens and isinstance(given, str)
             requests[position], truncated[position] = _read_request(encoder, given)
         except Exception as error:
             answers[position] = Output().error(describe_parse_error(error))
@@ -41,7 +44,8 @@ def answer_with_vectors(encoder: Encoder, inputs: Input, format_args: dict[str, 
     except Abandoned:
         return Output().error("The client disconnected", 499)
     for position, matrix in zip(requests, matrices, strict=True):
-        vectors = Output().add_property("Content-Type", "application/json").add(to_json(matrix.tolist()))
+        body = to_json((matrix[0] if are_flat[position] else matrix).tolist())
+        vectors = Output().add_property("Content-Type", "application/json").add(body)
         if truncated[position]:
             vectors.add_property(TRUNCATED_HEADER, truncated[position])
         answers[position] = vectors if np.isfinite(matrix).all() else Output().error(_NOT_FINITE)
@@ -60,6 +64,8 @@ def _read_inputs(item: Input, call_properties: dict[str, Any], format_args: dict
 
 def _read_request(encoder: Encoder, given: Any) -> tuple[EncodingRequest, int]:
     """With the number of inputs that were cut."""
+    if encoder.info.kind != "embedding":
+        raise InvalidRequest(None, "A reranker takes text and text_pair, or query and texts")
     tokenized = [
         encoder.info.tokenize(encoder.tokenizer, text, "inputs", encoder.info.cut()) for text in read_texts(given)
     ]

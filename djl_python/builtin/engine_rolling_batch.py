@@ -48,8 +48,8 @@ Parser = Callable[[Input], Request | Procedure | Item]
 class EngineRollingBatch(RollingBatch):
     """`step` answers the frontend directly. `inference` serves handlers that parse requests themselves."""
 
-    def __init__(self, model_id_or_path: str, properties: dict[str, Any], **kwargs: Any) -> None:
-        super().__init__(Properties.parse(properties | {"model_id": str(model_id_or_path)}, "option."))
+    def __init__(self, model_id_or_path: str, properties: dict[str, Any], *_: Any, **kwargs: Any) -> None:
+        super().__init__(Properties.parse(properties | {"model_id": str(model_id_or_path)}, "option."), **kwargs)
         self.folder = locate_model(Path(self.configs.model_dir or "."), self.configs)
         for_adapters, for_images = AdapterOptions.parse(properties, "option."), ImageLimits.parse(properties, "option.")
         for_device = DeviceOptions.parse(properties, "option.")
@@ -85,8 +85,12 @@ class EngineRollingBatch(RollingBatch):
                 self.loop.cancel(request)
         return self._with_statistics(add_items(Output(), self.loop.step()))
 
-    def inference(self, new_requests: list[Request]) -> list[Item]:
-        self.add_new_requests(new_requests)
+    def inference(self, new_requests: list[Any], parameters: Any = None, adapters: Any = None) -> list[Item]:
+        """With `parameters`, the first argument holds the prompts of the whole batch, as in DJL 0.27."""
+        if parameters is None:
+            self.add_new_requests(new_requests)
+        else:
+            new_requests = self.get_new_requests(new_requests, parameters, len(new_requests), adapters)
         for parsed in self.preprocess_requests(new_requests):
             self.loop.add(parsed)
         self.active_requests = unfinished(self.active_requests, items := self.loop.step())

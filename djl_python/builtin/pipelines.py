@@ -13,7 +13,9 @@ import transformers
 from djl_python.builtin.pipeline_requests.screening import screened
 from djl_python.builtin.pipeline_requests.tasks import task_of
 from djl_python.builtin.pipeline_requests.work import ModelBounds, read_limits
-from djl_python.builtin.tasks import GENERATION, SEQUENCE_TO_SEQUENCE
+from djl_python.builtin.question_answering import QuestionAnswering
+from djl_python.builtin.tasks import GENERATION, QUESTIONS, SEQUENCE_TO_SEQUENCE, SUMMARIZATION, TRANSLATION
+from djl_python.builtin.text_to_text import TextToText
 from djl_python.encode_decode import encode
 from djl_python.engine.weights.mapped import detach_from_files
 from djl_python.errors import explain, status_of
@@ -33,21 +35,6 @@ logger = logging.getLogger(__name__)
 _ENCODED_TYPES = "text/csv", "tensor/npz", "tensor/ndlist"
 
 
-class _SequenceToSequence:
-    """transformers no longer has a pipeline for encoder-decoder models."""
-
-    task = SEQUENCE_TO_SEQUENCE
-
-    def __init__(self, folder: Path, **options: Any) -> None:
-        self.model: Any = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32, **options)
-        self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, **options)
-
-    def __call__(self, prompts: str | list[str], batch_size: int = 1, **parameters: Any) -> list[dict[str, str]]:
-        batch = self.tokenizer(prompts, return_tensors="pt", padding=True, return_token_type_ids=False)
-        ids = self.model.generate(**batch, **parameters)
-        return [{"generated_text": text} for text in self.tokenizer.batch_decode(ids, skip_special_tokens=True)]
-
-
 def load_pipeline(folder: Path, task: str, configs: Properties) -> Any:
     if configs.enable_streaming != "false" and configs.batch_size > 1:
         raise LoadError("option.enable_streaming cannot be combined with a batch_size above 1")
@@ -57,8 +44,10 @@ def load_pipeline(folder: Path, task: str, configs: Properties) -> Any:
     transformers.logging.disable_progress_bar()
     trust = {"trust_remote_code": configs.trust_remote_code}
     try:
-        if task == SEQUENCE_TO_SEQUENCE:
-            pipeline: Any = _SequenceToSequence(folder, **trust)
+        if task in (SEQUENCE_TO_SEQUENCE, SUMMARIZATION) or task.startswith(TRANSLATION):
+            pipeline: Any = TextToText(folder, task, **trust)
+        elif task == QUESTIONS:
+            pipeline = QuestionAnswering(folder, **trust)
         else:
             factory: Any = transformers.pipeline
             pipeline = factory(task, model=str(folder), dtype=torch.float32, device="cpu", **trust)

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from djl_python.builtin.tasks import EMBEDDING, choose_task, refuse_engine_options, uses_engine
+from djl_python.builtin.tasks import EMBEDDING, RERANKING, choose_task, refuse_engine_options, uses_engine
 from djl_python.engine.encoders.models import describe_encoder
 from djl_python.engine.runners.choice import ONE_RANK, choose_runner, fit_to_checkpoint, kernel_obstacle
 from djl_python.engine.weights.checkpoint import Checkpoint
@@ -74,7 +74,9 @@ def _expected_runner(model_dir: Path, options: Options, properties: dict[str, st
         findings += [Finding("warning", ONE_RANK % (degree, choice.why_one_rank))] * bool(choice.why_one_rank)
         return choice.describe(options, gpus)
     refuse_engine_options(options, checkpoint, has_adapters)
-    if (task := choose_task(options, checkpoint)) != EMBEDDING:
+    if (task := choose_task(options, checkpoint)) in (EMBEDDING, RERANKING) and checkpoint.onnx_file:
+        return "ONNX Runtime"
+    if task != EMBEDDING:
         return f"transformers pipeline for {task}"
     if not options.allows_kernels:
         return "transformers"

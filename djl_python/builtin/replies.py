@@ -20,11 +20,11 @@ class FormattedWriter(ItemWriter):
 
     @property
     def is_slow_to_end(self) -> bool:
-        """Only our own formats have a content type. A user's formatter need not be safe on another thread."""
+        """A user's formatter need not be safe on another thread."""
         listed = self._formatted.count_tokens() * (1 + self.request.top_logprobs) + len(
             self._output.prompt_tokens_details
         )
-        return bool(self._formatted.get_content_type()) and listed > _TOKENS_FORMATTED_AT_ONCE
+        return not callable(self._output.input.output_formatter) and listed > _TOKENS_FORMATTED_AT_ONCE
 
     def keep_journal(self, resume: ResumeState) -> None:
         # Reading the body again may give another request, as when a chat template prints the date.

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 _KNOWN = {field.serialization_alias or name for name, field in LmiParameters.model_fields.items()}
-_KNOWN |= {"stop", "ignore_eos", "adapter_id"}
+_KNOWN |= {"stop", "ignore_eos", "adapter_id", "echo"}
 
 
 class _ChatParameters(LmiParameters):

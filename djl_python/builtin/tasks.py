@@ -15,9 +15,10 @@ logger = logging.getLogger(__name__)
 
 GENERATION, SEQUENCE_TO_SEQUENCE = "text-generation", "text2text-generation"
 SPEECH, QUESTIONS = "automatic-speech-recognition", "question-answering"
+SUMMARIZATION, TRANSLATION, RERANKING = "summarization", "translation", "reranking"
 EMBEDDING, CLASSIFICATION, FEATURES = "text-embedding", "text-classification", "feature-extraction"
 
-_CLASSIFYING = CLASSIFICATION, "sentiment-analysis", "zero-shot-classification"
+_CLASSIFYING = CLASSIFICATION, RERANKING, "sentiment-analysis", "zero-shot-classification"
 _TASK_BY_ENDING = {
     "ForCausalLM": GENERATION,
     "LMHeadModel": GENERATION,
@@ -45,15 +46,32 @@ def choose_task(options: Options, checkpoint: Checkpoint) -> str:
 
 
 def _find_task(options: Options, checkpoint: Checkpoint) -> str | None:
-    if options.task:
-        is_embedding = options.task == "sentence-similarity" or (options.task == FEATURES and options.async_mode)
-        return EMBEDDING if is_embedding else options.task
     config = checkpoint.config
     architecture = (config.get("architectures") or ["ForCausalLM"])[0]
     task = next((task for ending, task in _TASK_BY_ENDING.items() if architecture.endswith(ending)), None)
+    if options.has_jvm_engine:
+        return _find_jvm_task(options, checkpoint, task)
+    if options.reranks and options.task in (None, EMBEDDING, "text_embedding") and task == CLASSIFICATION:
+        return task
+    if options.task:
+        is_embedding = options.task == "sentence-similarity" or (options.task == FEATURES and options.async_mode)
+        return EMBEDDING if is_embedding or options.task == "text_embedding" else options.task
     if task != CLASSIFICATION and (checkpoint.folder / "modules.json").is_file():  # saved by sentence-transformers
         return EMBEDDING
     return GENERATION if task == SEQUENCE_TO_SEQUENCE and not config.get("is_encoder_decoder") else task
+
+
+def _find_jvm_task(options: Options, checkpoint: Checkpoint, by_architecture: str | None) -> str:
+    """Any other needs one of DJL's translators, which are Java."""
+    named = (options.task or "").replace("_", "-")
+    has_one_label = by_architecture == CLASSIFICATION and len(checkpoint.config.get("id2label") or ()) == 1
+    if options.reranks or has_one_label:
+        return RERANKING if checkpoint.onnx_file else CLASSIFICATION
+    is_embedder = by_architecture in (FEATURES, "fill-mask") or (checkpoint.folder / "modules.json").is_file()
+    if named in (EMBEDDING, FEATURES, "sentence-similarity") or (not named and (is_embedder or not checkpoint.config)):
+        return EMBEDDING
+    problem = f"engine={options.engine} serves only embedders and rerankers, and this model is for"
+    raise LoadError(f"{problem} {named or by_architecture or 'another task'}; set engine=Python")
 
 
 def uses_engine(options: Options, checkpoint: Checkpoint, model_dir: Path) -> bool:
@@ -84,7 +102,7 @@ def refuse_engine_options(options: Options, checkpoint: Checkpoint, has_adapters
     """For a model that does not use the engine."""
     if checkpoint.gguf_parts:
         raise LoadError("A GGUF file is served only for text generation in a rolling batch (option.rolling_batch=auto)")
-    is_encoder = choose_task(options, checkpoint) in (EMBEDDING, CLASSIFICATION, FEATURES)
+    is_encoder = choose_task(options, checkpoint) in (EMBEDDING, CLASSIFICATION, FEATURES) and not checkpoint.onnx_file
     quantizes = (options.quantize or "").lower() in {*ROUNDINGS, *QUANTIZED_BY} - ({"int8"} if is_encoder else set())
     if name := f"option.quantize={options.quantize}" if quantizes else "option.enable_lora" * has_adapters:
         instead = ". An encoder takes int8" * (is_encoder and quantizes)

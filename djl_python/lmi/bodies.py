@@ -1,4 +1,4 @@
-"""The bodies that the built-in handler takes: LMI's own, a conversation, and Bedrock's."""
+"""The bodies that the built-in handler takes: LMI's own, a conversation, OpenAI's completion, and Bedrock's."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from pydantic import Field, PositiveInt
 
 from djl_python.request_io import TextInput
 from protocol.chat.conversation import Conversation
+from protocol.chat.options import GenerationOptions
 from protocol.chat.pipeline import Chat, ChatOptions
 from protocol.chat.template.prompt import render_prompt
 from protocol.errors import InvalidRequest
@@ -23,6 +24,14 @@ class _PromptBody(Schema):
     stream: bool = False
 
 
+class _CompletionBody(GenerationOptions):
+    prompt: Any
+    max_tokens: PositiveInt = 16
+    logprobs: generation.TopLogprobs | None = None
+    echo: bool = False
+    suffix: str = ""
+
+
 class _Bedrock(Schema):
     prompt: str
     max_new_tokens: PositiveInt = Field(512, validation_alias="max_gen_len")
@@ -37,19 +46,45 @@ def read_prompt(fields: dict[str, Any]) -> TextInput:
     return TextInput(input_text=body.inputs, parameters=parameters | {"stream": body.stream})
 
 
+def read_completion(fields: dict[str, Any], model: ModelInfo | None, configured_format: object) -> TextInput:
+    """Formatters read one text, so the rest of OpenAI's API is left to its own route."""
+    body = _CompletionBody.read(fields, model) if model else _CompletionBody.parse(fields)
+    prompt = body.prompt[0] if isinstance(body.prompt, list) and len(body.prompt) == 1 else body.prompt
+    for field, is_refused, what in (
+        ("prompt", not isinstance(prompt, str), "token ids and several prompts"),
+        ("suffix", body.suffix, "a suffix"),
+        ("echo", body.echo and body.logprobs is not None, "the logprobs of a prompt"),
+    ):
+        if is_refused:
+            raise InvalidRequest(field, f"only /v1/completions takes {what}")
+    parameters = _as_lmi_parameters(fields, GenerationOptions, body, model) | {"echo": body.echo}
+    if body.logprobs is not None:
+        parameters |= {"logprobs": True, "top_n_tokens": body.logprobs}
+    name = "jsonlines_openai" if body.stream else "json_openai"
+    return TextInput(
+        input_text=prompt, parameters=parameters, output_formatter=None if callable(configured_format) else name
+    )
+
+
+def _as_lmi_parameters(
+    fields: dict[str, Any], kind: type[GenerationOptions], options: GenerationOptions, model: ModelInfo | None
+) -> dict[str, Any]:
+    """Formatters and backends see OpenAI's options under LMI's names, and may change them."""
+    given = {name: fields[name] for name in kind.model_fields if fields.get(name) is not None}
+    given |= options.model_dump(include=_ALWAYS_GIVEN | set(model.sampling_defaults if model else ()))
+    return {LmiParameters.model_fields[name].alias or name: value for name, value in given.items() if value is not None}
+
+
 def read_chat(fields: dict[str, Any], model: ModelInfo | None, tokenizer: Any, configured_format: object) -> TextInput:
     """`model` and `tokenizer` are our engine's. Another backend has no model, and transformers' tokenizer."""
     conversation = Conversation.read(fields)
     options = ChatOptions.read(fields, model) if model else ChatOptions.parse(fields)
     chat = model and Chat(conversation, options, model)
     prompt = model and render_prompt(model, conversation, tokenizer)
-    # Formatters and backends see the options as LMI's parameters, and may change them.
-    given = {name: fields[name] for name in ChatOptions.model_fields if fields.get(name) is not None}
-    given |= options.model_dump(include=_ALWAYS_GIVEN | set(model.sampling_defaults if model else ()))
     streamed = "sse_chat" if configured_format in ("sse", "sse_chat") else "jsonlines_chat"
     return TextInput(
         input_text=prompt.text if prompt else _render_with(tokenizer, conversation, options),
-        parameters={LmiParameters.model_fields[name].alias or name: value for name, value in given.items()},
+        parameters=_as_lmi_parameters(fields, ChatOptions, options, model),
         server_parameters={"add_special_tokens": options.add_special_tokens},
         is_chat=True,
         chat=prompt and (chat, prompt),

@@ -27,7 +27,9 @@ def _escape_line_breaks(text: str) -> str:
 def format_json(request_output: TextGenerationOutput) -> str:
     if not request_output.finished:
         return ""
-    summary = _summary(request_output, lists_tokens=True)
+    summary = summarize(request_output, lists_tokens=True)
+    if error := _error_of(request_output):
+        summary = {"generated_text": None, "error": error, "code": 400, "details": {"finish_reason": "error"}}
     return dump_long(iter([summary]) if request_output.input.tgi_compat else summary)
 
 
@@ -36,7 +38,7 @@ def format_lines(request_output: TextGenerationOutput) -> str:
     if token is None:
         return ""
     line = {"token": token.as_tgi_dict() if request_output.input.tgi_compat else token.as_dict()}
-    return (dump_long(line | _summary(request_output, lists_tokens=False)) if is_last else dump(line)) + "\n"
+    return (dump_long(line | summarize(request_output, lists_tokens=False)) if is_last else dump(line)) + "\n"
 
 
 def format_sse(request_output: TextGenerationOutput) -> str:
@@ -47,7 +49,8 @@ def format_bedrock(request_output: TextGenerationOutput) -> str:
     if not request_output.finished:
         return ""
     sequence = request_output.sequences[request_output.best_sequence_index]
-    return _bedrock_reply(request_output, sequence.text, len(sequence.tokens), "application/json")
+    text = _echoed(request_output) + sequence.text
+    return _bedrock_reply(request_output, text, len(sequence.tokens), "application/json")
 
 
 def format_bedrock_lines(request_output: TextGenerationOutput) -> str:
@@ -57,18 +60,29 @@ def format_bedrock_lines(request_output: TextGenerationOutput) -> str:
 
 def _bedrock_reply(output: TextGenerationOutput, text: str, generated: int, content_type: str) -> str:
     sequence, prompt = output.sequences[output.best_sequence_index], output.count_prompt_tokens()
-    reason = sequence.finish_reason if generated == len(sequence.tokens) else None
+    is_last = generated == len(sequence.tokens)
     body = {
         "generation": text,
         "prompt_token_count": prompt,
         "generation_token_count": generated,
-        "stop_reason": reason,
+        "stop_reason": sequence.finish_reason if is_last else None,
     }
     metering = {"inputTokenCount": prompt, "outputTokenCount": generated}
-    return dump({"body": body, "metering": metering, "content_type": content_type})
+    failure = {"error": {"error_code": 400, "error_msg": error}} if is_last and (error := _error_of(output)) else {}
+    return dump({"body": body, "metering": metering, "content_type": content_type} | failure)
 
 
-def _summary(output: TextGenerationOutput, lists_tokens: bool) -> dict[str, Any]:
+def _error_of(output: TextGenerationOutput) -> str | None:
+    """A backend of the user's may report one on its last token."""
+    last = output.sequences[output.best_sequence_index].get_last_token()
+    return last.error_msg if last else None
+
+
+def _echoed(output: TextGenerationOutput) -> str:
+    return output.input.input_text if output.input.parameters.get("return_full_text") else ""
+
+
+def summarize(output: TextGenerationOutput, lists_tokens: bool) -> dict[str, Any]:
     parameters = output.input.parameters
     details = _describe(output, output.best_sequence_index, lists_tokens)
     summary = {"generated_text": details.pop("generated_text")}
@@ -84,9 +98,8 @@ def _summary(output: TextGenerationOutput, lists_tokens: bool) -> dict[str, Any]
 
 def _describe(output: TextGenerationOutput, index: int, lists_tokens: bool) -> dict[str, Any]:
     sequence, parameters = output.sequences[index], output.input.parameters
-    prompt = output.input.input_text if parameters.get("return_full_text") else ""
-    description = {
-        "generated_text": prompt + sequence.text,
+    description: dict[str, Any] = {
+        "generated_text": _echoed(output) + sequence.text,
         "finish_reason": sequence.finish_reason,
         "generated_tokens": len(sequence.tokens),
     }

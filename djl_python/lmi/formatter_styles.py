@@ -3,13 +3,14 @@
 import inspect
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from djl_python.lmi.async_formats import as_openai
 from djl_python.lmi.chat_formats import chat_completion, is_streamed_out, next_chat_chunks
 from djl_python.request_io import TextGenerationOutput
-from protocol.chat.openai import openai_reason
 
 Formatter = Callable[[TextGenerationOutput], str]
 
@@ -24,16 +25,16 @@ def takes_payload(input_formatter: Callable[..., Any], async_mode: bool) -> bool
     return async_mode or "dict" in annotation.lower() or name == "decoded_payload"
 
 
-def adapt_output_formatter(function: Callable[..., Any]) -> Formatter:
-    """Give any output formatter the current signature."""
+def adapt_output_formatter(function: Callable[..., Any]) -> tuple[Formatter, bool]:
+    """Give any output formatter the current signature. Also says whether it is one of async mode's."""
     name, annotation = _first_parameter(function)
     if "RequestOutput" in annotation or "TextGenerationOutput" in annotation:
-        return function
+        return function, False
     parameters = inspect.signature(function).parameters.values()
     count = sum(6 if each.kind == each.VAR_POSITIONAL else each.kind != each.VAR_KEYWORD for each in parameters)
     if count >= _LEGACY_ARGUMENTS:
-        return lambda output: _call_per_token(function, count, output)
-    return function if name == "request_output" else lambda output: _call_with_response(function, output)
+        return partial(_call_per_token, function, count), False
+    return (function, False) if name == "request_output" else (partial(_call_with_response, function), True)
 
 
 def _first_parameter(function: Callable[..., Any]) -> tuple[str, str]:
@@ -65,25 +66,15 @@ def _call_per_token(function: Callable[..., Any], argument_count: int, output: T
 def _call_with_response(function: Callable[..., Any], output: TextGenerationOutput) -> str:
     """Async mode's: it gets an OpenAI-style response object, or each raw event of a stream."""
     if output.input.parameters.get("stream"):
-        events = [json.dumps(_as_openai(output, chunk)) for chunk in next_chat_chunks(output)]
+        events = [json.dumps(as_openai(output, chunk)) for chunk in next_chat_chunks(output)]
         events += ["[DONE]"] * (bool(events) and is_streamed_out(output))
         results = [function(f"data: {event}\n\n") for event in events]
     else:
-        results = [function(_as_object(_as_openai(output, chat_completion(output))))] if output.finished else []
+        results = [function(_as_object(as_openai(output, chat_completion(output))))] if output.finished else []
     values = [result.model_dump() if isinstance(result, BaseModel) else result for result in results if result]
     return "".join(
         (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)) + "\n" for value in values
     )
-
-
-def _as_openai(output: TextGenerationOutput, reply: dict[str, Any]) -> dict[str, Any]:
-    is_chat, reply["choices"] = output.input.is_chat, list(reply["choices"])
-    for choice in reply["choices"]:
-        choice["finish_reason"] = openai_reason(choice["finish_reason"])
-        if not is_chat:
-            choice["text"] = (choice.pop("message", None) or choice.pop("delta"))["content"]
-    kind = {} if is_chat else {"object": "text_completion", "id": reply["id"].removeprefix("chat")}
-    return reply | kind | {"model": "lmi"}
 
 
 class _Response(BaseModel):

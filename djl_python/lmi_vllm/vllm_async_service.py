@@ -16,24 +16,41 @@ from djl_python.errors import explain
 from djl_python.huggingface import HuggingFaceService
 from djl_python.inputs import Input
 from djl_python.outputs import Output
+from djl_python.properties_manager.properties import Properties
 from djl_python.serving.loop import EngineLoop
 from djl_python.serving.loop_thread import LoopThread
 from djl_python.serving.replies import Item, failed_item
 from djl_python.utils import take_headers
 
-service = HuggingFaceService()
+
+class VLLMHandler:
+    def __init__(self) -> None:
+        self.service = HuggingFaceService()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.service, name)
+
+    async def initialize(self, properties: dict[str, Any]) -> None:
+        options = Properties.parse(properties | {"async_mode": True}, "option.")
+        self.service.initialize(properties | {"rolling_batch": "auto", "async_replies": options.gives_async_replies})
+
+    async def inference(self, inputs: Input) -> AsyncIterator[Output]:
+        return _generate(self.service, inputs)
+
+
+service = VLLMHandler()
 register_adapter, update_adapter = service.register_adapter, service.update_adapter
 unregister_adapter = service.unregister_adapter
 
 
 async def handle(inputs: Input) -> Any:
     if not service.initialized:
-        service.initialize(inputs.get_properties() | {"rolling_batch": "auto"})
+        await service.initialize(inputs.get_properties())
     users_handle = getattr(sys.modules.get("model"), "handle", None)
     is_entry_point = service.hf_configs.entry_point == __name__  # else `model.py` is the one calling us
     answer = users_handle(inputs) if users_handle and is_entry_point else None
     answer = await answer if inspect.isawaitable(answer) else answer
-    return _generate(inputs) if answer is None and not inputs.is_empty() else answer
+    return await service.inference(inputs) if answer is None and not inputs.is_empty() else answer
 
 
 @functools.cache
@@ -41,7 +58,7 @@ def _thread_for(loop: EngineLoop) -> LoopThread:
     return LoopThread(loop)
 
 
-async def _generate(inputs: Input) -> AsyncIterator[Output]:
+async def _generate(service: HuggingFaceService, inputs: Input) -> AsyncIterator[Output]:
     inbox, event_loop = asyncio.Queue[Item](), asyncio.get_running_loop()
 
     def listener(news: Item | Exception) -> None:

@@ -1,6 +1,8 @@
 """The base class of a rolling backend."""
 
+import copy
 import functools
+import inspect
 import itertools
 import logging
 from abc import ABC, abstractmethod
@@ -8,8 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from djl_python.errors import explain, users_traceback
+from djl_python.output_formatter import get_output_formatter
 from djl_python.request import Request
-from djl_python.request_io import Token
+from djl_python.request_io import TextInput, Token
 from djl_python.serving.replies import Item, failed_item, unfinished
 
 __all__ = ["Request", "RollingBatch", "Token", "failed_item", "stop_on_any_exception"]
@@ -17,14 +20,29 @@ __all__ = ["Request", "RollingBatch", "Token", "failed_item", "stop_on_any_excep
 logger = logging.getLogger(__name__)
 
 
+class ParsedParameters(dict[str, Any]):
+    """A request's parameters for the signature of DJL 0.27. They lead back to the rest of what was parsed."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.request_input.parameters)
+        self.request_input = request.request_input
+
+
+@functools.cache
+def takes_whole_batch(inference: Callable[..., Any]) -> bool:
+    """Whether it can be called as in DJL 0.27: `inference(input_data, parameters)`, with every request each time."""
+    return "parameters" in inspect.signature(inference).parameters
+
+
 def stop_on_any_exception(inference: Callable[..., list[Item]]) -> Callable[..., list[Item]]:
     """If `inference` raises, end every request in the step with an error, and reset the backend."""
 
     @functools.wraps(inference)
-    def guarded(self: "RollingBatch", new_requests: list[Request], *args: Any, **kwargs: Any) -> list[Item]:
-        count = len(self.active_requests) + len(new_requests)
+    def guarded(self: "RollingBatch", *args: Any, **kwargs: Any) -> list[Item]:
+        first, *others = *args, *kwargs.values()
+        count = len(first) if others and takes_whole_batch(inference) else len(self.active_requests) + len(first)
         try:
-            return inference(self, new_requests, *args, **kwargs)
+            return inference(self, *args, **kwargs)
         except Exception as error:
             logger.error("The rolling batch failed.\n%s", users_traceback(error))
             self.reset()
@@ -45,9 +63,11 @@ class _IdCounter:
 
 
 class RollingBatch(ABC):
-    def __init__(self, configs: Any = None) -> None:
+    def __init__(self, configs: Any = None, **kwargs: Any) -> None:
         self.configs = configs
         self.active_requests: list[Request] = []
+        self.pending_requests: list[Request] = []  # DJL 0.27's. None waits here.
+        self._output_formatter = kwargs.get("output_formatter") or getattr(configs, "output_formatter", None)
         self.req_id_counter = _IdCounter()
         self._tokens_reported: dict[Request, int] = {}
 
@@ -85,12 +105,30 @@ class RollingBatch(ABC):
         self.active_requests += requests
         return requests
 
+    def get_new_requests(
+        self, input_data: list[Any], parameters: list[dict[str, Any]], batch_size: int, adapters: Any = None
+    ) -> list[Request]:
+        """DJL 0.27's. The entries past the active requests become requests, and active."""
+        new = range(len(self.active_requests), batch_size)
+        return self.add_new_requests(
+            [self._make_request(input_data[at], parameters[at], adapters and adapters[at]) for at in new]
+        )
+
+    def get_content_type(self) -> str | None:
+        return get_output_formatter(self._output_formatter, stream=False)[1]
+
     def postprocess_results(self) -> list[Item]:
         """An item for each active request. Those that end here stop being active."""
         items = [self._report(request) for request in self.active_requests]
         self.active_requests = unfinished(self.active_requests, items)
         self._tokens_reported = {request: request.count_tokens() for request in self.active_requests}
         return items
+
+    def _make_request(self, text: Any, parameters: dict[str, Any], adapter: Any) -> Request:
+        given = copy.copy(getattr(parameters, "request_input", None)) or TextInput(self.req_id_counter.next_id())
+        given.input_text, given.parameters, given.adapters = text, dict(parameters), adapter or given.adapters
+        given.output_formatter = parameters.get("output_formatter") or given.output_formatter or self._output_formatter
+        return Request(given)
 
     def _report(self, request: Request) -> Item:
         if request.error_message or request.error_code:

@@ -10,6 +10,7 @@ import numpy as np
 from djl_python.engine.encoders.head import Head, read_sentence_head
 from djl_python.engine.encoders.kernel_encoder import KernelEncoder
 from djl_python.engine.encoders.models import pack_encoder
+from djl_python.engine.encoders.onnx_encoder import OnnxEncoder
 from djl_python.engine.encoders.refusals import BadWeights, refuse_missing_weights, tensor_names
 from djl_python.engine.errors import Unsupported
 from djl_python.engine.kernels.memory import Floats
@@ -55,7 +56,8 @@ class Encoder:
         longest = _longest_input(checkpoint, options, sentence_config.get("max_seq_length"))
         self._pass_tokens = min(own.max_batch_tokens, _MOST_TOKENS_IN_A_PASS)
         self._runner = _load_runner(checkpoint, options, classifies, model, self._pass_tokens, longest)
-        self._head = self._runner.classifier if classifies else read_sentence_head(checkpoint, own.pooling)
+        pooling = own.pooling, "mean" if options.has_jvm_engine else "cls"
+        self._head = self._runner.classifier if classifies else read_sentence_head(checkpoint, *pooling)
         report_progress("Warming up (the first start compiles kernels for this CPU)")
         vocab_size = config.get("vocab_size") or self.tokenizer.vocab_size
         ids = [token % vocab_size for token in self.tokenizer.encode("a")] or [0]
@@ -82,6 +84,7 @@ class Encoder:
             "pools_prompt": self._head.pools_prompt,
             "lowers_case": bool(sentence_config.get("do_lower_case")),
             "batches_raw_calls": model is None,
+            "flattens": options.has_jvm_engine,
         }
         self.info = EncoderInfo.model_validate(own.model_dump() | options.request_limits() | described)
         logger.info(
@@ -117,6 +120,9 @@ def _load_runner(
     checkpoint: Checkpoint, options: Options, classifies: bool, model: Any, pass_tokens: int, longest: int
 ) -> EncoderRunner:
     threads = options.threads or cpu_share()
+    if checkpoint.onnx_file:
+        options.forgo_kernels("the weights are an ONNX file")
+        return OnnxEncoder(checkpoint.onnx_file, threads)
     if options.allows_kernels:
         try:
             return KernelEncoder(

@@ -80,6 +80,9 @@ def _download(model_id: str, options: Options, with_weights: bool) -> Path:
             return snapshot
     files = _list_remote(repository, options)
     if snapshot and not _prefers_gguf(files):
+        if with_weights and options.has_jvm_engine:
+            graph = "model.onnx" if "model.onnx" in files else "onnx/model.onnx"
+            return _fetch(repository, options, [graph, f"{graph}_data"])
         return snapshot
     names = choose(list_models(files), tag, repository, f"{repository}:{{}}")
     tower = None if is_off(options.mmproj) else options.mmproj if options.mmproj in files else choose_mmproj(files)

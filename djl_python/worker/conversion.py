@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from djl_python.errors import explain, status_of, users_traceback
+from djl_python.errors import explain, status_of, suggest_remedy, users_traceback
 from djl_python.inputs import Input
 from djl_python.outputs import Output, to_bytes
 from djl_python.pair_list import PairList
@@ -36,8 +36,10 @@ def to_reply(call_id: int, output: Any) -> Reply:
 
 
 def to_failure(call_id: int, error: Exception, message: str = "invoke handler failure") -> Reply:
-    logger.error("The handler failed.\n%s", users_traceback(error))
-    return to_reply(call_id, Output().error(explain(error), status_of(error), message))
+    remedy = suggest_remedy(error)
+    logger.error("The handler failed.%s\n%s", remedy, users_traceback(error))
+    text = f"{explain(error).rstrip('.')}.{remedy}" if remedy else explain(error)
+    return to_reply(call_id, Output().error(text, status_of(error), message))
 
 
 def finalize(output: Any) -> None:

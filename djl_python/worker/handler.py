@@ -6,7 +6,8 @@ import inspect
 import logging
 import os
 import sys
-from collections.abc import Callable, Collection, Mapping
+import zlib
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +24,7 @@ from protocol.wire.messages import HAS_FORMATTERS, IS_CONCURRENT, TAKES_ADAPTERS
 logger = logging.getLogger(__name__)
 
 MODEL_PY = "model.py"
+SCRIPT_HANDLER = "djl_python.sklearn_handler"  # for SageMaker's `model_fn`, with which it needs no scikit-learn
 _HOOKS = "input_formatter", "output_formatter"
 
 
@@ -64,6 +66,7 @@ def choose_entry_point(options: Options, model_py_names: Collection[str]) -> str
     if options.entry_point in RETIRED_HANDLERS or (options.entry_point == ASYNC_HANDLER and not has_handler):
         return BUILT_IN_HANDLER
     if options.entry_point in (None, MODEL_PY):
+        has_handler = has_handler or ("model_fn" in model_py_names and not options.model_id)
         return MODEL_PY if has_handler or (options.entry_point and not model_py_names) else BUILT_IN_HANDLER
     return options.entry_point
 
@@ -76,19 +79,31 @@ def load_handler(model_dir: Path, options: Options) -> Handler:
         module = model_py
     else:
         module = _import_file(model_dir / entry_point) if entry_point.endswith(".py") else _import_module(entry_point)
+    if not hasattr(module, options.handler) and hasattr(module, "model_fn"):
+        module = _import_module(SCRIPT_HANDLER)
     if not callable(getattr(module, options.handler, None)):
         where = f"{MODEL_PY} and the built-in handler have" if entry_point == BUILT_IN_HANDLER else f"{entry_point} has"
         raise LoadError(f"{where} no function {options.handler!r} (option.handler)")
 
-    functions = [
-        value for each in (module, model_py) if each for value in vars(each).values() if inspect.isroutine(value)
-    ]
-    formatters = {hook: each for each in functions for hook in _HOOKS if getattr(each, f"is_{hook}", False)}
+    formatters = find_decorated([module, model_py], _HOOKS)
     hooks = "".join(f", {hook} {function.__name__}" for hook, function in formatters.items())
     logger.info("Handler: %s:%s%s", entry_point, options.handler, hooks)
     device_id = "0" if visible_gpus(os.environ) else "-1"
     has_users_code = model_py is not None or entry_point != BUILT_IN_HANDLER
     return Handler(module, options.handler, model_dir, formatters, options.hang_timeout, device_id, has_users_code)
+
+
+def find_decorated(modules: Iterable[ModuleType | None], hooks: Iterable[str]) -> dict[str, Callable[..., Any]]:
+    """By the decorator's name. Of two functions, the later wins."""
+    functions = [value for each in modules if each for value in vars(each).values() if inspect.isroutine(value)]
+    return {hook: each for hook in hooks for each in functions if getattr(each, f"is_{hook}", False)}
+
+
+def load_adapter_formatters(folder: Path) -> dict[str, Callable[..., Any]]:
+    """A `model.py` that names no formatter is not run, since it may be left over from training."""
+    if not (path := folder / MODEL_PY).is_file() or not any(hook.encode() in path.read_bytes() for hook in _HOOKS):
+        return {}
+    return find_decorated([_run_file(path, f"adapter_{zlib.crc32(bytes(path))}")], _HOOKS)
 
 
 def _import_module(name: str) -> ModuleType:
@@ -104,7 +119,13 @@ def _import_file(path: Path) -> ModuleType:
     # A file named like a module that is in use must not take its place.
     taken = getattr(sys.modules.get(path.stem), "__file__", None)
     is_taken = path.stem in sys.modules and path.name != MODEL_PY and taken != str(path)
-    spec = importlib.util.spec_from_file_location(f"handler_{path.stem}" if is_taken else path.stem, path)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # as for SageMaker's `code/inference.py`, which imports what lies beside it
+    return _run_file(path, f"handler_{path.stem}" if is_taken else path.stem)
+
+
+def _run_file(path: Path, name: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
     if not (path.is_file() and spec):
         raise LoadError(f"option.entryPoint: there is no file {path}")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -8,13 +8,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from frontend.api import cohere, health, infill, openapi, shared_paths
+from frontend.api import cohere, health, infill, kserve, openapi, shared_paths
 from frontend.api.anthropic import routes as anthropic
 from frontend.api.anthropic.errors import ANTHROPIC
 from frontend.api.djl import routes as djl
 from frontend.api.djl.errors import DJL
 from frontend.api.management import adapters as adapter_management
 from frontend.api.management import models as management
+from frontend.api.management import workflows as workflow_management
 from frontend.api.ollama import routes as ollama
 from frontend.api.ollama.errors import OLLAMA
 from frontend.api.openai import audio, embeddings, tokens
@@ -24,7 +25,14 @@ from frontend.api.responses import routes as responses
 from frontend.api.tei import routes as tei
 from frontend.api.tgi import routes as tgi
 from frontend.api.ui import routes as ui
-from frontend.failures import Failure, MethodNotAllowed, RouteNotFound, ServiceUnavailable, Unprocessable
+from frontend.failures import (
+    INTERNAL_ERROR,
+    Failure,
+    MethodNotAllowed,
+    RouteNotFound,
+    ServiceUnavailable,
+    Unprocessable,
+)
 from frontend.http.middleware import Middleware
 from frontend.http.operation import Dialect, Operation
 from frontend.http.state import AppState, state_of
@@ -32,13 +40,19 @@ from protocol.errors import InvalidRequest, shorten
 
 _INFERENCE = (
     *(djl, openai, embeddings, tokens, audio, responses, anthropic, ollama),
-    *(cohere, infill, tgi, tei, shared_paths, ui),
+    *(cohere, infill, kserve, tgi, tei, shared_paths, ui),
 )
-_BY_PREFIX = {"/v1/messages": ANTHROPIC, "/v1/": OPENAI, "/api/": OLLAMA, "": DJL}  # for paths that are no route's
+_BY_PREFIX = {
+    "/v1/messages": ANTHROPIC,
+    "/v1/": OPENAI,
+    "/v2/": kserve.KSERVE,
+    "/api/": OLLAMA,
+    "": DJL,
+}  # for paths that are no route's
 
 
 def route_table(serves_inference: bool = True, serves_management: bool = True) -> list[Operation]:
-    managing = [adapter_management, management] if serves_management else []
+    managing = [adapter_management, management, workflow_management] if serves_management else []
     modules = [*(_INFERENCE if serves_inference else ()), health, *managing, openapi]
     return [operation for module in modules for operation in module.ROUTES]
 
@@ -47,7 +61,7 @@ def create_app(app_state: AppState) -> ASGIApp:
     routes = route_table(app_state.serves_inference, app_state.serves_management)
     app = Starlette(routes=routes)
     app.state.rollserve = app_state
-    app.state.response_stores = {}
+    app.state.response_stores, app.state.polled_replies = {}, {}  # by tenant
     app.state.dialects = {route.path: route.dialect for route in reversed(routes)}  # a path's first route speaks for it
     for kind in (Failure, InvalidRequest, HTTPException, Exception):
         app.add_exception_handler(kind, _respond_with_error)
@@ -66,7 +80,7 @@ async def _respond_with_error(request: Request, error: Exception) -> Response:
         case HTTPException():
             failure = RouteNotFound(f"There is no route {shorten(path)}")
         case _:
-            failure = Failure("The server failed; its log has the cause")
+            failure = Failure(INTERNAL_ERROR)
     request.state.is_unavailable = isinstance(failure, ServiceUnavailable)
     dialect, app_state = _dialect_of(request), state_of(request)
     status, body = dialect.render_error(failure, app_state.settings)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from starlette.requests import Request
 from starlette.responses import Response
 
-from frontend.api.djl import routes as djl
+from frontend.api.djl import calls as djl
 from frontend.batching.affinity import name_prefixes
 from frontend.failures import ClientError, ModelNotFound, WrongKind
 from frontend.http.bodies import parse_body, work_on_body
@@ -166,7 +166,7 @@ def typed_route(
             fields, fault = {}, error.problem  # a raw handler may take what is not JSON
         name = fields.get("model")
         model = find_model(request, content, fields, kinds(fields) if callable(kinds) else kinds)
-        has_formatters = path == CHAT_PATH and model.text and model.text.has_formatters
+        has_formatters = path == CHAT_PATH and _has_formatters(request, content, fields, model)
         if not model.kind or has_formatters or (path == "/" and model.speech):
             return await djl.invoke(request, model, content)
         if fault:
@@ -178,6 +178,15 @@ def typed_route(
             return await serve(call)
 
     return Operation(dialect, "POST", path, endpoint, summary, body=body, reply=reply, event=event)
+
+
+def _has_formatters(request: Request, content: Content, fields: dict[str, Any], model: ServedModel) -> bool:
+    """The model, or the adapter that the request names."""
+    if names := [adapter.name for adapter in model.adapters if adapter.has_formatters]:
+        _, given = choose_adapter(request.headers.get(ADAPTER_HEADER), dict(content).get("adapter"), fields, names)
+        if adapter_name(given) in names:
+            return True
+    return bool(model.text and model.text.has_formatters)
 
 
 def find_model(request: Request, content: Content, fields: dict[str, Any], kinds: Kinds) -> ServedModel:

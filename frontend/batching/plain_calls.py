@@ -106,7 +106,7 @@ async def _relay(job: Job, worker: Worker, timeout: float | None) -> None:
     with worker.start_call(job.properties, job.content) as call:
         job.on_end = call.abandon
         reply = await call.next_reply(timeout)
-        job.status, job.headers = reply.code, reply.properties
+        job.status, job.headers, job.entries = reply.code, reply.properties, reply.content if reply.last else []
         if reply.message == ASYNC_FAILURE:
             job.end(BatchFailed(error_text(reply), reply.code, ASYNC_FAILURE))
         job.write(reply.body)

@@ -9,6 +9,7 @@ from pathlib import Path
 from frontend.config.model import ModelSettings, ModelSource
 from frontend.config.server import ServerConfig, ServerSettings
 from frontend.loading.launch import resolve
+from frontend.loading.workflows import expand
 from protocol.compatibility import Finding
 from protocol.config.properties import OPTION, Entries, Entry
 from protocol.config.settings import Options, Settings
@@ -25,6 +26,8 @@ def check(server: ServerConfig, sources: list[ModelSource]) -> bool:
     )
     for level, text in server.near_misses():
         print(f"{level}: {text}")
+    sources, workflows = expand(sources)
+    sources += (source for workflow in workflows for source in workflow.models.values())
     return all([_check_model(server, source) for source in sources])  # noqa: C419 (each model is reported)
 
 

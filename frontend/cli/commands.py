@@ -87,6 +87,7 @@ def djl_main() -> None:
     parser.add_argument("-f", "--config-file", type=Path, metavar="FILE", help="a config.properties")
     parser.add_argument("-s", "--model-store", type=Path, metavar="DIR", help="a model's folder, or a folder of models")
     parser.add_argument("-m", "--models", nargs="+", action="extend", metavar="SPEC", help="[name[:version]=]url")
+    parser.add_argument("-w", "--workflows", nargs="+", action="extend", metavar="URL", help="a workflow's file")
     parser.add_argument("--api-key", action="append", metavar="KEY", help=_API_KEY_HELP)
     with _explaining_errors() as console:
         arguments, flags, environment = parser.parse_args(), {}, dict(os.environ)
@@ -94,6 +95,8 @@ def djl_main() -> None:
             flags["model_store"] = Entry(str(arguments.model_store.resolve()), "--model-store")
         if arguments.models:
             flags["load_models"] = Entry(",".join(arguments.models), "--models")
+        if arguments.workflows:
+            flags["load_workflows"] = Entry(",".join(arguments.workflows), "--workflows")
         if "NO_OMP_NUM_THREADS" not in environment:
             environment.setdefault("OMP_NUM_THREADS", "1")
         config = read_server_config(environment, arguments.config_file, flags, api_keys=arguments.api_key)

@@ -25,14 +25,17 @@ from frontend.failures import Conflict
 from frontend.http.api_keys import ApiKeys
 from frontend.http.error_rates import ErrorRates
 from frontend.http.traffic import Traffic
+from frontend.loading.workflows import expand
 from frontend.metrics.prometheus import Metrics
 from frontend.models.model import Services
 from frontend.models.registry import Registry
 from frontend.models.reloading import FileWatcher, reload_each
-from protocol.errors import LoadError
+from frontend.models.restoring import restore
+from protocol.errors import LoadError, missing_extra
 from protocol.system.resources import raise_descriptor_limit
 
 if TYPE_CHECKING:
+    from frontend.http.grpc_listener import GrpcListener
     from frontend.http.listener import Listener
 
 logger = logging.getLogger(__name__)
@@ -45,6 +48,8 @@ def run_server(config: ServerConfig, sources: list[ModelSource], console: Consol
     raise_descriptor_limit()
     for finding in config.near_misses():
         finding.log()
+    if config.settings.grpc_address and not importlib.util.find_spec("grpc"):
+        raise LoadError(missing_extra("grpc_address", "grpcio", "grpc"))
     if address := config.settings.ray_address:
         if not importlib.util.find_spec("ray"):
             raise LoadError("--ray needs Ray, which comes with Rollserve's ray extra")
@@ -68,6 +73,7 @@ class _Server:
         self._console = console
         self._registry = Registry(Services(config, Metrics(), console.show_progress, self._on_model_failed))
         self._listeners: dict[str, Listener] = {}
+        self._grpc: list[GrpcListener] = []
         self._traffic = Traffic(config.settings)
         self._reloads = BackgroundTasks()
         self._stop = asyncio.Event()
@@ -89,7 +95,8 @@ class _Server:
         grace_left = await self._drain()
         # Stopping the models ends every open response with an error, which the listeners then flush.
         await self._registry.stop()
-        await asyncio.gather(*(listener.close(grace_left) for listener in self._listeners.values()))
+        listeners: list[Listener | GrpcListener] = [*self._listeners.values(), *self._grpc]
+        await asyncio.gather(*(listener.close(grace_left) for listener in listeners))
         if has_ended:
             starting.result()
         logger.info("Stopped")
@@ -108,7 +115,9 @@ class _Server:
         settings = self._config.settings
         inference, management = settings.inference_address, settings.management_address or settings.inference_address
         try:
-            models = [self._registry.add(source) for source in sources]
+            plain, workflows = await asyncio.to_thread(expand, sources)
+            models = [self._registry.add(source) for source in plain]
+            models += (model for workflow in workflows for model in self._registry.add_workflow(workflow))
         except Conflict as conflict:
             raise LoadError(f"{conflict.message}; two models need two names") from None
 
@@ -126,6 +135,7 @@ class _Server:
             await first_load
         for model in models[1:]:
             await self._registry.start(model)
+        await restore(self._registry)
         if settings.wait_model_loading:
             await self._open(inference, management)
         _calm_garbage_collector()
@@ -143,7 +153,14 @@ class _Server:
         shared = self._registry, ErrorRates(self._config.settings), self._traffic, ApiKeys(self._config.api_keys)
         for address, listener in self._listeners.items():
             app_state = AppState(*shared, address == inference, address == management, listener.is_local)
-            await listener.open(create_app(app_state), partial(self._registry.services.metrics.count, "StalledClients"))
+            app = create_app(app_state)
+            await listener.open(app, partial(self._registry.services.metrics.count, "StalledClients"))
+            if address == inference and (grpc_address := self._config.settings.grpc_address):
+                from frontend.http.grpc_listener import GrpcListener
+
+                self._grpc.append(grpc := GrpcListener(grpc_address, self._config.settings, app))
+                await grpc.open()
+                logger.info("gRPC is on port %d", grpc.port)
 
     def _on_stop_signal(self) -> None:
         self._stop.set()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AliasChoices, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -19,6 +19,7 @@ from protocol.config import properties
 from protocol.config.media import PipelineLimits
 from protocol.config.properties import OPTION, Entries, Entry
 from protocol.config.settings import (
+    JVM_ENGINES,
     MAX_POSITIONS,
     AdapterOptions,
     DeviceOptions,
@@ -26,6 +27,7 @@ from protocol.config.settings import (
     Options,
     Seconds,
     Settings,
+    TabularOptions,
     keys_of,
 )
 from protocol.errors import LoadError
@@ -39,7 +41,7 @@ MODEL_ID = "option.model_id"
 _PYTHON_ENGINES = "Python", "MPI", "DeepSpeed", "FasterTransformer"
 _ROLLING_BATCH_NAMES = "auto", "disable", "vllm", "trtllm", "lmi-dist", "scheduler", "deepspeed", "tnx"
 
-_OPTION_KINDS = Options, AdapterOptions, DeviceOptions, EncoderOptions, PipelineLimits
+_OPTION_KINDS = Options, AdapterOptions, DeviceOptions, EncoderOptions, PipelineLimits, TabularOptions
 
 WorkerCount = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
 
@@ -79,7 +81,12 @@ class ModelSource:
     version: str | None = None
     overrides: Entries = field(default_factory=dict)  # from the command line or the registration
     fallbacks: Entries = field(default_factory=dict)
-    is_startup: bool = True
+    origin: Literal["start", "registration", "request"] = "start"
+    workflow: str | None = None  # the name of the one that it is a part of
+
+    @property
+    def is_startup(self) -> bool:
+        return self.origin == "start"
 
 
 @dataclass(frozen=True)
@@ -121,10 +128,8 @@ def read_model_config(source: ModelSource, folder: Path, server: ServerConfig) -
     entries |= devices.implied
     if settings.batch_size > 1 and has_checkpoint:
         entries["option.rolling_batch"] = Entry("disable", "batch_size above 1")
-    if settings.engine.lower() not in map(str.lower, _PYTHON_ENGINES):
-        raise LoadError(
-            f"engine={settings.engine!r} is not one of {', '.join(_PYTHON_ENGINES)}; there are no JVM engines"
-        )
+    if settings.engine.lower() not in map(str.lower, engines := (*_PYTHON_ENGINES, *JVM_ENGINES)):
+        raise LoadError(f"engine={settings.engine!r} is not one of {', '.join(engines)}; any other needs a JVM")
     options, findings = parse_entries(Options, entries), [*_near_misses(entries), *_explain_model_id(entries, source)]
     if options.rolling_batch not in (None, *_ROLLING_BATCH_NAMES):
         text = f"option.rolling_batch={options.rolling_batch!r} counts as auto; only disable turns it off"
@@ -136,7 +141,7 @@ def _offered_gpus(options: Options, folder: Path, server: ServerConfig, added: d
     """None, where the files show that the built-in handler will compute on the CPU."""
     is_built_in = not (options.entry_point or (folder / "model.py").exists())
     is_embedder = (folder / (options.model_id or ".") / "modules.json").exists()
-    is_no_generator = is_embedder or options.task not in (None, "text-generation")
+    is_no_generator = is_embedder or options.has_jvm_engine or options.task not in (None, "text-generation")
     is_built_in_on_cpu = is_built_in and (is_no_generator or options.needs_kernels or _names_gguf(options, folder))
     if options.runner == "kernels" or options.rounded_bits or is_built_in_on_cpu:
         return []

@@ -44,6 +44,7 @@ Status = Annotated[int, Field(ge=200, le=599)]
 class ServerSettings(JsonLimits):
     inference_address: Address = DEFAULT_ADDRESS
     management_address: Address | None = None
+    grpc_address: str | None = None
     private_key_file: str | None = None
     certificate_file: str | None = None
     keystore: str | None = None
@@ -51,6 +52,9 @@ class ServerSettings(JsonLimits):
 
     model_store: str | None = None
     load_models: str = "ALL"
+    load_workflows: str = "NONE"
+    model_url_pattern: re.Pattern[str] | None = None
+    registrations_file: str | None = None
     wait_model_loading: bool = True
     download_dir: str | None = None
     ray_address: str | None = None

@@ -25,13 +25,13 @@ def default_name(url: str) -> str:
 
 def sources_from_arguments(models: list[str], overrides: Entries, server: ServerConfig) -> list[ModelSource]:
     """For `rollserve`: what is neither a path nor a URL is a Hub id."""
-    if not models and (server.settings.model_store or server.settings.load_models != "ALL"):
+    if not models and (server.settings.model_store or server.settings.load_models != "ALL" or _workflows(server)):
         return [
             dataclasses.replace(source, overrides=source.overrides | overrides) for source in sources_from_keys(server)
         ]
     urls = [HUB_SCHEME + model if _is_hub_id(model) else model for model in models or ["."]]
     fallbacks = variables.hub_fallbacks(server.environment) if len(urls) == 1 and not hub_id(urls[0]) else {}
-    return [ModelSource(url, default_name(url), None, overrides, fallbacks) for url in urls]
+    return [ModelSource(url, default_name(url), None, overrides, fallbacks) for url in urls] + _workflows(server)
 
 
 def _is_hub_id(argument: str) -> bool:
@@ -40,7 +40,17 @@ def _is_hub_id(argument: str) -> bool:
 
 
 def sources_from_keys(server: ServerConfig) -> list[ModelSource]:
-    """For `djl-serving`: `load_models`, else the model store, and `HF_MODEL_ID`."""
+    """For `djl-serving`."""
+    return _models(server) + _workflows(server)
+
+
+def _workflows(server: ServerConfig) -> list[ModelSource]:
+    listed = server.settings.load_workflows
+    return [] if listed.upper() == "NONE" else [_parse_spec(spec, server) for spec in listed.replace(",", " ").split()]
+
+
+def _models(server: ServerConfig) -> list[ModelSource]:
+    """`load_models`, else the model store, and `HF_MODEL_ID`."""
     listed = server.settings.load_models
     if listed.upper() == "NONE":
         return []

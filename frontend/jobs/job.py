@@ -50,6 +50,7 @@ class Job:
 
         self.status = 200
         self.headers: dict[str, str] = {}
+        self.entries: Content = []  # of a plain call's reply, which a workflow passes on whole
         self.failure: Failure | None = None
         self.has_ended = False
         self._unread: list[bytes] = []

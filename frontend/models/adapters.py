@@ -12,7 +12,14 @@ from frontend.failures import AdapterRefused, Conflict, Failure, ServiceUnavaila
 from frontend.tokenizer_pool.tokenizer_set import AdapterTokenizer
 from frontend.workers.worker import Worker, error_text
 from protocol.errors import LoadError, shorten
-from protocol.wire.messages import ADAPTER_DIGEST, ADAPTER_TEMPLATE, ADAPTER_TOKENIZER, FilesChanged, Reply
+from protocol.wire.messages import (
+    ADAPTER_DIGEST,
+    ADAPTER_TEMPLATE,
+    ADAPTER_TOKENIZER,
+    HAS_FORMATTERS,
+    FilesChanged,
+    Reply,
+)
 from protocol.wire.model_info import ChatTemplate
 
 logger = logging.getLogger(__name__)
@@ -33,6 +40,7 @@ class RegisteredAdapter:
     digest: str | None = None
     tokenizer: AdapterTokenizer | None = None
     chat_template: ChatTemplate | None = None
+    has_formatters: bool = False
 
 
 class AdapterRegistry:
@@ -120,6 +128,7 @@ class AdapterRegistry:
         self._registered[adapter.name] = replace(
             adapter,
             digest=digest,
+            has_formatters=HAS_FORMATTERS in reply.properties,
             tokenizer=AdapterTokenizer(adapter.name, Path(folder), None, version, digest) if folder else None,
             chat_template=ChatTemplate.model_validate_json(template) if template else None,
         )

@@ -8,9 +8,11 @@ from functools import partial
 
 from frontend.background_tasks import BackgroundTasks
 from frontend.config.model import ModelSource
+from frontend.config.workflow import Workflow
 from frontend.failures import SHUTTING_DOWN, ClientError, Conflict, ModelNotFound, ServiceUnavailable
 from frontend.models.adapters import RegisteredAdapter
 from frontend.models.model import Kind, ServedModel, Services
+from frontend.models.registrations import Registrations
 from protocol.errors import shorten
 
 logger = logging.getLogger(__name__)
@@ -26,17 +28,25 @@ class Registry:
         self.reloading = asyncio.Lock()  # a model takes twice its memory meanwhile, so they take turns
         self._drains = BackgroundTasks()
         self._turns: dict[str, Iterator[int]] = {}
+        self.workflows: list[Workflow] = []  # their models are listed like any other
+        path = services.config.settings.registrations_file
+        self.registrations = Registrations(services.config.path(path) if path else None)
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._models)
 
     def add(self, source: ModelSource) -> ServedModel:
-        if self._lookup(source.name, source.version):
-            version = f" version {source.version}" if source.version else ""
-            raise Conflict(f"Model {source.name}{version} is already registered")
+        self._check_free(source)
         self._models.append(model := ServedModel(source, self.services))
         self._turns.setdefault(source.name, itertools.count())
         return model
+
+    def add_workflow(self, workflow: Workflow) -> list[ServedModel]:
+        """All its models, or none."""
+        for source in (workflow.source, *workflow.models.values()):
+            self._check_free(source)
+        self.workflows.append(workflow)
+        return list(map(self.add, workflow.models.values()))
 
     def start(self, model: ServedModel, adapters: Sequence[RegisteredAdapter] = ()) -> asyncio.Task[None]:
         """Load it, and again whenever it needs a worker and its files have changed. The task raises LoadError."""
@@ -57,6 +67,32 @@ class Registry:
         await model.stop(ServiceUnavailable(f"Model {model.name} was unregistered"), drains=True)
         self._unlisted.discard(model)
 
+    def remove_later(self, model: ServedModel) -> None:
+        self._drains.start(self.remove(model))
+
+    async def remove_workflow(self, workflow: Workflow) -> None:
+        self.workflows = [each for each in self.workflows if each is not workflow]
+        await asyncio.gather(*map(self.remove, self.models_of(workflow)))
+
+    def models_of(self, workflow: Workflow) -> list[ServedModel]:
+        return [model for each in workflow.models.values() if (model := self._lookup(each.name, each.version))]
+
+    def workflows_named(self, name: str, version: str | None) -> list[Workflow]:
+        return [each for each in self.workflows if each.source.name == name and version in (None, each.source.version)]
+
+    def members(self, name: str, version: str | None) -> list[ServedModel]:
+        """As `versions`, but a workflow's name stands for all its models."""
+        models = [model for workflow in self.workflows_named(name, version) for model in self.models_of(workflow)]
+        return models or self.versions(name, version)
+
+    def find_workflow(self, name: str | None, version: str | None) -> Workflow | None:
+        """With no name, one that is all that the server started with."""
+        if not name and self.workflows:
+            owners = {model.source.workflow for model in self if model.source.is_startup}
+            owners = owners or {model.source.workflow for model in self}
+            name = owners.pop() if len(owners) == 1 else None
+        return next(reversed(self.workflows_named(name, version)), None) if name else None
+
     async def reload(self, name: str, version: str | None) -> None:
         """Load the model's files anew and switch to them. If that fails, nothing changes."""
         async with self.reloading:
@@ -70,17 +106,21 @@ class Registry:
         shutdown = ServiceUnavailable(SHUTTING_DOWN)
         await asyncio.gather(*(model.stop(shutdown) for model in (*self._models, *self._unlisted)))
 
-    def versions(self, name: str, version: str | None = None) -> list[ServedModel]:
+    def matching(self, name: str, version: str | None = None) -> list[ServedModel]:
         """A model also answers to its `served_model_name` and its `model_id`."""
         named = (
             [model for model in self if model.name == name]
             or [model for model in self if model.aliases[0] == name]
             or [model for model in self if name in model.aliases]
         )
-        if found := [model for model in named if version in (None, model.source.version)]:
+        return [model for model in named if version in (None, model.source.version)]
+
+    def versions(self, name: str, version: str | None = None) -> list[ServedModel]:
+        """At least one."""
+        if found := self.matching(name, version):
             return found
         asked = shorten(name) + (f" version {shorten(version)}" if version else "")
-        if named:
+        if named := self.matching(name):
             choices = f"Its versions are {_list([each.source.version for each in named if each.source.version])}"
         else:
             choices = f"This server has {_list([model.aliases[0] for model in self])}"
@@ -104,6 +144,12 @@ class Registry:
         if len(versions) > 1:
             versions = [model for model in versions if model.can_serve] or versions
         return versions[next(self._turns[versions[0].name]) % len(versions)]
+
+    def _check_free(self, source: ModelSource) -> None:
+        taken = [model.source for model in self] + [workflow.source for workflow in self.workflows]
+        if any((each.name, each.version) == (source.name, source.version) for each in taken):
+            version = f" version {source.version}" if source.version else ""
+            raise Conflict(f"Model {source.name}{version} is already registered")
 
     def _lookup(self, name: str, version: str | None) -> ServedModel | None:
         return next((model for model in self if (model.name, model.source.version) == (name, version)), None)

@@ -12,6 +12,7 @@ OPTION = "option."
 
 _SPELLED_SPECIALLY = {
     "entrypoint": "option.entryPoint",
+    "entry_point": "option.entryPoint",
     "pythonexecutable": "option.pythonExecutable",
     "engine": "engine",
 }

@@ -30,10 +30,13 @@ QUANTIZED_BY = {
 }
 # Values of `option.kv_cache_dtype`, and the type that each stands for.
 KV_TYPES = {"int8": "int8", "float16": "float16", "fp16": "float16", "float32": "float32", "fp32": "float32"}
+JVM_ENGINES = "OnnxRuntime", "Rust", "PyTorch"  # those whose embedders and rerankers the built-in handler serves
+_POOLINGS_OF_DJL = {"mean_sqrt_len": "mean_sqrt_len_tokens"}
 MTP = "mtp"  # as `option.speculative_draft_model`: the model's own head for multi-token prediction
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 FormatName = Literal["json", "jsonlines", "sse", "json_chat", "jsonlines_chat", "sse_chat", "3p", "3p_stream"]
 
 
@@ -126,8 +129,9 @@ class ChatSettings(Settings):
 class EncoderOptions(Settings):
     """Apart from `Options`, since handlers of users' own have their own meanings for such names."""
 
-    pooling: Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"] | None = None
+    pooling: Annotated[Pooling, BeforeValidator(lambda name: _POOLINGS_OF_DJL.get(name, name))] | None = None
     normalize: bool = True
+    sigmoid: bool = True
     auto_truncate: bool = True
     max_batch_tokens: int = Field(1024, ge=1, le=2**20)
     max_client_batch_size: PositiveInt = 32
@@ -139,6 +143,16 @@ class AdapterOptions(Settings):
     enable_lora: Annotated[bool, BeforeValidator(lambda value: False if _lower(value) == "none" else value)] = False
     max_loras: PositiveInt = 4
     max_lora_rank: int = Field(16, ge=1, le=4096)
+
+
+class TabularOptions(Settings):
+    """Apart for the same reason."""
+
+    model_id: str | None = None
+    model_format: Annotated[str, BeforeValidator(_lower)] | None = None
+    trust_insecure_model_files: bool = False
+    skops_trusted_types: str = ""
+    default_accept: str = "application/json"
 
 
 class DeviceOptions(Settings):
@@ -153,6 +167,7 @@ class DeviceOptions(Settings):
 class Options(RequestLimits, ChatSettings):
     """Keys that begin with `option.`."""
 
+    engine: str | None = None  # a key with no prefix, which the built-in handler reads too
     model_id: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
@@ -170,12 +185,14 @@ class Options(RequestLimits, ChatSettings):
         32, ge=1, le=MAX_POSITIONS, validation_alias=AliasChoices("max_rolling_batch_size", "max_num_seqs")
     )
     async_mode: bool = False
+    async_replies: bool | None = None
     output_formatter: FormatName | None = None
     tgi_compat: bool = False
     bedrock_compat: bool = False
     chat_template: str | None = None
     stop_sequence: Json[list[str]] | None = None
     task: str | None = None
+    reranking: Any = None  # a handler of the user's may have its own values
     enable_streaming: Annotated[Literal["false", "true", "huggingface"], BeforeValidator(_lower)] = "false"
     enable_stateful_sessions: bool = True
     grammar_timeout: Seconds = 10
@@ -249,3 +266,16 @@ class Options(RequestLimits, ChatSettings):
     @property
     def is_rolling(self) -> bool:
         return self.rolling_batch not in (None, "disable")
+
+    @property
+    def gives_async_replies(self) -> bool:
+        is_implied = self.async_mode and not (self.is_rolling or self.tgi_compat or self.output_formatter)
+        return is_implied if self.async_replies is None else self.async_replies
+
+    @property
+    def has_jvm_engine(self) -> bool:
+        return _lower(self.engine) in map(_lower, JVM_ENGINES)
+
+    @property
+    def reranks(self) -> bool:
+        return _lower(self.reranking) == "true"

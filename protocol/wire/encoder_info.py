@@ -25,7 +25,10 @@ class EncoderInfo(ModelLimits):
     prompts: dict[str, str] = Field(default_factory=dict)
     pools_prompt: bool = True
     lowers_case: bool = False
-    normalize: bool = True  # on DJL's routes
+    # These three are for DJL's routes.
+    normalize: bool = True
+    sigmoid: bool = True
+    flattens: bool = False  # a lone text gets a vector, not a list of one
     auto_truncate: bool = True
     max_batch_tokens: int = 1024
     max_client_batch_size: int = 32

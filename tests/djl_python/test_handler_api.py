@@ -1,5 +1,7 @@
 """`djl_python`'s classes and helpers, with no server."""
 
+import importlib
+import inspect
 import io
 import json
 import subprocess
@@ -12,8 +14,10 @@ from hypothesis import given
 from hypothesis.extra import numpy as arrays
 from PIL import Image
 
-from djl_python import Input, Output, PairList, SessionManager, huggingface, np_util, test_model
+from djl_python import Input, Output, PairList, SessionManager, huggingface, np_util, other_engines, test_model
 from djl_python.encode_decode import decode, encode
+from djl_python.errors import explain_failed_load
+from djl_python.input_parser import parse_input_with_formatter
 from djl_python.output_formatter import (
     _json_chat_output_formatter,
     _json_output_formatter,
@@ -21,10 +25,13 @@ from djl_python.output_formatter import (
     _jsonlines_output_formatter,
     _sse_chat_output_formatter,
 )
+from djl_python.properties_manager.hf_properties import HuggingFaceProperties
 from djl_python.properties_manager.properties import Properties
 from djl_python.request import Request
 from djl_python.request_io import RequestOutput, Sequence, TextInput, Token
-from djl_python.rolling_batch.rolling_batch import take_formatted
+from djl_python.rolling_batch.rolling_batch import RollingBatch, stop_on_any_exception, take_formatted
+from djl_python.test_model import create_concurrent_batch_request, create_numpy_request, decode_encoded_output_binary
+from djl_python.utils import rolling_batch_inference
 from tests.support import EXAMPLES, sse_events
 
 
@@ -55,7 +62,7 @@ def test_input_lookups():
     inputs.properties["content-type"] = "text/plain"
     assert inputs.get_as_bytes() == b""
     assert inputs.get_properties()["Content-Type"] == inputs.get_properties().get("Content-Type") == "text/plain"
-    assert str(inputs) == "properties: {'content-type': 'text/plain'}\nother: b'1'\ndata: b''"
+    assert str(inputs) == "properties: {'content-type': 'text/plain'}\nother: 1\ndata: "
     with pytest.raises(KeyError):
         inputs.get_as_bytes("missing")
 
@@ -246,3 +253,88 @@ def test_the_test_model_command(tmp_path):
     )
     command = sys.executable, "-m", "djl_python.test_model", "--input", "k=input", "--parameters", "p=!"
     assert subprocess.check_output(command, cwd=tmp_path, text=True).endswith("out: hi!\n")
+
+
+def test_a_backend_with_the_signature_of_0_27():
+    class Spelling(RollingBatch):
+        @stop_on_any_exception
+        def inference(self, input_data, parameters, adapters=None):
+            self.get_new_requests(input_data, parameters, len(input_data), adapters)
+            for request in self.active_requests:
+                at = request.count_tokens()
+                request.set_next_token(request.input_text[at] + request.adapter, at == request.parameters["last"])
+            return self.postprocess_results()
+
+        def preprocess_requests(self, requests):
+            return requests
+
+    def step(*bodies):
+        inputs = create_concurrent_batch_request(bodies, [{"content-type": "application/json"}] * len(bodies))
+        assert len(inputs.get_batches()[0].properties) == 1
+        parsed = parse_input_with_formatter(inputs, rolling_batch=backend)
+        output = rolling_batch_inference(parsed, inputs, Output(), backend)
+        return [decode_encoded_output_binary(value) for value in output.content.values]
+
+    backend, ask = Spelling(waiting_steps=None), {"inputs": "abc", "adapters": "!", "parameters": {"last": 1}}
+    step(ask)
+    assert [each["data"] for each in step(b"", ask | {"parameters": {"last": 9}})] == ['{"generated_text": "a!b!"}', ""]
+    assert [each["code"] for each in step(b"", ask | {"parameters": {}})] == ["424", "424"]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("json", {"generated_text": None, "error": "broke", "code": 400, "details": {"finish_reason": "error"}}),
+        (
+            "3p",
+            {
+                "error": {"error_code": 400, "error_msg": "broke"},
+                "metering": {"inputTokenCount": 1, "outputTokenCount": 1},
+            },
+        ),
+    ],
+)
+def test_a_backends_error_on_its_last_token(name, expected):
+    request = Request(TextInput(input_text="a", output_formatter=name, parameters={"return_full_text": True}))
+    request.request_output.prompt_tokens_details.append(Token(1, "a"))
+    request.set_next_token(Token(-1, "b", error_msg="broke"), True, "error")
+    reply = json.loads(request.get_next_token())
+    assert ({key: reply[key] for key in expected}, reply.get("body", {}).get("generation", "ab")) == (expected, "ab")
+
+
+def test_an_input_prints_its_decoded_data():
+    assert str(create_numpy_request([np.ones(2)], "x")).endswith("\nx: [array([1., 1.])]")
+
+
+def test_the_modules_of_other_engines():
+    for path, (name, *_) in other_engines._STAND_INS.items():
+        assert inspect.isclass(getattr(importlib.import_module(f"djl_python.{path}"), name))
+    with pytest.raises(ImportError, match=r"Write instead: from djl_python\.huggingface import HuggingFaceService"):
+        importlib.import_module("djl_python.neuron_utils.model_loader")
+
+
+@pytest.mark.parametrize(
+    ("code", "remedy"),
+    [
+        ("from transformers import AutoModelWithLMHead", "with this line: transformers<5"),
+        ("import transformers; transformers.TFAutoModel", "transformers<5"),
+        ("from huggingface_hub import HfFolder", "transformers<5"),
+        ("import transformers; transformers.pipelines.check_task('summarization')", "transformers<5"),
+        ("from djl_python.huggingface import enable_flash", "HuggingFaceService"),
+        ("import deepspeed", "HuggingFaceService"),
+        ("import not_installed", "has not_installed, name it in a requirements.txt"),
+        ("{}['key']", "The handler failed to load.\n"),
+    ],
+)
+def test_a_failed_load_shows_the_way_out(code, remedy):
+    with pytest.raises((ImportError, AttributeError, KeyError)) as caught:
+        exec(code, {})
+    assert remedy in explain_failed_load(caught.value)
+
+
+def test_device_map(tiny_folder):
+    import transformers
+
+    configs = HuggingFaceProperties(model_id=str(tiny_folder), device_map="auto", dtype="bf16")
+    model = transformers.AutoModelForCausalLM.from_pretrained(configs.model_id_or_path, **configs.kwargs)
+    assert (str(model.dtype), model.device.type) == ("torch.bfloat16", "cpu")

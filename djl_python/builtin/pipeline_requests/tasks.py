@@ -3,7 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from djl_python.builtin.tasks import CLASSIFICATION, FEATURES, GENERATION, SEQUENCE_TO_SEQUENCE
+from djl_python.builtin.tasks import (
+    CLASSIFICATION,
+    FEATURES,
+    GENERATION,
+    QUESTIONS,
+    SEQUENCE_TO_SEQUENCE,
+    SUMMARIZATION,
+    TRANSLATION,
+)
 
 MediaKind = Literal["image", "audio", "video"]
 Kind = MediaKind | Literal["text", "assets", "unknown"]
@@ -25,7 +33,8 @@ UNKNOWN = Task("unknown")
 
 TASKS = {
     GENERATION: Task("text", takes_chats=True, generates=True),
-    SEQUENCE_TO_SEQUENCE: Task("text", generates=True),
+    **dict.fromkeys((SEQUENCE_TO_SEQUENCE, SUMMARIZATION, TRANSLATION), Task("text", generates=True)),
+    QUESTIONS: Task("text", {"question": "text", "context": "text"}),
     CLASSIFICATION: _PAIRS,
     "sentiment-analysis": _PAIRS,
     FEATURES: _TEXT,

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from djl_python.builtin.pipeline_requests.tasks import Task
-from djl_python.builtin.tasks import FEATURES
+from djl_python.builtin.tasks import FEATURES, QUESTIONS
 from djl_python.properties_manager.properties import Properties
 from protocol.config.media import PipelineLimits
 from protocol.errors import InvalidRequest
@@ -102,7 +102,8 @@ class Work:
                 self._check("inputs", ids.shape[1], "tokens", "max_prompt_tokens")
             total += ids.numel()
             at_once = ids.numel() * (self._width if module is encoder else 1)
-            self._check_tokens("inputs", total if self._pipeline.task == FEATURES else at_once)  # it keeps each token
+            # One keeps each token, and the other makes as many passes as a context has windows.
+            self._check_tokens("inputs", total if self._pipeline.task in (FEATURES, QUESTIONS) else at_once)
 
         with ExitStack() as hooks:
             for module in [model] if encoder is None else [model, encoder]:
@@ -151,7 +152,7 @@ class Work:
 
     def _check_top_k(self, items: list[Any]) -> None:
         """Other tasks have only so many labels, and to `generate` it is a filter."""
-        if self._pipeline.task in ("fill-mask", "document-question-answering"):
+        if self._pipeline.task in ("fill-mask", QUESTIONS, "document-question-answering"):
             field, top_k = next(self._given("top_k"), ("inputs", _DEFAULT_TOP_K))
             mask = self._pipeline.task == "fill-mask" and self._pipeline.tokenizer.mask_token
             blanks = sum(str(item).count(mask) if mask else 1 for item in items)

@@ -63,8 +63,8 @@ class Head:
         return row[: self.width]
 
 
-def read_sentence_head(checkpoint: Checkpoint, pooling: str | None) -> Head:
-    """As sentence-transformers saved it. `pooling` is the operator's choice. With neither, the first token's state."""
+def read_sentence_head(checkpoint: Checkpoint, pooling: str | None, usual: str = "cls") -> Head:
+    """As sentence-transformers saved it. `pooling` is the operator's choice. With neither, it is `usual`."""
     stored: dict[str, Any] = {}
     layers = []
     modules = read_json(list, checkpoint.folder / "modules.json")
@@ -81,7 +81,7 @@ def read_sentence_head(checkpoint: Checkpoint, pooling: str | None) -> Head:
     if modules and not (stored or pooling):
         raise LoadError(f"The modules.json of {checkpoint.folder} has no Pooling module; set option.pooling")
     old = [name for name, key in zip(_POOLINGS, _OLD_POOLING_KEYS, strict=True) if stored.get(f"pooling_mode_{key}")]
-    chosen = pooling or stored.get("pooling_mode") or old or ("mean" if stored else "cls")
+    chosen = pooling or stored.get("pooling_mode") or old or ("mean" if stored else usual)
     poolings = [chosen] if isinstance(chosen, str) else chosen
     if not _POOLINGS.keys() >= set(poolings):
         raise LoadError(f"The pooling {chosen} is not one of {', '.join(_POOLINGS)}")

@@ -48,11 +48,11 @@ class EncoderDecoderRunner(KernelRunner):
         given = np.array(ids, np.int64)
         with self._encoding:
             self._encoder_threads.active = self._threads.active
-            return EncodedSource(hashlib.sha256(given).digest(), ids, self._layers.run([len(ids)], given).copy())
+            return EncodedSource(hashlib.sha256(given.data).digest(), ids, self._layers.run([len(ids)], given).copy())
 
     def encode_sound(self, frames: Floats) -> EncodedSource:
         """From any thread. `frames` are those of one window, `[frames, mel bins]`."""
-        digest = hashlib.sha256(np.ascontiguousarray(frames)).digest()
+        digest = hashlib.sha256(np.ascontiguousarray(frames).data).digest()
         with self._encoding:
             self._encoder_threads.active = self._threads.active
             for convolution, stride in zip(self._convolutions, _STRIDES, strict=True):

@@ -21,9 +21,9 @@ Container = TypeVar("Container")
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
-        if not (folder / "config.json").is_file():
-            raise LoadError(f"{folder} has no config.json; set option.model_id to a Hub id or a model folder")
         self.folder = folder
+        if not ((folder / "config.json").is_file() or (self.onnx_file and (folder / "tokenizer.json").is_file())):
+            raise LoadError(f"{folder} has no config.json; set option.model_id to a Hub id or a model folder")
         self.config = self.read_json("config.json")
         self.generation_config = self.read_json("generation_config.json")
         for name, method in _QUANTIZATION_FILES.items():
@@ -38,6 +38,14 @@ class Checkpoint:
     def source(self) -> Path:
         """What the user named."""
         return self.gguf_parts[0] if self.gguf_parts else self.folder
+
+    @cached_property
+    def onnx_file(self) -> Path | None:
+        """Only if the folder has no other weights."""
+        if any(self.folder.glob("*.safetensors")) or any(self.folder.glob("pytorch_model*.bin")):
+            return None
+        patterns = "model.onnx", "*.onnx", "onnx/model.onnx", "onnx/*.onnx"
+        return next((path for pattern in patterns for path in sorted(self.folder.glob(pattern))), None)
 
     def eos_ids(self, vocab_size: int) -> list[int]:
         listed = self.generation_config.get("eos_token_id")

@@ -27,7 +27,7 @@ def decode_audio(field: str, data: bytes, rate: int, most_seconds: float) -> NDA
 
     if frames := _read_plain_wav(data, rate):
         check(len(frames) // 2 / rate)
-        return np.frombuffer(frames, np.int16, len(frames) // 2) / np.float32(2**15)
+        return np.frombuffer(frames, np.int16, len(frames) // 2).astype(np.float32) / np.float32(2**15)
     try:
         import av
     except ImportError:

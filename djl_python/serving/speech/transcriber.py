@@ -60,7 +60,7 @@ class Transcriber:
 
 
 @dataclass
-class _Answer:
+class _WindowAnswer:
     """To one window."""
 
     temperature: float
@@ -114,7 +114,7 @@ class Transcription:
         source = source._replace(queries={} if request.has_word_times else None)
         may_retry = not (request.temperature or request.is_streamed or request.max_new_tokens)
         for temperature in (request.temperature, *_RETRY_TEMPERATURES * may_retry):
-            yield from self._decode(source, prompt, answer := _Answer(temperature))
+            yield from self._decode(source, prompt, answer := _WindowAnswer(temperature))
             if (ratio := _compression_ratio(self._text_of(answer.tokens))) <= _LOOP_RATIO or answer.has_ended:
                 break
 
@@ -144,7 +144,7 @@ class Transcription:
         weights = np.exp(logits - logits.max())
         return float(weights[self._tokens.no_speech] / weights.sum())
 
-    def _decode(self, source: EncodedSource, prompt: list[int], answer: _Answer) -> Waiting[None]:
+    def _decode(self, source: EncodedSource, prompt: list[int], answer: _WindowAnswer) -> Waiting[None]:
         room = self._model.generator.engine.limits.max_model_len - len(prompt)
         request = GenerationRequest(
             prompt_ids=prompt,

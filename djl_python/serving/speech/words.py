@@ -25,7 +25,7 @@ class Aligner:
             standard = (weights - weights.mean(0)) / (weights.std(0) + 1e-20)
             padded = np.pad(standard, ((0, 0), (_MEDIAN_WIDTH // 2,) * 2), "reflect")
             followed += np.sort(sliding_window_view(padded, _MEDIAN_WIDTH, 1))[..., _MEDIAN_WIDTH // 2]
-        return warp(-followed)
+        return warp(-followed.astype(np.float32))
 
 
 def warp(costs: Floats) -> Integers:

@@ -60,10 +60,10 @@ def _define(reference: Any, file: Path) -> bytes | None:
 
 
 def _reproduces(definition: bytes, reference: Any) -> bool:
-    from transformers import TokenizersBackend
+    from transformers import PreTrainedTokenizerFast  # the name that version 4 has too, which a model may pin
 
-    classes = [each for each in type(reference).__mro__ if each not in TokenizersBackend.__mro__]
-    if isinstance(reference, TokenizersBackend):
+    classes = [each for each in type(reference).__mro__ if each not in PreTrainedTokenizerFast.__mro__]
+    if isinstance(reference, PreTrainedTokenizerFast):
         classes = [each for each in classes if _ENCODING_METHODS & vars(each).keys()]
     if not classes:
         return True

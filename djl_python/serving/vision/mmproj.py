@@ -110,13 +110,12 @@ def _idefics3(file: _Mmproj) -> TowerFiles:
     vision, factor = file.siglip(), file.size("projector.scale_factor", 2)
     side, text = vision["image_size"], file.text | {"model_type": "llama"}
     sizes = {"size": file.size("preproc_image_size", 4 * side), "max_image_size": side}
-    images = transformers.Idefics3ImageProcessorPil(
-        **{key: {"longest_edge": size} for key, size in sizes.items()}, **file.colours
-    )
+    edges: dict[str, Any] = {key: {"longest_edge": size} for key, size in sizes.items()}
+    images = transformers.Idefics3ImageProcessorPil(**edges, **file.colours)
     processor = transformers.Idefics3Processor(
         images, file.tokenizer, image_seq_len=(side // file.patch // factor) ** 2
     )
-    config = transformers.Idefics3Config(
+    config = transformers.Idefics3Config(  # type: ignore[call-arg]
         text_config=text,
         vision_config=vision,
         scale_factor=factor,

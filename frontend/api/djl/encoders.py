@@ -16,6 +16,7 @@ from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import Response
 
+from frontend.api.djl.reranking import read_pairs, score
 from frontend.api.encoding import Encoding, EncodingResponse, render_vectors
 from frontend.http.bodies import work_on_body
 from frontend.http.framing import JSON_HEADERS
@@ -29,6 +30,7 @@ from protocol.config.media import PipelineLimits
 from protocol.errors import PARSE_FAILURE, InvalidRequest
 from protocol.json.schema import parse_json, parse_json_object
 from protocol.wire.encoding import MAX_INPUTS, is_bare_array, read_texts
+from protocol.wire.messages import Content
 
 _INPUTS_IN_A_PART = 4  # a pipeline reads them one by one
 _MAX_REPEATED_BYTES = 2**10  # of the other fields, which every part repeats
@@ -36,16 +38,22 @@ _OTHER_REPLY_TYPES = "text/csv", "tensor/npz", "tensor/ndlist"
 
 
 async def serve_in_parts(
-    request: Request, model: ServedModel, encoder: EncoderModel, properties: dict[str, str], body: bytes
+    request: Request, model: ServedModel, encoder: EncoderModel, properties: dict[str, str], content: Content
 ) -> Response | None:
     """None for a body that the handler must get whole."""
     gives_features = encoder.info.kind == "embedding" and not encoder.info.batches_raw_calls
     # The handler bounds the tokens of a whole request for features, which it could not do for parts.
     if gives_features or not model.config or model.config.options.bedrock_compat:
         return None
+    options, body = model.config.options, dict(content).get("data", b"")
     with model.reserving():
         try:
-            if encoder.info.batches_raw_calls:
+            ranks = encoder.info.kind == "reranker" or (encoder.info.kind == "classifier" and options.reranks)
+            if ranks and (pairs := await work_on_body(request, lambda: read_pairs(_read_any(request, content)))):
+                return await score(request, model, encoder, pairs)
+            if not body:
+                return None
+            if encoder.info.kind == "embedding":
                 return await _embed(request, model, encoder, body)
             limits = PipelineLimits.parse(model.config.handler_properties())
             parts = await work_on_body(request, lambda: _split(request, body, limits))
@@ -63,26 +71,41 @@ async def serve_in_parts(
 
 
 async def _embed(request: Request, model: ServedModel, encoder: EncoderModel, body: bytes) -> Response | None:
-    if not (texts := await work_on_body(request, lambda: _read_texts(request, body))):
+    if (given := await work_on_body(request, lambda: _read_texts(request, body, encoder.info.flattens))) is None:
         return None
     encoding = Encoding(request, model, encoder, normalize=encoder.info.normalize)
-    await encoding.submit("inputs", texts, encoder.info.cut())
+    await encoding.submit("inputs", read_texts(given), encoder.info.cut())
+    if encoder.info.flattens and isinstance(given, str):
+        return EncodingResponse(encoding, lambda rows: [to_json(next(rows).tolist())])
     return EncodingResponse(encoding, render_vectors)
 
 
-def _read_texts(request: Request, body: bytes) -> list[str] | None:
+def _read_texts(request: Request, body: bytes, takes_text_field: bool) -> Any:
     content_type, limits = request.headers.get("content-type", "").lower(), state_of(request).settings
     try:
         if content_type.startswith("text/plain"):
-            return [body.decode("utf-8-sig")]
+            return body.decode("utf-8-sig")
         if is_bare_array(body):
-            return read_texts(parse_json(body, limits))
+            return parse_json(body, limits)
         if content_type.startswith("text/csv"):
             return _read_column(body) if body.count(b",") <= limits.max_json_values else None
     except (UnicodeDecodeError, csv.Error):
         return None
-    fields = _read_fields(request, body)
-    return read_texts(fields["inputs"]) if fields else None
+    if fields := _read_fields(request, body):
+        return fields["inputs"]
+    return parse_json_object(body, limits).get("text") if takes_text_field and _is_json(request) else None
+
+
+def _read_any(request: Request, content: Content) -> Any:
+    """A JSON body, or else the fields of the form and the query."""
+    if body := dict(content).get("data"):
+        return parse_json(body, state_of(request).settings) if _is_json(request) else None
+    return {name: value.decode(errors="replace") for name, value in content}
+
+
+def _is_json(request: Request) -> bool:
+    content_type = request.headers.get("content-type", "json").lower()
+    return "json" in content_type or "urlencoded" in content_type
 
 
 def _read_column(body: bytes) -> list[str] | None:
@@ -98,8 +121,7 @@ def _read_column(body: bytes) -> list[str] | None:
 
 def _read_fields(request: Request, body: bytes) -> dict[str, Any] | None:
     """Those of a JSON body in LMI's schema."""
-    content_type = request.headers.get("content-type", "json").lower()
-    if "json" not in content_type and "urlencoded" not in content_type:
+    if not _is_json(request):
         return None
     fields = parse_json_object(body, state_of(request).settings)
     is_usual = isinstance(fields.get("parameters"), dict | None) and "messages" not in fields

@@ -57,6 +57,7 @@ async def register(request: Request, fields: dict[str, Any]) -> Response:
         body.name, _locate(request, model, body.src), body.preload, body.pin, *_passed_on(request, fields)
     )
     await model.ready_pool().adapters.register(adapter)
+    await state_of(request).registry.registrations.keep_adapter(model, adapter)
     return status(f"Adapter {adapter.alias or adapter.name} registered")
 
 
@@ -71,15 +72,19 @@ async def update(request: Request, fields: dict[str, Any]) -> Response:
     if old.pin and body.pin is False:
         raise InvalidRequest("pin", "cannot be undone; unregister the adapter, and register it anew")
     changes = body.model_dump(exclude={"name", "src"}, exclude_none=True)
-    await adapters.update(
-        dataclasses.replace(old, **changes, alias=alias or old.alias, parameters=old.parameters | parameters)
-    )
+    new = dataclasses.replace(old, **changes, alias=alias or old.alias, parameters=old.parameters | parameters)
+    await adapters.update(new)
+    await state_of(request).registry.registrations.keep_adapter(model, new)
     return status(f"Adapter {alias or old.alias or old.name} updated")
 
 
 async def unregister(request: Request, fields: dict[str, Any]) -> Response:
-    adapters = _model(request, fields).ready_pool().adapters
-    await adapters.unregister(adapter := adapters.find(request.path_params["adapter"]))
+    model, name = _model(request, fields), request.path_params["adapter"]
+    adapters, registrations = model.ready_pool().adapters, state_of(request).registry.registrations
+    if name not in adapters and await registrations.drop_adapter(model, name):  # it was not restored
+        return status(f"Adapter {name} unregistered")
+    await adapters.unregister(adapter := adapters.find(name))
+    await registrations.drop_adapter(model, name)
     return status(f"Adapter {adapter.alias or adapter.name} unregistered")
 
 

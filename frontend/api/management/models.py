@@ -16,11 +16,14 @@ from frontend.api.management.schema import Address, Page, Registration, Scaling
 from frontend.config.model import ModelSource
 from frontend.config.server import ServerConfig
 from frontend.config.startup import default_name
-from frontend.failures import Failure, ModelNotFound
+from frontend.config.workflow import Workflow
+from frontend.failures import Conflict, as_failure
 from frontend.http.bodies import parse_body, read_body
 from frontend.http.operation import Operation
 from frontend.http.state import state_of
+from frontend.loading.workflows import fetch_workflow, is_workflow
 from frontend.models.model import ServedModel
+from frontend.models.registry import Registry
 from protocol.config.properties import Entries, Entry
 from protocol.errors import InvalidRequest, LoadError
 from protocol.json.schema import Schema
@@ -52,24 +55,40 @@ async def register(request: Request, fields: dict[str, Any]) -> Response:
     keys = body.model_dump(exclude={"url", "model_name", "model_version", "synchronous"}, exclude_none=True)
     overrides = _as_entries(keys, "the registration")
     name = body.model_name or default_name(body.url)
-    model = registry.add(ModelSource(body.url, name, body.model_version, overrides, is_startup=False))
-    registry.start(model).add_done_callback(partial(_log_failure, "A registered model failed to load"))
-    if not body.synchronous:
-        return status(f'Model "{name}" registration scheduled.', 202)
+    source = ModelSource(body.url, name, body.model_version, overrides, origin="registration")
+    if workflow := await _read_workflow(request, source) if is_workflow(body.url) else None:
+        source, models = dataclasses.replace(workflow.source, overrides=overrides), registry.add_workflow(workflow)
+    else:
+        models = [registry.add(source)]
+    title = f'{"Workflow" if workflow else "Model"} "{source.name}"'
+    for model in models:
+        registry.start(model).add_done_callback(partial(_log_failure, "A registered model failed to load"))
     try:
-        await model.loaded()
+        for model in models if body.synchronous else ():
+            await model.loaded()
     except Exception:
-        await registry.remove(model)
+        await (registry.remove_workflow(workflow) if workflow else registry.remove(models[0]))
         raise
-    return status(f'Model "{name}" registered.')
+    await registry.registrations.keep_model(source)
+    return status(f"{title} registered.") if body.synchronous else status(f"{title} registration scheduled.", 202)
+
+
+async def _read_workflow(request: Request, source: ModelSource) -> Workflow:
+    workflow = await asyncio.to_thread(fetch_workflow, source)
+    adapters = [step.adapter.src for step in workflow.steps.values() if step.adapter]
+    for url in (*(member.url for member in workflow.models.values()), *adapters):
+        check_model_url(request, url)
+    return workflow
 
 
 async def describe(request: Request, fields: dict[str, Any]) -> Response:
-    workflows = [
-        _present(workflowName=model.name, version=model.source.version, models=[_describe(model)])
-        for model in _addressed(request, fields)
+    registry = state_of(request).registry
+    groups = [(each.source, registry.models_of(each)) for each in registry.workflows_named(*_address(request, fields))]
+    described = [
+        _present(workflowName=source.name, version=source.version, models=list(map(_describe, models)))
+        for source, models in groups or [(model.source, [model]) for model in _addressed(request, fields)]
     ]
-    return JSONResponse(workflows)
+    return JSONResponse(described)
 
 
 async def scale(request: Request, fields: dict[str, Any]) -> Response:
@@ -79,7 +98,7 @@ async def scale(request: Request, fields: dict[str, Any]) -> Response:
         for model in models:
             body.check(_new_to(model, fields))
             _check_group(model, body.device)
-    scaling = asyncio.gather(*(_scale(model, body) for model in models))
+    scaling = asyncio.gather(*(_scale(registry, model, body) for model in models))
     if not body.synchronous:
         scaling.add_done_callback(partial(_log_failure, "A model failed to scale"))
         return status(f'Model "{models[0].name}" scaling scheduled.', 202)
@@ -97,9 +116,19 @@ async def reload(request: Request, fields: dict[str, Any]) -> Response:
 
 
 async def unregister(request: Request, fields: dict[str, Any]) -> Response:
-    models = _addressed(request, fields)
-    await asyncio.gather(*map(state_of(request).registry.remove, models))
-    return status(f'Model or workflow "{models[0].name}" unregistered')
+    registry, (name, version) = state_of(request).registry, _address(request, fields)
+    workflows = registry.workflows_named(name, version)
+    stored = [each.to_source() for each in registry.registrations.stored.models if each.name == name]
+    stored = [each for each in stored if version in (None, each.version)]  # perhaps not restored
+    models = _addressed(request, fields) if workflows or registry.matching(name, version) or not stored else []
+    if not workflows and (owners := [model.source.workflow for model in models if model.source.workflow]):
+        raise Conflict(f"{name} is a part of the workflow {owners[0]}; unregister that")
+    try:
+        for source in (*stored, *(model.source for model in models)):
+            await registry.registrations.drop_model(source)
+    finally:
+        await asyncio.gather(*map(registry.remove_workflow, workflows), *map(registry.remove, models))
+    return status(f'Model or workflow "{name if workflows or not models else models[0].name}" unregistered')
 
 
 def route(methods: str, path: str, handle: Served, summary: str, schema: type[Schema] | None = None) -> Operation:
@@ -110,7 +139,7 @@ def route(methods: str, path: str, handle: Served, summary: str, schema: type[Sc
             in_body = await parse_body(request, body) if body.strip() else {}
             return await handle(request, dict(request.query_params) | in_body)
         except LoadError as error:
-            raise (ModelNotFound if error.status == 404 else Failure)(str(error), error.status) from None
+            raise as_failure(error) from None
 
     in_body = None if methods == "GET" else schema
     reply = list[dict[str, Any]] if handle is describe else dict[str, Any]
@@ -133,14 +162,18 @@ ROUTES = [
 ]
 
 
-def _addressed(request: Request, fields: dict[str, Any]) -> list[ServedModel]:
+def _address(request: Request, fields: dict[str, Any]) -> tuple[str, str | None]:
     in_path, in_fields = request.path_params.get("version"), Address.parse(fields).model_version
     if in_path and in_fields and in_path != in_fields:
         raise InvalidRequest("model_version", "is not the version in the path")
-    return state_of(request).registry.versions(request.path_params["name"], in_path or in_fields or None)
+    return request.path_params["name"], in_path or in_fields or None
 
 
-async def _scale(model: ServedModel, body: Scaling) -> tuple[int, int]:
+def _addressed(request: Request, fields: dict[str, Any]) -> list[ServedModel]:
+    return state_of(request).registry.members(*_address(request, fields))
+
+
+async def _scale(registry: Registry, model: ServedModel, body: Scaling) -> tuple[int, int]:
     """Returns the new bounds. They and the rest go into the model's source, which a reload reads."""
     pool, before = model.ready_pool(), model.source
     old_bounds, old_settings = (pool.min_workers, pool.max_workers), pool.settings
@@ -159,6 +192,8 @@ async def _scale(model: ServedModel, body: Scaling) -> tuple[int, int]:
             pool.change_settings(old_settings)
             pool.min_workers, pool.max_workers = old_bounds
         raise
+    if model in registry:
+        await registry.registrations.keep_model(model.source)
     return minimum, maximum
 
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from frontend.api.djl import routes as djl
+from frontend.api.djl import calls as djl
 from frontend.api.openai import errors
 from frontend.api.openai.errors import OPENAI
 from frontend.api.typed_request import find_model
@@ -126,7 +126,8 @@ class _TranscriptResponse(JobResponse):
         if self._form.stream:
             return framing.event({"type": "transcript.text.done", "text": self._text}) + errors.DONE
         segments, last = [each for window in self._windows for each in window.segments], self._windows[-1]
-        reply = {"text": self._text, "usage": {"type": "duration", "seconds": math.ceil(last.duration)}}
+        usage = {"type": "duration", "seconds": math.ceil(last.duration)}
+        reply: dict[str, Any] = {"text": self._text, "usage": usage}
         match self._form.response_format:
             case "text":
                 return f"{self._text}\n".encode()

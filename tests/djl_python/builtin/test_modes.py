@@ -6,6 +6,7 @@ import pytest
 import transformers
 from huggingface_hub import InferenceClient
 
+from tests.adapters import save_adapter
 from tests.support import GPT2, MINILM, SENTIMENT, SMOL, Server, in_parallel, json_lines, sse_events, write_model
 
 FRANCE = {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 2}}
@@ -40,15 +41,95 @@ def test_an_lmi_file_for_another_engine(server, register):
     ]
 
 
-def test_an_async_file_gets_the_rolling_replies(server, register):
+def test_an_async_file_gets_the_async_handlers_replies(server, register):
     entry_point = "djl_python.lmi_vllm.vllm_async_service"
     assert register(
         async_mode="true", rolling_batch="disable", entryPoint=entry_point, stop_sequence='["."]'
     ).is_success
     assert server.invoke(FRANCE).json() == {"generated_text": " Paris"}
+    asked = FRANCE | {"parameters": {"details": True, "seed": 4, "decoder_input_details": True}}
+    details = server.invoke(asked).json()["details"]
+    first, last = json_lines(server.invoke(asked | {"stream": True}))
+    assert (details["finish_reason"], details["seed"], details["generated_tokens"]) == ("stop", 4, 2)
+    assert (len(details["prefill"]), details["tokens"][0]["logprob"] < 0) == (5, True)
+    assert first == {"index": 0, "token": details["tokens"][0], "generated_text": None, "details": None}
+    assert (last["generated_text"], last["details"]["input_length"]) == (" Paris", 5)
     assert (
-        server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}).json()["object"] == "text_completion"
+        server.invoke(asked | {"parameters": {"details": True, "output_formatter": "json"}}).json()["details"][
+            "finish_reason"
+        ]
+        == "stop_sequence"
     )
+
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "stop": "!"}
+    whole, chunks = server.invoke(chat).json(), json_lines(server.invoke(chat | {"stream": True}))
+    assert (whole["model"], whole["choices"][0]["finish_reason"]) == ("lmi", "stop")
+    assert (
+        "".join(each["choices"][0]["delta"].get("content", "") for each in chunks)
+        == whole["choices"][0]["message"]["content"]
+    )
+
+    for more in ({}, {"echo": True, "n": 2}, {"logprobs": 2}, {"temperature": 1, "seed": 3}):
+        body = {"prompt": "One, two,", "max_tokens": 3, "temperature": 0, "stop": "?"} | more
+        ours, usual = server.invoke(body).json(), server.http.post("/v1/completions", json=body).json()
+        assert (ours["object"], ours["usage"]["total_tokens"]) == ("text_completion", usual["usage"]["total_tokens"])
+        assert [each["text"] for each in ours["choices"]] == [each["text"] for each in usual["choices"]]
+        assert ours["choices"][0]["logprobs"] == usual["choices"][0]["logprobs"]
+    chunks = json_lines(server.invoke(body | {"stream": True}))
+    assert "".join(each["choices"][0]["text"] for each in chunks) == ours["choices"][0]["text"]
+    assert "only /v1/completions" in server.invoke({"prompt": ["a", "b"]}).json()["error"]
+
+
+def test_an_adapters_formatters_beat_the_models(server, register, tmp_path, tiny_folder):
+    code = """
+        from djl_python.input_parser import input_formatter
+        from djl_python.output_formatter import output_formatter
+
+        @input_formatter
+        def read(payload, tokenizer=None):
+            return {"prompt": payload["WHOSE"] + tokenizer.eos_token, "max_tokens": 4, "temperature": 0}
+
+        @output_formatter
+        def write(response):
+            return {"WHOSE": response.choices[0].text}
+    """
+    plain = save_adapter(tmp_path / "m/adapters/plain", tiny_folder, std=1)
+    (plain / "model.py").write_text("import a_training_library")
+    write_model(shutil.copytree(plain, plain.with_name("own")), code.replace("WHOSE", "adapter"))
+    assert register(
+        code.replace("WHOSE", "base"), model_id=tiny_folder, enable_lora="true", async_mode="true"
+    ).is_success
+    header = "X-Amzn-SageMaker-Adapter-Identifier"
+    adapted = server.invoke({"base": "a"}, headers={header: "plain"}).json()["base"]
+    assert adapted != server.invoke({"base": "a"}).json()["base"]
+    reply = server.invoke({"adapter": "a", "adapters": "own"})
+    assert (reply.json(), reply.headers["content-type"]) == ({"adapter": adapted}, "application/json")
+    broken = write_model(shutil.copytree(plain, tmp_path / "broken"), "input_formatter(")
+    refusal = server.http.post("/models/m/adapters", params={"name": "broken", "src": str(broken)})
+    assert (refusal.status_code, "model.py of the adapter 'broken'" in refusal.text) == (400, True)
+
+
+def test_a_handler_for_tensorrt_llm_and_the_signatures_of_0_27(server, register):
+    code = """
+        from djl_python import Output
+        from djl_python.tensorrt_llm import TRTLLMService
+
+        _service = TRTLLMService()
+
+        def handle(inputs):
+            if not _service.initialized:
+                _service.initialize(inputs.get_properties())
+            if inputs.is_empty():
+                return None
+            input_data, _, parameters, _, batch = _service.parse_input(inputs)
+            results = _service.rolling_batch.inference([f"The capital of {text}" for text in input_data], parameters)
+            outputs = Output()
+            for index in range(len(batch)):
+                outputs.add(results[index], key="data", batch_index=index)
+            return outputs
+    """
+    assert register(code, rolling_batch="trtllm", keys={"engine": "MPI"}).is_success
+    assert [reply.json() for reply in in_parallel(server.invoke, [FRANCE | {"inputs": "France is"}] * 4)] == [PARIS] * 4
 
 
 def test_bedrock_compat(server, register):

@@ -128,8 +128,8 @@ def test_a_value_that_looks_like_off_but_is_not(tmp_path):
 
 
 def test_a_jvm_engine_is_refused(tmp_path):
-    with pytest.raises(LoadError, match="engine='OnnxRuntime'"):
-        read(tmp_path, "engine=OnnxRuntime")
+    with pytest.raises(LoadError, match="engine='TensorFlow'"):
+        read(tmp_path, "engine=TensorFlow")
 
 
 def test_options_of_other_engines():

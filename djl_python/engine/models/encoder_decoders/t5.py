@@ -66,6 +66,10 @@ _ALIASES |= {
     "num_layers": "num_hidden_layers",
     "layer_norm_epsilon": "rms_norm_eps",
 }
+_OWN_DEFAULTS: dict[str, dict[str, object]] = {
+    "t5": {"feed_forward_proj": "relu"},
+    "mt5": {"feed_forward_proj": "gated-gelu", "scale_decoder_outputs": False},
+}
 FAMILIES = {
     kind: Family(
         describe,
@@ -76,8 +80,5 @@ FAMILIES = {
         renames={r"^(en|de)coder\.embed_tokens\.": "shared."},
         adjust=_drop_unused_bias,
     )
-    for kind, own in {
-        "t5": {"feed_forward_proj": "relu"},
-        "mt5": {"feed_forward_proj": "gated-gelu", "scale_decoder_outputs": False},
-    }.items()
+    for kind, own in _OWN_DEFAULTS.items()
 }

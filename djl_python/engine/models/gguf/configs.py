@@ -226,7 +226,7 @@ def gemma2(keys: Metadata) -> Settings:
 
 
 def gemma3(keys: Metadata) -> Settings:
-    config = _gemma(keys, "gemma3_text", 62) | {"mm_tokens_per_image": 256}
+    config: Settings = _gemma(keys, "gemma3_text", 62) | {"mm_tokens_per_image": 256}
     return config | _windows(keys, 6) | _rope_by_layer_type(keys, config["rope_parameters"], 1e4)
 
 

@@ -1,0 +1,139 @@
+"""What was registered through the management routes, in the file that `registrations_file` names."""
+
+import asyncio
+import os
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from frontend.config.model import ModelSource
+from frontend.failures import Failure
+from frontend.models.adapters import RegisteredAdapter
+from frontend.models.model import ServedModel
+from protocol.config.properties import Entry
+from protocol.errors import InvalidRequest, LoadError
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", protected_namespaces=())
+
+
+class StoredModel(_Record):
+    """Or a workflow."""
+
+    name: str
+    version: str | None = None
+    url: str
+    keys: dict[str, str] = Field(default_factory=dict)
+
+    def to_source(self) -> ModelSource:
+        entries = {key: Entry(value, "the registration") for key, value in self.keys.items()}
+        return ModelSource(self.url, self.name, self.version, entries, origin="registration")
+
+
+class StoredAdapter(_Record):
+    model_name: str
+    model_version: str | None = None
+    name: str
+    src: str  # relative if it is in the model's folder, which for an archive is a new one at each start
+    preload: bool = True
+    pin: bool = False
+    alias: str | None = None
+    parameters: dict[str, str] = Field(default_factory=dict)
+
+    def belongs_to(self, source: ModelSource) -> bool:
+        return (self.model_name, self.model_version) == (source.name, source.version)
+
+    def to_adapter(self, folder: Path) -> RegisteredAdapter:
+        return RegisteredAdapter(self.name, str(folder / self.src), self.preload, self.pin, self.alias, self.parameters)
+
+
+class _RegistrationsFile(_Record):
+    format_version: Literal[1]
+    models: list[StoredModel] = Field(default_factory=list)
+    adapters: list[StoredAdapter] = Field(default_factory=list)
+
+
+class Registrations:
+    """An entry leaves only when it is unregistered, so one that fails to load at a start is not lost."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._writing = asyncio.Lock()
+        self.stored = _RegistrationsFile(format_version=1)
+        try:
+            if path and path.exists():
+                self.stored = _RegistrationsFile.model_validate_json(path.read_text("utf-8-sig"))
+            if path:
+                _replace(path, self.stored)  # the operator learns now if it cannot be written
+        except (OSError, ValueError) as error:
+            cause = InvalidRequest.from_validation(error) if isinstance(error, ValidationError) else error
+            raise LoadError(f"registrations_file: cannot use {path}: {cause}") from None
+
+    async def keep_model(self, source: ModelSource) -> None:
+        if source.origin == "registration" and not source.workflow:
+            keys = {key: entry.value for key, entry in source.overrides.items()}
+            entry = StoredModel(name=source.name, version=source.version, url=source.url, keys=keys)
+            self.stored.models = [*self._other_models(source), entry]
+            await self._write()
+
+    async def drop_model(self, source: ModelSource) -> None:
+        """With its adapters."""
+        self.stored.models = self._other_models(source)
+        self.stored.adapters = [each for each in self.stored.adapters if not each.belongs_to(source)]
+        await self._write()
+
+    async def keep_adapter(self, model: ServedModel, adapter: RegisteredAdapter) -> None:
+        src, folder = Path(adapter.src), model.ready_pool().folder
+        entry = StoredAdapter(
+            model_name=model.name,
+            model_version=model.source.version,
+            src=str(src.relative_to(folder) if src.is_relative_to(folder) else src),
+            **{name: getattr(adapter, name) for name in ("name", "preload", "pin", "alias", "parameters")},
+        )
+        self.stored.adapters = [*self._other_adapters(model, adapter.name), entry]
+        await self._write()
+
+    async def drop_adapter(self, model: ServedModel, name: str) -> bool:
+        """Whether it was there."""
+        before, self.stored.adapters = self.stored.adapters, self._other_adapters(model, name)
+        if was_there := len(before) > len(self.stored.adapters):
+            await self._write()
+        return was_there
+
+    def _other_models(self, source: ModelSource) -> list[StoredModel]:
+        return [each for each in self.stored.models if (each.name, each.version) != (source.name, source.version)]
+
+    def _other_adapters(self, model: ServedModel, name: str) -> list[StoredAdapter]:
+        return [each for each in self.stored.adapters if not (each.belongs_to(model.source) and each.name == name)]
+
+    async def _write(self) -> None:
+        if not self._path:
+            return
+        async with self._writing:
+            try:
+                await asyncio.to_thread(_replace, self._path, self.stored.model_copy())
+            except OSError as error:
+                raise Failure(f"The change was made, but will not outlive a restart: {error}") from None
+
+
+def _replace(path: Path, stored: _RegistrationsFile) -> None:
+    """After a crash at any point the file is whole, old or new. Only its owner can read it: URLs may hold secrets."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, name = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(stored.model_dump_json(indent=2).encode() + b"\n")
+            file.flush()
+            os.fsync(descriptor)
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
