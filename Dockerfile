@@ -1,18 +1,20 @@
 # An image for SageMaker and for anyone who ran DJL's: `serve`, port 8080, the model in /opt/ml/model.
 #
 #   docker build -t rollserve --build-arg TORCH_INDEX=<PyTorch's index of CPU builds> .
-#   docker build -t rollserve:cuda --build-arg DEVICE=cuda .
+#   docker build -t rollserve:cuda --build-arg DEVICE=cuda [--build-arg TORCH_INDEX=<its index for your CUDA>] .
 ARG DEVICE=cpu
+# Any Debian with Python 3.11 or later, its headers and pip.
+ARG BASE=python:3.11-slim
 
-FROM python:3.11-slim AS cpu
+FROM $BASE AS cpu
 
-# torch's default build brings CUDA's libraries. Its GPU kernels need a C compiler at run time.
+# torch brings CUDA's libraries. Triton compiles at run time, with a C compiler and the base's Python.h.
 FROM cpu AS cuda
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists/*
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 FROM $DEVICE
-# Without TORCH_INDEX a CPU image works too, but carries gigabytes of CUDA libraries.
+# Without TORCH_INDEX, torch's default build is for CUDA 13. That needs a new driver, and is gigabytes in a CPU image.
 ARG TORCH_INDEX=
 RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch==2.13.0
 
@@ -20,12 +22,15 @@ COPY pyproject.toml README.md LICENSE /src/
 COPY protocol /src/protocol
 COPY frontend /src/frontend
 COPY djl_python /src/djl_python
-RUN pip install --no-cache-dir '/src[audio,onnx,s3]' \
+RUN pip install --no-cache-dir '/src[audio,onnx,otel,s3]' \
     && rm -r /src \
     && useradd --create-home --uid 1000 djl \
     && mkdir -p /opt/ml/model
 
 COPY docker /opt/djl
+# Compiled kernels fit only the model of CPU that builds the image. On any other, the first start compiles its own.
+RUN ROLLSERVE_CACHE_DIR=/tmp/warm /opt/djl/warm && mv /tmp/warm/kernels /opt/djl && chmod -R a+rX /opt/djl/kernels \
+    && rm -r /tmp/warm
 
 ENV MODEL_SERVER_HOME=/opt/djl \
     MODEL_LOADING_TIMEOUT=1200 \

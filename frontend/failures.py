@@ -1,6 +1,6 @@
 """Why a request was not served. Each dialect renders these in its own shape."""
 
-from typing import ClassVar
+from collections.abc import Mapping
 
 from protocol.errors import InvalidRequest, LoadError
 
@@ -13,7 +13,7 @@ class Failure(Exception):
 
     status = 500
     djl_type = "InternalServerException"
-    headers: ClassVar[dict[str, str]] = {}
+    headers: Mapping[str, str] = {}
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -44,12 +44,12 @@ class TooLarge(ClientError):
 
 class UnsupportedEncoding(ClientError):
     status = 415
-    headers: ClassVar = {"accept-encoding": "gzip"}
+    headers: Mapping[str, str] = {"accept-encoding": "gzip"}
 
 
 class TooSlow(ClientError):
     status = 408
-    headers: ClassVar = {"connection": "close"}
+    headers: Mapping[str, str] = {"connection": "close"}
 
 
 class ClientLeft(ClientError):
@@ -61,11 +61,19 @@ class ClientLeft(ClientError):
 
 class BadApiKey(ClientError):
     status = 401
-    headers: ClassVar = {"www-authenticate": "Bearer"}
+    headers: Mapping[str, str] = {"www-authenticate": "Bearer"}
 
 
 class Forbidden(ClientError):
     status = 403
+
+
+class RateLimited(ClientError):
+    status = 429
+
+    def __init__(self, message: str, seconds: int) -> None:
+        super().__init__(message)
+        self.headers = {"retry-after": str(seconds)}
 
 
 class Conflict(ClientError):
@@ -94,7 +102,7 @@ class ModelNotFound(Failure):
 class ServiceUnavailable(Failure):
     status = 503
     djl_type = "WlmException"
-    headers: ClassVar = {"retry-after": "1"}
+    headers: Mapping[str, str] = {"retry-after": "1"}
 
 
 class Overloaded(ServiceUnavailable):

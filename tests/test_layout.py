@@ -31,11 +31,12 @@ def test_what_is_declared_is_what_is_imported():
     modules += [alias.name for node in NODES if isinstance(node, ast.Import) for alias in node.names]
     foreign = {name.partition(".")[0] for name in modules} - {*PACKAGES, *sys.stdlib_module_names}
     foreign -= {"triton"}  # torch's CUDA build brings the one version that it works with
-    foreign -= {"google"}  # a namespace of many packages, of which protobuf is declared below
+    foreign -= {"google", "opentelemetry"}  # namespaces of many packages, of which ours are declared below
     providers = importlib.metadata.packages_distributions()
     imported = {normal(providers[name][0]) for name in foreign}
     for_transformers = {"sentencepiece", "protobuf"}  # it imports them to read a tokenizer.model, and declares neither
     for_models = {"accelerate", "scikit-learn"}  # for a handler's `device_map`, and for what a model's file holds
+    imported |= {"opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http"}
     assert set(map(normal, project["dependencies"] + extras)) == imported | for_transformers | for_models
 
 

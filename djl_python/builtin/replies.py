@@ -40,6 +40,7 @@ class FormattedWriter(ItemWriter):
 
     def write(self, events: list[TokenEvent]) -> Item:
         # The formatter runs once for each token, so the body cannot depend on how tokens fell into steps.
+        counted = {} if self._output.prompt_token_count else {"prompt_tokens": self.request.input_tokens}
         data, self._output.prompt_token_count = "", len(self.request.prompt_ids)
         for event in events:
             token = Token(event.id, event.text, event.logprob, event.special)
@@ -51,7 +52,7 @@ class FormattedWriter(ItemWriter):
             if "error" in item:
                 return item
             data += item["data"]
-        item = {"data": data, "content_type": self._formatted.get_content_type() if data else None}
+        item = {"data": data, "content_type": self._formatted.get_content_type() if data else None} | counted
         return self._resume.add_to(item | {"events": encode_events(events)}) if self._resume else item
 
     def _record(self, event: TokenEvent, token: Token) -> None:

@@ -2,14 +2,15 @@
 
 import glob
 import io
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from djl_python.progress import report_progress
-from djl_python.serving.gguf.choice import choose, choose_mmproj, list_models, parts_of
 from djl_python.serving.gguf.folder import folder_for
+from protocol.config.gguf_names import choose, choose_mmproj, list_models, parts_of
 from protocol.config.settings import Options, is_off
 from protocol.errors import LoadError
 
@@ -117,5 +118,13 @@ class _DownloadProgress(tqdm):  # type: ignore[misc]
         super().__init__(*arguments, **options | {"disable": False, "file": io.StringIO()})
 
     def display(self, *_: Any, **__: Any) -> None:
-        if self.unit == "B" and self.total and self.n >= 1e6:
-            report_progress(f"Downloading: {self.n / 1e6:.0f} of {self.total / 1e6:.0f} MB")
+        if self.unit == "B" and self.total and self.n:
+            on_download(int(self.n), int(self.total))
+
+
+def _report_download(completed: int, total: int) -> None:
+    if completed >= 1e6:
+        report_progress(f"Downloading: {completed / 1e6:.0f} of {total / 1e6:.0f} MB")
+
+
+on_download: Callable[[int, int], None] = _report_download  # gets bytes

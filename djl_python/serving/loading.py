@@ -23,7 +23,7 @@ _DEFAULTED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 def load_generator(folder: Path, options: Options, for_device: DeviceOptions) -> tuple[Generator, ModelInfo]:
     checkpoint = Checkpoint(folder)
-    template, draft = read_chat_template(folder, options), _find_draft(folder, options)
+    template, draft = read_chat_template(folder, options), find_draft(folder, options)
     described = options.request_limits() | {
         "sampling_defaults": _sampling_defaults(checkpoint),
         "default_max_tokens": checkpoint.generation_config.get("max_new_tokens"),
@@ -54,12 +54,12 @@ def load_generator(folder: Path, options: Options, for_device: DeviceOptions) ->
     return generator, ModelInfo.model_validate(engine.limits.model_dump() | described)
 
 
-def _find_draft(folder: Path, options: Options) -> Checkpoint | None:
+def find_draft(folder: Path, options: Options, with_weights: bool = True) -> Checkpoint | None:
     name = options.speculative_draft_model
     if not name or is_off(name) or options.drafts_by_mtp:
         return None
     try:
-        draft = Checkpoint(locate_model(Path.cwd(), Options(model_id=name)))
+        draft = Checkpoint(locate_model(Path.cwd(), Options(model_id=name), with_weights))
         ours = load_tokenizer(folder, options.trust_remote_code).vocabulary()
         theirs = load_tokenizer(draft.folder, trust_remote_code=False).vocabulary()
     except LoadError as error:

@@ -128,7 +128,9 @@ def _take_item(started: Started) -> Item:
     item: Item = writer.write(events) if events else {"data": ""}
     if "error" in item:
         return item
-    if generation.cached_tokens and writer.is_typed:
+    if events and not generation.unfinished:
+        item["finish_reason"] = events[-1].finish_reason or ""
+    if generation.cached_tokens:
         item["cached_tokens"], generation.cached_tokens = generation.cached_tokens, 0
     if generation.logits:  # kept only for a caller in this process
         item["logits"], generation.logits = generation.logits, []

@@ -11,6 +11,8 @@ from starlette.types import ASGIApp
 from frontend.api import cohere, health, infill, kserve, openapi, shared_paths
 from frontend.api.anthropic import routes as anthropic
 from frontend.api.anthropic.errors import ANTHROPIC
+from frontend.api.batches import routes as batch_routes
+from frontend.api.batches.runner import Batches
 from frontend.api.djl import routes as djl
 from frontend.api.djl.errors import DJL
 from frontend.api.management import adapters as adapter_management
@@ -39,7 +41,7 @@ from frontend.http.state import AppState, state_of
 from protocol.errors import InvalidRequest, shorten
 
 _INFERENCE = (
-    *(djl, openai, embeddings, tokens, audio, responses, anthropic, ollama),
+    *(djl, openai, embeddings, tokens, audio, responses, batch_routes, anthropic, ollama),
     *(cohere, infill, kserve, tgi, tei, shared_paths, ui),
 )
 _BY_PREFIX = {
@@ -57,10 +59,10 @@ def route_table(serves_inference: bool = True, serves_management: bool = True) -
     return [operation for module in modules for operation in module.ROUTES]
 
 
-def create_app(app_state: AppState) -> ASGIApp:
+def create_app(app_state: AppState, batches: Batches | None = None) -> ASGIApp:
     routes = route_table(app_state.serves_inference, app_state.serves_management)
     app = Starlette(routes=routes)
-    app.state.rollserve = app_state
+    app.state.rollserve, app.state.batches = app_state, batches
     app.state.response_stores, app.state.polled_replies = {}, {}  # by tenant
     app.state.dialects = {route.path: route.dialect for route in reversed(routes)}  # a path's first route speaks for it
     for kind in (Failure, InvalidRequest, HTTPException, Exception):

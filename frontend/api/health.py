@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse, Response
 from frontend.api.djl.errors import DJL
 from frontend.failures import SHUTTING_DOWN
 from frontend.http.framing import ReplySchema
+from frontend.http.middleware import METRICS_PATHS
 from frontend.http.operation import Operation
 from frontend.http.state import AppState, state_of
 from frontend.models.model import ServedModel
@@ -76,7 +77,7 @@ ROUTES = [
     ),
     *(
         Operation(_PROBES, "GET", path, metrics, "Metrics, as Prometheus text", is_monitoring=True)
-        for path in ("/metrics", "/server/metrics")
+        for path in METRICS_PATHS
     ),
 ]
 

@@ -16,7 +16,7 @@ from frontend.http.bodies import parse_body, read_body, work_on_body
 from frontend.http.framing import JSON_HEADERS, ReplySchema, dump, json_response
 from frontend.http.inner_requests import inner_request, keep_whole, while_connected
 from frontend.http.operation import Dialect, Operation
-from frontend.http.state import state_of
+from frontend.http.state import record_of, state_of
 from frontend.models.model import ServedModel
 from protocol import RELEASE
 from protocol.errors import InvalidRequest, shorten
@@ -160,7 +160,9 @@ def _startup_models(request: Request) -> list[ServedModel]:
 
 
 def _addressed(request: Request) -> list[ServedModel]:
-    return state_of(request).registry.members(request.path_params["name"], request.path_params.get("version"))
+    models = state_of(request).registry.members(request.path_params["name"], request.path_params.get("version"))
+    record_of(request).check_model(*models[0].all_names)
+    return models
 
 
 KSERVE = Dialect("KServe", KserveError, lambda failure, _: (failure.status, {"error": failure.message}))

@@ -14,7 +14,7 @@ from frontend.batching.affinity import name_prefixes
 from frontend.failures import ClientError, ModelNotFound, WrongKind
 from frontend.http.bodies import parse_body, work_on_body
 from frontend.http.operation import Dialect, Operation
-from frontend.http.state import state_of
+from frontend.http.state import record_of, state_of
 from frontend.jobs.job import Job
 from frontend.jobs.wakeup import Wakeup
 from frontend.models.handshake import EncoderModel, TextModel
@@ -50,6 +50,7 @@ _PLACEHOLDER_NAMES = (
     "whisper-1",
 )  # sent by clients that assume a server has one model, as "claude-…" is
 _DEFAULT_TAG = ":latest"  # Ollama's
+_SAMPLING = "max_tokens", "temperature", "top_p", "top_k", "seed", "stream", "n"  # for traces
 _COUNTED_CONTEXT = 2**17
 _DESCRIPTIONS = {
     "generator": "a generator",
@@ -108,6 +109,7 @@ class ApiCall:
         typed = typed.model_copy(update={"adapter": self.adapter}) if self.adapter else typed
         job = Job(properties, [("data", typed.encode())], True, self._changed)
         job.input_tokens, job.waits_indefinitely = typed.input_tokens, waits_indefinitely
+        job.adapter = typed.adapter
         job.prefixes = name_prefixes(typed.prompt_ids, properties.get(TENANT), typed.adapter)
         return job
 
@@ -165,7 +167,7 @@ def typed_route(
         except InvalidRequest as error:
             fields, fault = {}, error.problem  # a raw handler may take what is not JSON
         name = fields.get("model")
-        model = find_model(request, content, fields, kinds(fields) if callable(kinds) else kinds)
+        model = await find_model(request, content, fields, kinds(fields) if callable(kinds) else kinds)
         has_formatters = path == CHAT_PATH and _has_formatters(request, content, fields, model)
         if not model.kind or has_formatters or (path == "/" and model.speech):
             return await djl.invoke(request, model, content)
@@ -189,7 +191,16 @@ def _has_formatters(request: Request, content: Content, fields: dict[str, Any], 
     return bool(model.text and model.text.has_formatters)
 
 
-def find_model(request: Request, content: Content, fields: dict[str, Any], kinds: Kinds) -> ServedModel:
+async def find_model(request: Request, content: Content, fields: dict[str, Any], kinds: Kinds) -> ServedModel:
+    """One of the library's is loaded first."""
+    name, record = djl.read_model_fields(request, content)[0] or fields.get("model"), record_of(request)
+    await state_of(request).library.load(name if isinstance(name, str) else None)
+    record.check_model(*(model := _find_loaded(request, content, fields, kinds)).all_names)
+    record.settings = {name: fields[name] for name in _SAMPLING if isinstance(fields.get(name), int | float)}
+    return model
+
+
+def _find_loaded(request: Request, content: Content, fields: dict[str, Any], kinds: Kinds) -> ServedModel:
     registry, (name, version) = state_of(request).registry, djl.read_model_fields(request, content)
     if name:
         return registry.find(name, version)
@@ -202,7 +213,7 @@ def find_model(request: Request, content: Content, fields: dict[str, Any], kinds
             return owners[0]
         if name and name.endswith(_DEFAULT_TAG) and (bare := name.removesuffix(_DEFAULT_TAG)) and ":" not in bare:
             fields["model"] = bare  # it may be an adapter's
-            return find_model(request, content, fields, kinds)
+            return _find_loaded(request, content, fields, kinds)
         is_placeholder = name in _PLACEHOLDER_NAMES or (name or "").startswith("claude")
         # DJL never looks at `model`, so any name reaches a lone handler that gets raw bodies.
         with contextlib.suppress(ClientError):
@@ -213,7 +224,7 @@ def find_model(request: Request, content: Content, fields: dict[str, Any], kinds
 
 
 async def find_model_without_body(request: Request, kinds: Kinds) -> ApiCall:
-    call = ApiCall(request, find_model(request, await djl.read_content(request), {}, kinds), {})
+    call = ApiCall(request, await find_model(request, await djl.read_content(request), {}, kinds), {})
     call.model.ready_pool()
     if not call.model.kind:
         raise WrongKind(f"The handler of {call.model.name} does not describe its model")

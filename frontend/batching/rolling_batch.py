@@ -7,13 +7,11 @@ A paused request keeps its position as well, but gives up its slot.
 
 import asyncio
 import logging
-from collections import Counter
-from dataclasses import dataclass
-from itertools import islice
 
 from frontend.batching.affinity import RecentPrefixes
 from frontend.batching.batcher import Batcher, Dispatcher
 from frontend.batching.rolling_step import Step, read_items
+from frontend.batching.slots import Position, pause_for_waiting
 from frontend.failures import BatchFailed, Failure, ItemFailed, WorkerLost
 from frontend.jobs.job import Job
 from frontend.workers.worker import Worker
@@ -27,19 +25,13 @@ logger = logging.getLogger(__name__)
 _SECONDS_BEFORE_ANY_WORKER_TRIES = 30
 
 
-@dataclass
-class Position:
-    job: Job
-    has_failed: bool = False  # the worker sent an error without `last`
-    is_paused: bool = False
-
-
 class RollingBatcher(Batcher):
     typed_capability = TAKES_TYPED_REQUESTS
 
     def __init__(self, capacity: int, dispatcher: Dispatcher) -> None:
         super().__init__(capacity, dispatcher)
         self.paused = 0
+        self.kv_capacity = 0  # in tokens, known after the first step
         self.positions: list[Position] = []
         self._isolated: Job | None = None  # the suspect that runs alone; see `blame.py`
         self._needs_reset = False
@@ -74,6 +66,8 @@ class RollingBatcher(Batcher):
             running = size - self.paused
             reply = await worker.call(step.properties, step.content, dispatcher.hang_timeout)
             self._statistics = reply.properties
+            if not self.kv_capacity and (capacity := reply.properties.get(batch.KV_CAPACITY, "")).isdecimal():
+                self.kv_capacity = int(capacity)
             dispatcher.metrics.observe_step(running, reply.properties)
             self._apply(reply)
             if self.load < size:
@@ -167,29 +161,11 @@ class RollingBatcher(Batcher):
             self.dispatcher.notify()
 
     def _share_slots(self) -> list[Job]:
-        """While no slot is free, the request with the most of them pauses a job for one that has at least two fewer."""
+        """While no slot is free, whoever has too many pauses a job for one that waits."""
         queue, accepting = self.dispatcher.queue, self.dispatcher.accepting
         if not queue or self._isolated or self not in accepting or any(batcher.free_slots > 0 for batcher in accepting):
             return []
-        running = [held for held in self.positions if not held.is_paused]
-        slots = Counter(held.job.request for held in running)
-        if len(slots) == len(running):
-            return []
-        # Paused jobs count for whoever waits, since they go on before any from the queue.
-        places = Counter(held.job.request for held in self.positions)
-        newcomers: list[Job] = []
-        for job in islice(queue, queue.requests):
-            ((largest, most),) = slots.most_common(1)
-            if most < 2 or self.load + len(newcomers) == MAX_POSITIONS:
-                break
-            if places[job.request] + 2 <= most:
-                youngest = next(
-                    held for held in reversed(running) if held.job.request is largest and not held.is_paused
-                )
-                youngest.is_paused = True
-                slots[largest] -= 1
-                places[job.request] += 1
-                newcomers.append(job)
+        newcomers = pause_for_waiting(self.positions, queue)
         self.paused += len(newcomers)
         queue.take_these(newcomers)
         return newcomers
@@ -228,6 +204,7 @@ class RollingBatcher(Batcher):
         self.dispatcher.tokens += item.tokens
         job.write(item.events if job.is_typed else item.data)
         if item.last:
+            job.finish_reason = item.finish_reason
             self.finished += 1
             self.paused -= position.is_paused
             job.end()

@@ -6,15 +6,17 @@ import sys
 import tempfile
 from pathlib import Path
 
+from frontend.config.keys import KeysFile
 from frontend.config.model import ModelSettings, ModelSource
 from frontend.config.server import ServerConfig, ServerSettings
 from frontend.loading.launch import resolve
+from frontend.loading.memory import estimate_mb
 from frontend.loading.workflows import expand
 from protocol.compatibility import Finding
 from protocol.config.properties import OPTION, Entries, Entry
 from protocol.config.settings import Options, Settings
 from protocol.errors import LoadError
-from protocol.system.resources import GPUS_VARIABLE
+from protocol.system.resources import GPUS_VARIABLE, free_memory, memory_budget
 
 _SECRET_WORDS = {"pass", "password", "secret", "token", "key"}
 
@@ -28,6 +30,8 @@ def check(server: ServerConfig, sources: list[ModelSource]) -> bool:
         print(f"{level}: {text}")
     sources, workflows = expand(sources)
     sources += (source for workflow in workflows for source in workflow.models.values())
+    if server.settings.keys_file:
+        KeysFile.read(server.path(server.settings.keys_file))
     return all([_check_model(server, source) for source in sources])  # noqa: C419 (each model is reported)
 
 
@@ -50,6 +54,15 @@ def _check_model(server: ServerConfig, source: ModelSource) -> bool:
     _print_settings(f"Model {source.name}", config.entries | defaults)
     print(f"Handler: {preview['handler']}\nRunner: {preview['runner']}")
     findings = [*config.findings, *(Finding(*finding) for finding in preview["findings"])]
+    if weights := preview.get("weights"):
+        need, has = estimate_mb(config, weights), memory_budget() >> 20
+        print(f"Memory: about {need} MB, and the KV cache as it fills; {free_memory() >> 20} of {has} MB are free")
+        if need > has and not server.settings.ray_address:
+            findings.append(
+                Finding("error", f"The model needs about {need} MB of memory, and this machine has {has} MB")
+            )
+    elif config.options.model_id:
+        print("Memory: known once the weights are here, as after `rollserve pull`")
     for level, text in findings:
         print(f"{level}: {text}")
     return all(finding.level != "error" for finding in findings)

@@ -1,22 +1,24 @@
 """The `rollserve` and `djl-serving` commands."""
 
 import argparse
-import contextlib
 import gc
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NoReturn
 from urllib.parse import urlsplit
 
 import typer
 
+from frontend.cli import library
 from frontend.cli.bench.command import bench
-from frontend.cli.console import Console
+from frontend.cli.chat import chat
+from frontend.cli.console import Console, explaining_errors
+from frontend.cli.keys import keys_app
 from frontend.config.model import ModelSource
 from frontend.config.server import API_KEY_VARIABLE, ServerConfig, read_server_config
 from frontend.config.startup import sources_from_arguments, sources_from_keys
+from protocol import RELEASE
 from protocol.config.properties import Entries, Entry
 from protocol.errors import LoadError
 
@@ -32,7 +34,7 @@ Models = Annotated[
 ]
 Assignments = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Any key of a model or the server. Beats files and environment."),
+    typer.Option("--set", metavar="[MODEL:]KEY=VALUE", help="Any key of a model or the server. Beats all else."),
 ]
 
 
@@ -47,10 +49,12 @@ def serve(
         bool, typer.Option("--reload", help="Reload a model when its code or properties change.")
     ] = False,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the workers on this Ray cluster.")] = None,
+    has_library: Annotated[bool, typer.Option("--library", help="Load any local model that a request names.")] = False,
 ) -> None:
     """Serve models over HTTP."""
-    with _explaining_errors() as console:
+    with explaining_errors() as console:
         overrides = _parse_assignments(assignments) | ({} if ray is None else {"ray_address": Entry(ray, "--ray")})
+        overrides |= {"library": Entry("true", "--library")} if has_library else {}
         config = read_server_config(os.environ, overrides=overrides, api_keys=api_keys)
         moved = {} if host is None and port is None else _moved_address(config, host, port)
         config = read_server_config(os.environ, overrides=overrides | moved, api_keys=api_keys)
@@ -62,13 +66,33 @@ def check(models: Models = None, assignments: Assignments = None) -> None:
     """Show each setting with its source, the handler and the runner, without loading weights."""
     from frontend.cli.check import check as report
 
-    with _explaining_errors():
+    with explaining_errors():
         overrides = _parse_assignments(assignments)
         config = read_server_config(os.environ, overrides=overrides)
         sys.exit(0 if report(config, sources_from_arguments(models or [], overrides, config)) else 1)
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"rollserve {RELEASE}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the release.")] = False,
+) -> None:
+    pass
+
+
 app.command()(bench)
+app.command()(chat)
+app.command()(library.pull)
+app.command("list")(library.list_models)
+app.command("rm")(library.remove)
+app.command("ps")(library.list_loaded)
+app.add_typer(library.cache_app, name="cache")
+app.add_typer(keys_app, name="keys")
 
 
 def main() -> None:
@@ -87,9 +111,10 @@ def djl_main() -> None:
     parser.add_argument("-f", "--config-file", type=Path, metavar="FILE", help="a config.properties")
     parser.add_argument("-s", "--model-store", type=Path, metavar="DIR", help="a model's folder, or a folder of models")
     parser.add_argument("-m", "--models", nargs="+", action="extend", metavar="SPEC", help="[name[:version]=]url")
+    parser.add_argument("--version", action="version", version=f"rollserve {RELEASE}")
     parser.add_argument("-w", "--workflows", nargs="+", action="extend", metavar="URL", help="a workflow's file")
     parser.add_argument("--api-key", action="append", metavar="KEY", help=_API_KEY_HELP)
-    with _explaining_errors() as console:
+    with explaining_errors() as console:
         arguments, flags, environment = parser.parse_args(), {}, dict(os.environ)
         if arguments.model_store:
             flags["model_store"] = Entry(str(arguments.model_store.resolve()), "--model-store")
@@ -110,16 +135,6 @@ def _serve(config: ServerConfig, sources: list[ModelSource], console: Console, w
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the library's own threads would ignore the CPU budget
     os.environ.pop(API_KEY_VARIABLE, None)  # pip, which builds a model's requirements, inherits our environment
     sys.exit(run_server(config, sources, console, watches))
-
-
-@contextlib.contextmanager
-def _explaining_errors() -> Iterator[Console]:
-    console = Console()
-    try:
-        yield console
-    except LoadError as error:
-        console.show_error(str(error))
-        sys.exit(1)
 
 
 def _parse_assignments(assignments: list[str] | None) -> Entries:

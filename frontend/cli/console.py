@@ -1,9 +1,12 @@
 """What the operator sees."""
 
+import contextlib
 import logging
 import sys
 import time
+from collections.abc import Iterator
 
+from protocol.errors import LoadError
 from protocol.system.logs import configure_logging
 
 logger = logging.getLogger(__name__)
@@ -32,3 +35,13 @@ class Console:
 
     def show_error(self, message: str) -> None:
         print(f"error: {message}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def explaining_errors() -> Iterator[Console]:
+    console = Console()
+    try:
+        yield console
+    except (LoadError, PermissionError) as error:
+        console.show_error(str(error))
+        sys.exit(1)

@@ -27,6 +27,8 @@ from frontend.http.error_rates import ErrorRates
 from frontend.http.traffic import Traffic
 from frontend.loading.workflows import expand
 from frontend.metrics.prometheus import Metrics
+from frontend.metrics.requests import RequestObserver
+from frontend.models.library import Library
 from frontend.models.model import Services
 from frontend.models.registry import Registry
 from frontend.models.reloading import FileWatcher, reload_each
@@ -35,6 +37,7 @@ from protocol.errors import LoadError, missing_extra
 from protocol.system.resources import raise_descriptor_limit
 
 if TYPE_CHECKING:
+    from frontend.api.batches.runner import Batches
     from frontend.http.grpc_listener import GrpcListener
     from frontend.http.listener import Listener
 
@@ -72,6 +75,8 @@ class _Server:
         self._config = config
         self._console = console
         self._registry = Registry(Services(config, Metrics(), console.show_progress, self._on_model_failed))
+        self._keys = ApiKeys(config)
+        self._batches: Batches | None = None
         self._listeners: dict[str, Listener] = {}
         self._grpc: list[GrpcListener] = []
         self._traffic = Traffic(config.settings)
@@ -92,6 +97,8 @@ class _Server:
         has_ended = not starting.cancel()
         for reload in self._reloads:
             reload.cancel()
+        if self._batches:
+            await self._batches.stop()
         grace_left = await self._drain()
         # Stopping the models ends every open response with an error, which the listeners then flush.
         await self._registry.stop()
@@ -150,10 +157,18 @@ class _Server:
         from frontend.api.app import create_app
         from frontend.http.state import AppState
 
-        shared = self._registry, ErrorRates(self._config.settings), self._traffic, ApiKeys(self._config.api_keys)
+        config, registry = self._config, self._registry
+        observer = RequestObserver(config, registry.services.metrics)
+        shared = registry, ErrorRates(config.settings), self._traffic, self._keys, observer, Library(registry)
         for address, listener in self._listeners.items():
             app_state = AppState(*shared, address == inference, address == management, listener.is_local)
-            app = create_app(app_state)
+            if address == inference and config.settings.batch_dir:
+                from frontend.api.batches.runner import Batches
+
+                self._batches = Batches(config.path(config.settings.batch_dir), config.settings)
+            app = create_app(app_state, self._batches)
+            if address == inference and self._batches:
+                await self._batches.resume(app)
             await listener.open(app, partial(self._registry.services.metrics.count, "StalledClients"))
             if address == inference and (grpc_address := self._config.settings.grpc_address):
                 from frontend.http.grpc_listener import GrpcListener
@@ -168,6 +183,7 @@ class _Server:
             self._draining.cancel()
 
     def _on_reload_signal(self) -> None:
+        self._keys.reload()
         if not self._stop.is_set():
             self._reloads.start(reload_each(self._registry, [model.source for model in self._registry]))
 
@@ -192,4 +208,4 @@ class _Server:
             {"inputs": "The capital of France is"} | ({"parameters": {"max_new_tokens": 20}} if first.text else {})
         )
         command = shlex.join([*listener.curl(path), "-H", "Content-Type: application/json", "-d", body])
-        return command + (' -H "Authorization: Bearer $KEY"' if self._config.api_keys else "")
+        return command + (' -H "Authorization: Bearer $KEY"' if self._keys else "")

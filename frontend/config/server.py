@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
@@ -50,6 +50,15 @@ class ServerSettings(JsonLimits):
     keystore: str | None = None
     keystore_pass: str | None = None
 
+    keys_file: str | None = None
+    request_log: Literal["text", "json", "off"] = "text"
+    request_log_bodies: bool = False
+
+    library: bool = False
+    library_idle_seconds: Seconds = 300
+    library_memory_mb: PositiveInt | None = None
+    batch_dir: str | None = None
+    batch_dir_gb: float = Field(10, gt=0, allow_inf_nan=False)
     model_store: str | None = None
     load_models: str = "ALL"
     load_workflows: str = "NONE"
@@ -100,6 +109,7 @@ class ServerConfig:
     home: Path  # anchors relative paths
     environment: Mapping[str, str]  # for workers, so without the keys
     api_keys: Sequence[str] = field(repr=False)
+    model_overrides: Entries = field(default_factory=dict)  # from `--set`
     cluster: Cluster | None = None  # once the one at `ray_address` is joined
 
     def path(self, value: Any) -> Path:
@@ -129,7 +139,12 @@ def read_server_config(
     entries |= {key: entry for key, entry in (overrides or {}).items() if key in ServerSettings.model_fields}
     shared = {name: value for name, value in environment.items() if name != API_KEY_VARIABLE}
     return ServerConfig(
-        parse_entries(ServerSettings, entries), entries, home, shared, _read_keys(api_keys, environment)
+        parse_entries(ServerSettings, entries),
+        entries,
+        home,
+        shared,
+        _read_keys(api_keys, environment),
+        overrides or {},
     )
 
 

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from frontend.config import variables
-from frontend.config.model import ModelSource
+from frontend.config.model import ModelSource, model_keys
 from frontend.config.server import ServerConfig
 from frontend.config.urls import HUB_SCHEME, hub_id, is_archive, local_path, split_url, strip_suffix
-from protocol.config.properties import Entries, Entry
+from protocol.config.properties import OPTION, Entries, Entry
 from protocol.errors import LoadError
 
 # [name[:version[:engine[:devices]]]=]url, with optional brackets around the part before the equals sign
@@ -25,13 +25,36 @@ def default_name(url: str) -> str:
 
 def sources_from_arguments(models: list[str], overrides: Entries, server: ServerConfig) -> list[ModelSource]:
     """For `rollserve`: what is neither a path nor a URL is a Hub id."""
-    if not models and (server.settings.model_store or server.settings.load_models != "ALL" or _workflows(server)):
-        return [
-            dataclasses.replace(source, overrides=source.overrides | overrides) for source in sources_from_keys(server)
-        ]
-    urls = [HUB_SCHEME + model if _is_hub_id(model) else model for model in models or ["."]]
-    fallbacks = variables.hub_fallbacks(server.environment) if len(urls) == 1 and not hub_id(urls[0]) else {}
-    return [ModelSource(url, default_name(url), None, overrides, fallbacks) for url in urls] + _workflows(server)
+    settings = server.settings
+    if not models and (settings.model_store or settings.load_models != "ALL" or _workflows(server) or settings.library):
+        sources = sources_from_keys(server)
+    else:
+        urls = [HUB_SCHEME + model if _is_hub_id(model) else model for model in models or ["."]]
+        fallbacks = variables.hub_fallbacks(server.environment) if len(urls) == 1 and not hub_id(urls[0]) else {}
+        sources = [ModelSource(url, default_name(url), None, {}, fallbacks) for url in urls] + _workflows(server)
+    names = {name for source in sources for name in _names_of(source)}
+    for name in filter(None, map(_addressee, overrides)):
+        if name not in names and not settings.library:
+            raise LoadError(
+                f"--set names the model {name!r}, but there are only {', '.join(each.name for each in sources)}"
+            )
+    return [dataclasses.replace(each, overrides=each.overrides | overrides_for(each, overrides)) for each in sources]
+
+
+def overrides_for(source: ModelSource, overrides: Entries) -> Entries:
+    """Those for all models, and over them those that are written `MODEL:KEY`."""
+    own = {key.rpartition(":")[2]: each for key, each in overrides.items() if _addressee(key) in _names_of(source)}
+    return {key: each for key, each in overrides.items() if not _addressee(key)} | own
+
+
+def _addressee(key: str) -> str:
+    """A handler's own key may hold a colon too."""
+    name, _, rest = key.rpartition(":")
+    return name if name and (rest.startswith(OPTION) or rest in model_keys()) else ""
+
+
+def _names_of(source: ModelSource) -> set[str]:
+    return {source.name, hub_id(source.url) or source.url}
 
 
 def _is_hub_id(argument: str) -> bool:

@@ -9,13 +9,14 @@ from starlette.requests import Request
 
 from frontend.failures import ClientLeft, TooLarge, TooSlow
 from frontend.http.content_encoding import GzipDecoder, is_gzip
-from frontend.http.state import AppState, state_of
+from frontend.http.state import AppState, record_of, state_of
 from protocol.json.schema import parse_json_object
 
 Result = TypeVar("Result")
 
 _INLINE_BYTES = 2**14
 _HUGE_BYTES = 2**20
+_LOGGED_BYTES = 2**16
 # One thread for each size: more would share the GIL anyway, and a body then waits only for those of its like.
 _LARGE_BODIES, _HUGE_BODIES = ThreadPoolExecutor(1, "body"), ThreadPoolExecutor(1, "huge body")
 
@@ -56,6 +57,8 @@ async def read_body(request: Request, limit: int | None = None) -> bytes:
     if decoder:
         decoder.finish()
     body = await work_on_body(request, lambda: b"".join(chunks))
+    if app_state.settings.request_log_bodies:
+        record_of(request).body = body[:_LOGGED_BYTES]
     if encodings:  # handlers see the headers, which must describe the body that they get
         headers[:] = [
             (name, b"%d" % len(body) if name == b"content-length" else value)

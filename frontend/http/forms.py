@@ -26,13 +26,22 @@ def is_form(content_type: str, body: bytes) -> bool:
 def read_form(content_type: str, body: bytes) -> Content:
     try:
         if content_type.lower().startswith("multipart/"):
-            return _read_multipart(content_type, body)
+            return _read_multipart(content_type, body, [])
         if len(fields := body.split(b"&", MAX_FIELDS)) > MAX_FIELDS:
             raise ValueError(f"it has more than {MAX_FIELDS} fields")
         pairs = (field.partition(b"=") for field in fields if field)
         return [(_unquote(name).decode(), _unquote(value)) for name, _, value in pairs]
     except ValueError as error:
         raise ClientError(f"The form cannot be read: {error}") from None
+
+
+def read_upload(content_type: str, body: bytes) -> tuple[Content, str]:
+    """With the name of its first file."""
+    filenames: list[bytes] = []
+    try:
+        return _read_multipart(content_type, body, filenames), b"".join(filenames[:1]).decode(errors="replace")
+    except ValueError as error:
+        raise ClientError(f"The body must be a form of the type multipart/form-data: {error}") from None
 
 
 def _unquote(text: bytes) -> bytes:
@@ -46,7 +55,7 @@ def _unquote(text: bytes) -> bytes:
     return b"".join(pieces)
 
 
-def _read_multipart(content_type: str, body: bytes) -> Content:
+def _read_multipart(content_type: str, body: bytes, filenames: list[bytes]) -> Content:
     content: Content = []
 
     def add(name: bytes | None, value: bytes | None) -> None:
@@ -55,6 +64,7 @@ def _read_multipart(content_type: str, body: bytes) -> Content:
         content.append(((name or b"").decode(), value or b""))
 
     def add_file(file: Any) -> None:
+        filenames.append(file.file_name or b"")
         file.file_object.seek(0)
         add(file.field_name, file.file_object.read())
 

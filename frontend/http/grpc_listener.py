@@ -1,16 +1,16 @@
 """DJL's gRPC service. Each call becomes an HTTP request to the application, so keys, limits and metrics all hold."""
 
-import asyncio
 import json
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from typing import Any
 from urllib.parse import urlencode
 
 import grpc
 from google.protobuf import descriptor_pb2, message_factory
-from starlette.types import ASGIApp, Message
+from starlette.types import ASGIApp
 
 from frontend.config.server import ServerSettings
+from frontend.http.inner_requests import call_application
 from protocol.errors import LoadError
 
 _PACKAGE = "ai.djl.serving.grpc.proto"
@@ -26,7 +26,6 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | tuple[str]]]] = {
     "PingResponse": {"code": (1, "int32"), "model_status": (2, ("string",))},
 }
 _KEY_HEADERS = "authorization", "x-api-key"
-_FRAMING_HEADERS = "content-length", "transfer-encoding"
 _ROOM_FOR_HEADERS = 2**20
 
 
@@ -54,7 +53,7 @@ class GrpcListener:
         await self._server.stop(max(grace, 1))
 
     async def _ping(self, request: bytes, context: Any) -> bytes:
-        head, *parts = [message async for message in self._request("/ping", {}, [], b"")]
+        head, *parts = [message async for message in call_application(self._app, "/ping", [], b"")]
         models = json.loads(b"".join(part.get("body", b"") for part in parts))
         statuses = {name: each["status"] for name, each in models.items()}
         packed: bytes = self._kinds["PingResponse"](code=head["status"], model_status=statuses).SerializeToString()
@@ -65,38 +64,13 @@ class GrpcListener:
         keys = [(name, value.encode()) for name, value in context.invocation_metadata() if name in _KEY_HEADERS]
         query = {name: value for name in ("model_name", "model_version") if (value := getattr(request, name))}
         status, headers = 0, None
-        async for message in self._request("/invocations", query, [*keys, *request.headers.items()], request.input):
+        sent = [*keys, *request.headers.items()]
+        async for message in call_application(self._app, f"/invocations?{urlencode(query)}", sent, request.input):
             if message["type"] == "http.response.start":
                 status, headers = message["status"], {name.decode(): value for name, value in message["headers"]}
             elif (chunk := bytes(message.get("body", b""))) or headers is not None:
                 yield self._kinds["InferenceResponse"](code=status, headers=headers, output=chunk).SerializeToString()
                 headers = None
-
-    async def _request(
-        self, path: str, query: dict[str, str], headers: Iterable[tuple[str, bytes]], body: bytes
-    ) -> AsyncIterator[Message]:
-        """The application's messages, at the pace of their reader. Leaving early cancels the request."""
-        scope = {
-            "type": "http",
-            "method": "POST",
-            "path": path,
-            "raw_path": path.encode(),
-            "query_string": urlencode(query).encode(),
-            "headers": [
-                (name.lower().encode(), value) for name, value in headers if name.lower() not in _FRAMING_HEADERS
-            ],
-        }
-        incoming, outgoing = asyncio.Queue[Message](), asyncio.Queue[Message](1)
-        incoming.put_nowait({"type": "http.request", "body": body})
-        serving = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
-        try:
-            while True:
-                yield (message := await outgoing.get())
-                if message["type"] == "http.response.body" and not message.get("more_body"):
-                    await serving
-                    return
-        finally:
-            serving.cancel()
 
 
 def _make_classes() -> dict[str, Any]:

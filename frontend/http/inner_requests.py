@@ -1,13 +1,13 @@
 """Requests that the server makes of itself, whose replies it keeps instead of sending them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Message
+from starlette.types import ASGIApp, Message, Scope
 
 from frontend.failures import ClientLeft, ItemFailed
 from frontend.http.job_response import SERVER_SEND, JobResponse
@@ -93,3 +93,23 @@ async def while_connected(request: Request, work: Awaitable[Result]) -> Result:
     finally:
         task.cancel()
         watcher.cancel()
+
+
+async def call_application(
+    app: ASGIApp, target: str, headers: Iterable[tuple[str, bytes]], body: bytes, more: Scope | None = None
+) -> AsyncIterator[Message]:
+    """A whole POST, from the API key on. Its messages come at the pace of their reader, who cancels it by leaving."""
+    path, _, query = target.partition("?")
+    scope = {"type": "http", "method": "POST", "path": path, "raw_path": path.encode(), "query_string": query.encode()}
+    sent = [(name.lower().encode(), value) for name, value in headers if name.lower() not in _OF_ONE_BODY]
+    incoming, outgoing = asyncio.Queue[Message](), asyncio.Queue[Message](1)
+    incoming.put_nowait({"type": "http.request", "body": body})
+    serving = asyncio.ensure_future(app({**scope, "headers": sent, **(more or {})}, incoming.get, outgoing.put))
+    try:
+        while True:
+            yield (message := await outgoing.get())
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                await asyncio.wait([serving])
+                return
+    finally:
+        serving.cancel()

@@ -11,14 +11,20 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from frontend.failures import Failure
+from frontend.config.keys import KeyEntry
+from frontend.failures import BadApiKey, ClientLeft, Failure, Forbidden
 from frontend.http.api_keys import ApiKeys
 from frontend.http.job_response import SERVER_SEND
 from frontend.http.operation import Operation
 from frontend.http.state import AppState
+from frontend.jobs.caller import CURRENT_REQUEST, Caller, RequestRecord
 
 Refuse = Callable[[Request, Failure], Awaitable[Response]]
 
+METRICS_PATHS = "/metrics", "/server/metrics"
+OWN_REQUEST = "rollserve.tenant"  # in the scope of a batch's request: whose it is
+
+_TRACE_HEADERS = "traceparent", "tracestate"
 _SPARE_SLASH = re.compile(rb"(?<!/models)(?<!/predictions)/(?=/)")  # a model's id may be an absolute path
 _PREFLIGHT = JSONResponse({})
 _TO_THE_PAGE = RedirectResponse("../ui")  # its links are relative, so it cannot be served at `/ui/` too
@@ -51,8 +57,15 @@ class Middleware:
             "arrived_at": time.monotonic(),
         }
 
+        record = RequestRecord(
+            scope["state"]["request_id"], scope["method"], scope["path"], self._state.observer.observe
+        )
+        record.is_background = OWN_REQUEST in scope
+        CURRENT_REQUEST.set(scope["state"].setdefault("record", record))
+
         async def send_completed(message: Message) -> None:
             if message["type"] == "http.response.start":
+                record.status = message["status"]
                 self._complete(message, scope, request_id)
             await send(message)
 
@@ -63,24 +76,31 @@ class Middleware:
         else:
             if "//" in path or path.endswith("/"):
                 _drop_spare_slashes(scope)
-            await self._admit(scope, receive, send_completed)
+            await self._admit(scope, receive, send_completed, record)
 
-    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _admit(self, scope: Scope, receive: Receive, send: Send, record: RequestRecord) -> None:
         app_state, address = self._state, (scope["method"], scope["path"])
         is_work = address not in self._monitoring
+        if app_state.observer.traces:
+            record.trace_headers = {name: _header(scope, name.encode()).decode("latin-1") for name in _TRACE_HEADERS}
         try:
             if app_state.keys and address not in self._open:
-                _identify(scope, app_state.keys)
+                record.caller = _identify(scope, app_state.keys)
+                _check_role(record.caller.entry, address[1] in METRICS_PATHS)
             if is_work:
                 app_state.traffic.enter()
         except Failure as failure:
             await (await self._refuse(Request(scope), failure))(scope, receive, send)
+            if is_work:
+                record.release()
             return
         try:
             await self._app(scope, receive, send)
         finally:
             if is_work:
                 app_state.traffic.leave(scope["state"]["body_bytes"])
+                record.status = record.status or ClientLeft.status
+                record.release()
 
     def _complete(self, start: Message, scope: Scope, request_id: bytes) -> None:
         own = dict(start["headers"])
@@ -99,19 +119,29 @@ class Middleware:
         elif status >= 500 or status == 424:
             metrics.count("ServerError")
             error_rates.note("server", "any")
-        # A client that left, or that has no key, must not be able to fail `/ping`.
-        elif 400 <= status < 499 and not (status == 401 and self._state.keys):
+        # A client that left, or that its key does not let in, must not be able to fail `/ping`.
+        elif 400 <= status < 499 and not (status in (401, 403, 429) and self._state.keys):
             error_rates.note("any")
 
 
-def _identify(scope: Scope, keys: ApiKeys) -> None:
+def _identify(scope: Scope, keys: ApiKeys) -> Caller:
     """Handlers see the headers, but never one of our keys."""
-    scope["state"]["tenant"] = keys.identify(_header(scope, b"authorization"), _header(scope, b"x-api-key"))
+    offered = _header(scope, b"authorization"), _header(scope, b"x-api-key")
+    if not (caller := keys.find_tenant(scope[OWN_REQUEST]) if OWN_REQUEST in scope else keys.identify(*offered)):
+        raise BadApiKey("The API key has been removed")
+    scope["state"]["tenant"] = caller.tenant
     scope["headers"] = [
         (name, value)
         for name, value in scope["headers"]
-        if name != b"authorization" and not (name == b"x-api-key" and keys.number_of(value))
+        if name != b"authorization" and not (name == b"x-api-key" and keys.find(value))
     ]
+    return caller
+
+
+def _check_role(key: KeyEntry, reads_metrics: bool) -> None:
+    """The management routes ask for more."""
+    if key.role not in ("admin", "metrics" if reads_metrics else "inference"):
+        raise Forbidden(f"The key {key.name} is only for {key.role}")
 
 
 def _drop_spare_slashes(scope: Scope) -> None:

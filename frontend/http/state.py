@@ -8,6 +8,10 @@ from frontend.config.server import ServerSettings
 from frontend.http.api_keys import ApiKeys
 from frontend.http.error_rates import ErrorRates
 from frontend.http.traffic import Traffic
+from frontend.jobs.caller import RequestRecord
+from frontend.metrics.requests import RequestObserver
+from frontend.models.library import Library
+from frontend.models.model import ServedModel
 from frontend.models.registry import Registry
 
 
@@ -17,6 +21,8 @@ class AppState:
     error_rates: ErrorRates
     traffic: Traffic
     keys: ApiKeys
+    observer: RequestObserver
+    library: Library
     serves_inference: bool
     serves_management: bool
     is_local: bool  # only this machine can connect
@@ -29,3 +35,17 @@ class AppState:
 def state_of(request: Request) -> AppState:
     app_state: AppState = request.app.state.rollserve
     return app_state
+
+
+def record_of(request: Request) -> RequestRecord:
+    record: RequestRecord = request.scope["state"]["record"]
+    return record
+
+
+def may_use(request: Request, *names: str | None) -> bool:
+    return not (caller := record_of(request).caller) or caller.entry.allows(*names)
+
+
+def usable_models(request: Request) -> list[ServedModel]:
+    """Those that the request's key may use."""
+    return [model for model in state_of(request).registry if may_use(request, *model.all_names)]

@@ -12,6 +12,8 @@ from frontend.jobs.wakeup import Wakeup
 from protocol.wire.journal import Journal
 from protocol.wire.messages import Content
 
+BACKGROUND = "background"  # the lane of jobs that give way to all others
+
 _BOOKKEEPING_BYTES = 2**11
 _NUMBERS = itertools.count(1)
 
@@ -30,7 +32,9 @@ class Job:
         self.seed = secrets.randbits(31)
         self.changed = changed or Wakeup()
         self.size = _BOOKKEEPING_BYTES + sum(len(value) for _, value in content)  # about the memory that it holds
-        self.input_tokens = 0  # of a typed request
+        self.lane = ""  # jobs of one API key share one, and lanes take turns
+        self.adapter: str | None = None
+        self.input_tokens = 0  # if they are known
         self.cached_tokens = 0  # of those, the ones that the prefix cache had
         self.prefixes: list[int] = []  # see `batching/affinity.py`
         self.waits_indefinitely = False  # it may wait in the queue for as long as a worker is up
@@ -41,12 +45,13 @@ class Job:
         # Whoever holds the job sets these two.
         self.on_end: Callable[[], None] | None = None
         self.on_catch_up: Callable[[], None] | None = None
-        self.observer: Callable[[Job], None] | None = None  # called at the end, for metrics
+        self.observer: Callable[[Job], None] | None = None  # called at the end, for metrics and the log
 
         self.created_at = time.monotonic()
         self.started_at: float | None = None
         self.first_token_at: float | None = None
         self.tokens = 0
+        self.finish_reason = ""
 
         self.status = 200
         self.headers: dict[str, str] = {}

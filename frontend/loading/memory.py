@@ -12,6 +12,8 @@ from typing import Any
 
 from frontend.config.model import ModelConfig
 from frontend.config.server import ServerConfig
+from frontend.config.urls import is_gguf
+from protocol.config.gguf_names import parts_of
 from protocol.errors import LoadError
 from protocol.system.resources import free_memory
 
@@ -26,7 +28,7 @@ async def claim_memory(config: ModelConfig, model_id: str, server: ServerConfig)
     """The claim lasts until the calling task, which is the load, ends."""
     settings, stated = config.settings, config.settings.model_fields_set
     if "required_memory_mb" not in stated and server.settings.multi_model and not server.cluster:
-        need = await asyncio.to_thread(_estimate_mb, config, model_id)
+        need = await asyncio.to_thread(estimate_mb, config, model_id)
         needs = f"the {need} MB that this model's files suggest (required_memory_mb overrides that)"
     elif {"required_memory_mb", "reserved_memory_mb"} & stated:
         need, needs = settings.required_memory_mb, f"required_memory_mb={settings.required_memory_mb}"
@@ -41,7 +43,7 @@ async def claim_memory(config: ModelConfig, model_id: str, server: ServerConfig)
         load.add_done_callback(_claimed_mb.pop)
 
 
-def _estimate_mb(config: ModelConfig, model_id: str) -> int:
+def estimate_mb(config: ModelConfig, model_id: str) -> int:
     """It errs low, since a model that is wrongly refused can never be served. Weights on the Hub count as nothing."""
     workers = max(1, config.settings.min_workers)
     if config.devices.groups:  # the weights go to GPUs, whose workers answer 507 themselves
@@ -50,6 +52,8 @@ def _estimate_mb(config: ModelConfig, model_id: str) -> int:
     options, described = config.options, _read_config(checkpoint)
     is_built_in = not (options.entry_point or (config.folder / "model.py").exists())
     is_generator = "ForCausalLM" in str(described.get("architectures")) and options.rolling_batch != "disable"
+    if is_gguf(checkpoint):
+        return _WORKER_MB * workers + (_weight_bytes(checkpoint) >> 20)
     copies: float = workers
     if is_generator:  # all workers map one packed copy
         copies = (options.rounded_bits or 16) / 16 if "quantization_config" not in described else 1
@@ -67,7 +71,8 @@ def _read_config(checkpoint: Path) -> dict[str, Any]:
 def _weight_bytes(checkpoint: Path) -> int:
     """Of the first folder that has weights. Others hold exports, adapters or earlier checkpoints."""
     if checkpoint.is_file():
-        return checkpoint.stat().st_size
+        parts = (checkpoint.with_name(name) for name in parts_of(checkpoint.name))
+        return sum(part.stat().st_size for part in parts if part.is_file())
     for folder, children, names in os.walk(checkpoint):
         children.sort()
         for suffix in _FORMATS_BY_PREFERENCE:

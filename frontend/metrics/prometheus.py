@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from frontend.config.model import ModelSettings
 from frontend.failures import WaitedTooLong
 from frontend.jobs.job import Job
+from frontend.metrics.gateway import GatewayLoad, GatewayMetrics
 from frontend.metrics.tgi import TgiMetrics
 from protocol.wire import batch
 
@@ -103,6 +104,8 @@ class Metrics:
             )
         }
         self.tgi = TgiMetrics(registry, lambda name: sum(_combined(sum, each, name) for each in self.watchers.values()))
+        self.gateway = GatewayMetrics()
+        registry.register(self.gateway)
         self.count("DJLServingStart")
 
     def count(self, name: str) -> None:
@@ -171,8 +174,12 @@ class ModelMetrics:
             combine = max if name == "KVCacheUsage" else sum
             self.server.gauges[name].labels(self._label).set_function(partial(_combined, combine, watchers, name))
 
+    def show_to_gateways(self, name: str, read: Callable[[], GatewayLoad]) -> None:
+        self.server.gateway.models[self] = name, read
+
     def close(self) -> None:
         """Drop the label's series with its last model, or a server that cycles through models would hoard them."""
+        self.server.gateway.models.pop(self, None)
         watchers = self.server.watchers[self._label]
         if watchers.pop(self, None) is not None and not watchers:
             for metric in (

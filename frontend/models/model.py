@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -15,8 +16,10 @@ from frontend.batching.rolling_batch import RollingBatcher
 from frontend.config.model import ModelConfig, ModelSource
 from frontend.config.server import ServerConfig
 from frontend.failures import Failure, Overloaded, ServiceUnavailable
+from frontend.jobs.caller import CURRENT_REQUEST
 from frontend.jobs.job import Job
 from frontend.loading.launch import Launch, in_thread, prepare, resolve
+from frontend.metrics.gateway import GatewayLoad
 from frontend.metrics.prometheus import Metrics, ModelMetrics
 from frontend.models.adapters import RegisteredAdapter, find_bundled
 from frontend.models.handshake import (
@@ -57,6 +60,7 @@ class ServedModel:
     def __init__(self, source: ModelSource, services: Services) -> None:
         self.source = source
         self.name = source.name
+        self.other_names: set[str] = set()  # by which requests have found it in the library
         self.created = int(time.time())
         self.state: State = "PENDING"
         self.failure = ""
@@ -105,6 +109,11 @@ class ServedModel:
         ]
 
     @property
+    def all_names(self) -> list[str | None]:
+        """Any of them among a key's models lets it use this one."""
+        return [*self.aliases, self.source.workflow]
+
+    @property
     def adapters(self) -> list[RegisteredAdapter]:
         return list(self.pool.adapters) if self.pool else []
 
@@ -140,10 +149,16 @@ class ServedModel:
         return self.pool
 
     def check_room(self, count: int = 1) -> None:
+        """For the request that is being served, within its key's rights and limits."""
+        if record := CURRENT_REQUEST.get():
+            record.model = self.source.workflow or self.aliases[0]
+            record.check_model(*self.all_names)
+            record.admit()
         pool = self.ready_pool()
+        queue, size = pool.dispatcher.queue, pool.settings.job_queue_size
         # A job that a free slot awaits is in the queue only until the next step, so it does not count.
-        waiting = pool.dispatcher.queue.requests + pool.dispatcher.reserved
-        if waiting + count > pool.settings.job_queue_size + pool.free_slots:
+        is_full = queue.requests + pool.dispatcher.reserved + count > size + pool.free_slots
+        if is_full and not (record and queue.is_below_share(record.lane, size)):
             raise Overloaded(f"Worker queue capacity exceeded for model: {self.name}")
 
     @contextlib.contextmanager
@@ -169,8 +184,19 @@ class ServedModel:
         if len(jobs) > 1 and queued and queued + sum(job.size for job in jobs) > self._queue_budget:
             limit = f"{self._queue_budget} bytes (max_total_request_size)"
             raise Overloaded(f"The requests that wait for {self.name} would exceed {limit}")
+        record = CURRENT_REQUEST.get()
+
+        def observe(job: Job) -> None:
+            pool.dispatcher.metrics.observe_job(job)
+            if record:
+                record.release()
+
         for job in jobs:
-            job.observer, job.unread_limit = pool.dispatcher.metrics.observe_job, pool.settings.max_unread_size
+            job.observer, job.unread_limit = observe, pool.settings.max_unread_size
+            if record:
+                job.lane = record.lane
+                record.jobs.append(job)
+                record.hold()
             pool.dispatcher.put(job)
         pool.grow_if_needed()
 
@@ -215,6 +241,8 @@ class ServedModel:
         metrics.set("LoadModel", (time.monotonic() - prepared) * 1e6)
         metrics.set("RegisterWorkflow", (time.monotonic() - began) * 1e6)
         _watch(self.pool, metrics)
+        if self.text:
+            metrics.show_to_gateways(self.aliases[0], partial(_describe_load, self.pool, launch.properties))
 
     async def _release(self, failure: Failure) -> None:
         if self.pool:
@@ -286,3 +314,18 @@ def _watch(pool: WorkerPool, metrics: ModelMetrics) -> None:
         "KVCacheUsage": lambda: sum(each.kv_usage for each in batches()) / max(1, len(batches())),
     }
     metrics.watch(readers)
+
+
+def _describe_load(pool: WorkerPool, properties: dict[str, str]) -> GatewayLoad:
+    batches = [each.batcher for each in pool.replicas if isinstance(each.batcher, RollingBatcher)]
+    running = [held.job for batch in batches for held in batch.positions if not held.is_paused]
+    has_adapters = any(pool.adapters)
+    return GatewayLoad(
+        waiting=pool.dispatcher.waiting + sum(each.paused for each in batches),
+        running=len(running),
+        kv_usage=sum(each.kv_usage for each in batches) / max(1, len(batches)),
+        kv_tokens=sum(each.kv_capacity for each in batches),
+        max_loras=AdapterOptions.parse(properties).max_loras if has_adapters else 0,
+        running_adapters={job.adapter for job in running if job.adapter},
+        waiting_adapters={job.adapter for job in pool.dispatcher.queue if job.adapter} if has_adapters else set(),
+    )

@@ -1,8 +1,6 @@
 """What was registered through the management routes, in the file that `registrations_file` names."""
 
 import asyncio
-import os
-import tempfile
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +12,7 @@ from frontend.models.adapters import RegisteredAdapter
 from frontend.models.model import ServedModel
 from protocol.config.properties import Entry
 from protocol.errors import InvalidRequest, LoadError
+from protocol.system.atomic import replace_file
 
 
 class _Record(BaseModel):
@@ -120,20 +119,4 @@ class Registrations:
 
 
 def _replace(path: Path, stored: _RegistrationsFile) -> None:
-    """After a crash at any point the file is whole, old or new. Only its owner can read it: URLs may hold secrets."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(stored.model_dump_json(indent=2).encode() + b"\n")
-            file.flush()
-            os.fsync(descriptor)
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    replace_file(path, [stored.model_dump_json(indent=2).encode(), b"\n"])

@@ -111,7 +111,7 @@ class Registry:
         named = (
             [model for model in self if model.name == name]
             or [model for model in self if model.aliases[0] == name]
-            or [model for model in self if name in model.aliases]
+            or [model for model in self if name in model.aliases or name in model.other_names]
         )
         return [model for model in named if version in (None, model.source.version)]
 

@@ -11,6 +11,7 @@ import math
 import os
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from protocol.errors import LoadError, shorten
 from protocol.system.resources import cache_root
@@ -39,25 +40,33 @@ def hold(folder: Path) -> int:
                 return descriptor
 
 
-def make_room(size: int = 0) -> None:
-    """Evict the least recently used entries that nobody holds, until `size` more bytes fit within the limit."""
-    limit, entries = _limit(), []
+class CacheEntry(NamedTuple):
+    used_at: float
+    path: Path
+    size: int
+
+
+def list_entries() -> list[CacheEntry]:
+    """The least recently used first."""
+    entries = []
     for entry in (each for area in _AREAS for each in (cache_root() / area).glob("*")):
         with contextlib.suppress(OSError):  # another server may be evicting too
-            entries.append(
-                (
-                    entry.lstat().st_mtime_ns,
-                    entry,
-                    sum(512 * each.lstat().st_blocks for each in (entry, *entry.rglob("*"))),
-                )
-            )
-    excess = size + sum(taken for *_, taken in entries) - limit
-    for _, entry, taken in sorted(entries):
-        if excess > 0 and _evict(entry):
-            excess -= taken
+            size = sum(512 * each.lstat().st_blocks for each in (entry, *entry.rglob("*")))
+            entries.append(CacheEntry(entry.lstat().st_mtime, entry, size))
+    return sorted(entries)
 
 
-def _evict(entry: Path) -> bool:
+def make_room(size: int = 0) -> None:
+    """Evict the least recently used entries that nobody holds, until `size` more bytes fit within the limit."""
+    limit, entries = _limit(), list_entries()
+    excess = size + sum(entry.size for entry in entries) - limit
+    for entry in entries:
+        if excess > 0 and evict(entry.path):
+            excess -= entry.size
+
+
+def evict(entry: Path) -> bool:
+    """Unless somebody holds it."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
         cleanup.callback(os.close, descriptor := os.open(entry, os.O_RDONLY | os.O_NOFOLLOW))
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

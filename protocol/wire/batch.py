@@ -66,8 +66,9 @@ class Item(NamedTuple):
     events: bytes = b""
     tokens: int = 0  # generated in this step
     memo: bytes = b""
-    prompt_tokens: int = 0  # if images have made the prompt longer
+    prompt_tokens: int = 0  # if the frontend cannot count them
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
+    finish_reason: str = ""  # for the log
 
 
 def encode_map(pairs: Mapping[str, object]) -> bytes:
@@ -109,7 +110,8 @@ def decode_item(raw: bytes) -> Item:
             raise ValueError("it has no data")
         tokens = int(fields.get("tokens", bool(fields["data"])))  # unless told, a chunk of text is one token
         counts = int(fields.get("prompt_tokens", 0)), int(fields.get("cached_tokens", 0))
-        return Item(fields["data"], last, None, "", fields.get("events", b""), tokens, fields.get("memo", b""), *counts)
+        events, memo, reason = fields.get("events", b""), fields.get("memo", b""), fields.get("finish_reason", b"")
+        return Item(fields["data"], last, None, "", events, tokens, memo, *counts, reason[:32].decode())
     except (ValueError, RecursionError, struct.error) as error:
         raise ProtocolError(f"malformed reply item: {error}") from None
 

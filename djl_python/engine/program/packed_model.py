@@ -42,19 +42,35 @@ def pack_model(
     checkpoint: Checkpoint, described: Described, options: Options, report: Report, has_head: bool = True
 ) -> PackedModel:
     """Raises Unsupported. As in transformers, the config says which tensors count."""
-    model, family, unheeded, quantization, mtp_head = described
+    model, family, unheeded, _, mtp_head = described
     if unheeded:
         logger.warning("The kernels ignore %s in config.json", shorten(", ".join(unheeded), 200))
     inside_vision = decoder_module(checkpoint.config)
-    tensors = rename(_list_weights(checkpoint, quantization), family.renames, model, mtp_head)
-    if family.adjust:
-        family.adjust(tensors)
-    packer = Packer(tensors, report, name_recipe(options))
+    packer = Packer(_name_weights(checkpoint, described), report, name_recipe(options))
     model = _tie_embeddings(model, packer, not inside_vision) if has_head else replace(model, head=model.embedding)
     linears = list(dict.fromkeys(find_all(Linear, model)))
     narrows = name_recipe(options) == "exact" and packer.were_float16(linears)
     matrices = packer.pack(linears, (lambda *_: "F16") if narrows else choose_recipe(model, options))
     return PackedModel(model, packer, matrices, inside_vision or family.module, mtp_head)
+
+
+def find_misshapen(checkpoint: Checkpoint, described: Described) -> str | None:
+    """A matrix that does not fit `config.json`, on which any runner would fail. No weights are read."""
+    tensors = _name_weights(checkpoint, described)
+    for linear in find_all(Linear, described[0]):
+        for module in linear.modules:
+            tensor, shape = tensors.get(f"{module.name.format(0)}.weight"), (module.outputs, linear.inputs)
+            if tensor and tensor.shape not in (shape, shape[::-1]):
+                return f"{tensor.name} is {list(tensor.shape)}, but config.json makes it {list(shape)}"
+    return None
+
+
+def _name_weights(checkpoint: Checkpoint, described: Described) -> Mapping[str, Weight]:
+    model, family, _, quantization, mtp_head = described
+    tensors = rename(_list_weights(checkpoint, quantization), family.renames, model, mtp_head)
+    if family.adjust:
+        family.adjust(tensors)
+    return tensors
 
 
 def _list_weights(checkpoint: Checkpoint, quantization: Quantization | None) -> Mapping[str, Weight]:

@@ -87,6 +87,7 @@ async def invoke(request: Request, model: ServedModel, content: Content) -> Resp
             return response
     if model.text:
         scope = job.properties.get(batch.TENANT), request.headers.get(ADAPTER_HEADER)
+        job.adapter = scope[1] if scope[1] in model.ready_pool().adapters else None
         job.prefixes = name_prefixes(dict(content).get("data", b""), *scope)
     model.submit(job)
     return _HandlerResponse([job])

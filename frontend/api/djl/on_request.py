@@ -8,7 +8,7 @@ from starlette.requests import Request
 
 from frontend.config.model import ModelSource
 from frontend.failures import ClientError, ModelNotFound, as_failure
-from frontend.http.state import state_of
+from frontend.http.state import record_of, state_of
 from frontend.models.model import ServedModel
 from frontend.models.registry import Registry
 from protocol.config.properties import Entry
@@ -23,7 +23,9 @@ async def find_or_load(
     request: Request, name: str | None, version: str | None, properties: dict[str, str], content: Content
 ) -> ServedModel:
     registry, pattern = state_of(request).registry, state_of(request).settings.model_url_pattern
+    await state_of(request).library.load(name)
     if name and pattern and not registry.matching(name, version):
+        record_of(request).check_model(name)
         if not all(re.fullmatch(r"[\w.-]{1,256}", each) for each in (name, version) if each):
             raise ClientError("A model's name and version may have up to 256 letters, digits, '_', '.' and '-'")
         url = properties.get("model_url") or dict(content).get("model_url", b"")[: _MAX_URL + 1].decode(

@@ -14,7 +14,7 @@ from starlette.responses import Response
 from frontend.api.djl.calls import CUSTOM_ATTRIBUTES
 from frontend.failures import INTERNAL_ERROR, ClientError, Failure
 from frontend.http.inner_requests import KeptReply, inner_request
-from frontend.http.state import state_of
+from frontend.http.state import record_of, state_of
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +91,9 @@ async def start(request: Request, answer: Callable[[Request], Awaitable[Response
     traffic.requests += 1
     held, state["body_bytes"] = state["body_bytes"], 0
     polled.task = asyncio.create_task(keep())
+    record_of(request).hold()
     polled.task.add_done_callback(lambda _: traffic.leave(held))
+    polled.task.add_done_callback(lambda _: record_of(request).release())
     await asyncio.sleep(0)  # only a task that has begun ends its jobs when it is cancelled
     store.add(token, polled)
     return Response(headers=_offering(token))
@@ -125,6 +127,8 @@ def _offering(token: str) -> dict[str, str]:
 
 def _store_of(request: Request) -> PolledReplies:
     settings, stores = state_of(request).settings, request.app.state.polled_replies
-    new = PolledReplies(settings.response_store_size, settings.response_store_seconds)
+    new = PolledReplies(
+        settings.response_store_size // max(1, len(state_of(request).keys)), settings.response_store_seconds
+    )
     store: PolledReplies = stores.setdefault(request.state.tenant, new)
     return store

@@ -5,11 +5,15 @@ from starlette.requests import Request
 from frontend.config.urls import local_path
 from frontend.failures import Forbidden
 from frontend.http.listener import is_loopback
-from frontend.http.state import state_of
+from frontend.http.state import record_of, state_of
 
 
 def check_access(request: Request) -> None:
-    app_state = state_of(request)
+    app_state, caller = state_of(request), record_of(request).caller
+    if caller and caller.entry.role != "admin":
+        raise Forbidden(f"The key {caller.entry.name} is only for {caller.entry.role}")
+    if not app_state.serves_management:
+        raise Forbidden("Models are managed on another listener (management_address)")
     if not (app_state.is_local or app_state.keys or app_state.settings.multi_model):
         raise Forbidden("Management routes are off on this listener; set an API key, or a loopback management_address")
     # A web page can make its visitor's browser send requests to their own machine, or rebind its name to it.

@@ -1,23 +1,33 @@
-"""Ollama's routes that describe models. Every model that is served counts as pulled and as loaded."""
+"""Ollama's routes that describe, pull and delete models. Every model that is served counts as pulled."""
 
+import asyncio
+import contextlib
 import hashlib
+import time
+from collections.abc import AsyncIterator, Mapping
 from functools import partial
 
 from pydantic import AliasChoices, Field
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from frontend.api.answering import Json
+from frontend.api.management.access import check_access
 from frontend.api.ollama.errors import OLLAMA
 from frontend.api.ollama.replies import LINE_HEADERS, render_time
 from frontend.api.typed_request import ANY_KIND, ApiCall, find_model
+from frontend.failures import Conflict, Forbidden, ModelNotFound
 from frontend.http.bodies import parse_body, read_body
 from frontend.http.framing import JSON_HEADERS, dump, json_response
+from frontend.http.inner_requests import while_connected
 from frontend.http.operation import Operation
-from frontend.http.state import state_of
+from frontend.http.state import may_use, state_of, usable_models
+from frontend.loading import hub_cache
+from frontend.loading.hub_cache import LocalModel, find_local
 from frontend.models.model import ServedModel
 from protocol.chat.infill import find_infill_tokens
 from protocol.chat.template.probe import traits_of
+from protocol.errors import LoadError, shorten
 from protocol.json.schema import Schema
 from protocol.wire.messages import MODEL_FOLDER
 
@@ -37,13 +47,19 @@ async def version(request: Request) -> Response:
 
 async def list_models(request: Request, are_loaded: bool = False) -> Response:
     entries: dict[str, Json] = {}
-    for model in list(state_of(request).registry):
+    library = state_of(request).library
+    for model in usable_models(request):
         if typed := model.state == "READY" and (model.text or model.encoder):
-            loaded = {"expires_at": _FOR_EVER, "size_vram": 0, "context_length": typed.info.max_model_len}
+            left = library.seconds_left(model)
+            expiry = _FOR_EVER if left is None else render_time(time.time() + left)
+            loaded = {"expires_at": expiry, "size_vram": 0, "context_length": typed.info.max_model_len}
             entry = _describe_files(model) | {"capabilities": await _capabilities(model)}
             entry |= loaded if are_loaded else {"modified_at": render_time(model.created)}
             for name in (model.aliases[0], *(adapter.name for adapter in model.adapters)):
                 entries.setdefault(name, {"name": name, "model": name} | entry)
+    for local in [] if are_loaded else await library.list_unloaded():
+        if may_use(request, local.name):
+            entries[local.name] = _describe_local(local)
     return json_response({"models": list(entries.values())})
 
 
@@ -73,14 +89,62 @@ async def show(request: Request) -> Response:
 
 
 async def pull(request: Request) -> Response:
-    """Nothing is downloaded, so any other model is not found."""
-    _, body = await _find(request)
-    return Response(dump({"status": "success"}) + b"\n", headers=LINE_HEADERS if body.stream else JSON_HEADERS)
+    """A model that is there needs no right to manage. Only a server with a library downloads."""
+    app_state, body = state_of(request), ModelName.parse(await parse_body(request, await read_body(request)))
+    headers = LINE_HEADERS if body.stream else JSON_HEADERS
+    is_served = bool(app_state.registry.matching(body.model.removesuffix(":latest")))
+    if not app_state.library.is_on:
+        (await find_model(request, [], {"model": body.model}, ANY_KIND)).ready_pool()
+    elif not is_served and not await asyncio.to_thread(find_local, body.model):
+        check_access(request)
+        lines = _download(body.model, app_state.registry.services.config.environment)
+        if body.stream:
+            return StreamingResponse((dump(line) + b"\n" async for line in lines), headers=headers)
+        if "error" in (last := (await while_connected(request, _collect(lines)))[-1]):
+            raise ModelNotFound(last["error"])
+    return Response(dump({"status": "success"}) + b"\n", headers=headers)
+
+
+async def _download(name: str, environment: Mapping[str, str]) -> AsyncIterator[Json]:
+    try:
+        async with contextlib.aclosing(hub_cache.pull(name, environment)) as lines:
+            async for line in lines:
+                yield line
+    except LoadError as error:
+        yield {"error": str(error)}
+
+
+async def _collect(lines: AsyncIterator[Json]) -> list[Json]:
+    return [line async for line in lines]
+
+
+async def delete(request: Request) -> Response:
+    check_access(request)
+    app_state, body = state_of(request), ModelName.parse(await parse_body(request, await read_body(request)))
+    if not app_state.library.is_on:
+        raise Forbidden("Only a server with a library deletes models; start it with --library")
+    if not (local := await asyncio.to_thread(find_local, body.model)):
+        raise ModelNotFound(f"There is no local model {shorten(body.model)}")
+    await app_state.library.unload(local.name)
+    if app_state.registry.matching(local.name):
+        raise Conflict(f"{local.name} is being served; unregister it first")
+    await asyncio.to_thread(hub_cache.remove_local, local.name)
+    return json_response({})
+
+
+def _describe_local(local: LocalModel) -> Json:
+    details = {"parent_model": "", "format": local.format, "family": "", "families": [], "parameter_size": ""}
+    return dict.fromkeys(("name", "model"), local.name) | {
+        "size": local.size,
+        "digest": hashlib.sha256(bytes(local.path)).hexdigest(),
+        "details": details | {"quantization_level": local.name.partition(":")[2]},
+        "modified_at": render_time(local.modified),
+    }
 
 
 async def _find(request: Request) -> tuple[ApiCall, ModelName]:
     body = ModelName.parse(await parse_body(request, await read_body(request)))
-    call = ApiCall(request, find_model(request, [], {"model": body.model}, ANY_KIND), {})
+    call = ApiCall(request, await find_model(request, [], {"model": body.model}, ANY_KIND), {})
     call.model.ready_pool()
     return call, body
 
@@ -120,5 +184,6 @@ ROUTES = [
     _route("GET", "/api/tags", list_models, "List the models"),
     _route("GET", "/api/ps", partial(list_models, are_loaded=True), "List the loaded models"),
     _route("POST", "/api/show", show, "Describe a model", body=ModelName),
-    _route("POST", "/api/pull", pull, "Succeed for a model that is served", body=ModelName, event=Json),
+    _route("POST", "/api/pull", pull, "Download a model", body=ModelName, event=Json),
+    _route("DELETE", "/api/delete", delete, "Delete a local model", body=ModelName),
 ]

@@ -17,6 +17,7 @@ from frontend.api.ollama.replies import LineWriter, OllamaLine, name_asked, nano
 from frontend.api.ollama.schema import OllamaChat, OllamaPrompt
 from frontend.api.typed_request import GENERATORS, ApiCall, typed_route
 from frontend.http.framing import JSON_HEADERS, ReplySchema, dump, json_response
+from frontend.http.state import state_of
 from protocol.chat.infill import Infill
 from protocol.chat.pipeline import Chat
 from protocol.errors import InvalidRequest
@@ -53,7 +54,9 @@ async def _answer(call: ApiCall, body: OllamaChat | OllamaPrompt) -> Response:
 
 
 def _report_loaded(call: ApiCall, body: OllamaChat | OllamaPrompt) -> Response:
-    """With nothing to answer, Ollama loads or unloads the model. Ours stays as it is."""
+    """With nothing to answer, Ollama loads or unloads the model. Only one of the library's leaves."""
+    if body.asks_to_unload:
+        state_of(call.request).library.expire(call.model)
     line = render_line(name_asked(call), isinstance(body, OllamaChat), "", {})
     ending = {"done": True, "done_reason": "unload" if body.asks_to_unload else "load"}
     return Response(dump(line | ending) + b"\n", headers=JSON_HEADERS)

@@ -80,7 +80,7 @@ async def _serve(task: Literal["transcribe", "translate"], request: Request) -> 
     content = await djl.read_content(request)
     if not (sound := dict(content).get("file")):
         raise InvalidRequest("file", "must be a file of audio, in a form of the type multipart/form-data")
-    model = find_model(request, content, fields := _read_fields(content), ["transcriber"])
+    model = await find_model(request, content, fields := _read_fields(content), ["transcriber"])
     model.ready_pool()
     if not model.speech:
         raise WrongKind(f"This route needs a Whisper model in a rolling batch, and {model.name} is none")

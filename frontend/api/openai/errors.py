@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from frontend.failures import BadApiKey, Failure, ItemFailed, ModelNotFound, Unprocessable
+from frontend.failures import BadApiKey, Failure, ItemFailed, ModelNotFound, RateLimited, Unprocessable
 from frontend.http.framing import ReplySchema
 from frontend.http.operation import Dialect
 
@@ -31,6 +31,8 @@ def error_body(failure: Failure) -> dict[str, Any]:
     elif isinstance(failure, BadApiKey):
         code = "invalid_api_key"
     kind = "invalid_request_error" if failure.status < 424 else "server_error"
+    if isinstance(failure, RateLimited):
+        kind, code = "rate_limit_error", "rate_limit_exceeded"
     return {"error": {"message": failure.message, "type": kind, "param": param, "code": code}}
 
 

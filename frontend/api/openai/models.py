@@ -9,22 +9,24 @@ from frontend.api.openai import shapes
 from frontend.api.openai.errors import OPENAI
 from frontend.http.framing import json_response
 from frontend.http.operation import Operation
-from frontend.http.state import state_of
-from frontend.models.registry import Registry
+from frontend.http.state import may_use, record_of, state_of, usable_models
 
 
 async def list_models(request: Request) -> Response:
-    return json_response({"object": "list", "data": list(_cards(state_of(request).registry).values())})
+    return json_response({"object": "list", "data": list((await _cards(request)).values())})
 
 
 async def retrieve_model(request: Request) -> Response:
     registry, name = state_of(request).registry, request.path_params["model"]
-    cards = _cards(registry)
-    return json_response(cards.get(name) or cards[registry.versions(name)[0].aliases[0]])
+    if name not in (cards := await _cards(request)):
+        record_of(request).check_model(*(model := registry.versions(name)[0]).all_names)
+        name = model.aliases[0]
+    return json_response(cards[name])
 
 
-def _cards(registry: Registry) -> dict[str, dict[str, Any]]:
+async def _cards(request: Request) -> dict[str, dict[str, Any]]:
     """By id. Generators come first, since load generators take the first entry."""
+    registry = usable_models(request)
     models = {
         model.aliases[0]: {
             "id": model.aliases[0],
@@ -43,7 +45,13 @@ def _cards(registry: Registry) -> dict[str, dict[str, Any]]:
         for adapter in model.adapters
         if adapter.name not in models
     }
-    return models | adapters
+    local = {
+        each.name: {"id": each.name, "object": "model", "created": int(each.modified), "owned_by": "rollserve"}
+        | {"root": each.name, "parent": None, "max_model_len": None}
+        for each in await state_of(request).library.list_unloaded()
+        if may_use(request, each.name)
+    }
+    return models | adapters | local
 
 
 ROUTES = [

@@ -16,6 +16,8 @@ def _render_error(failure: Failure) -> tuple[int, dict[str, str]]:
     status, kind = failure.status, "Validation" if failure.status < 424 else "Backend"
     if isinstance(failure, Unprocessable):
         status, kind = (400, "Empty") if failure.code == "empty" else (422, "Validation")
+    elif status == 429:
+        kind = "Overloaded"
     elif isinstance(failure, WrongKind):
         status, kind = 424, "Backend"
     elif isinstance(failure, ServiceUnavailable):

@@ -18,6 +18,8 @@ def render_error(failure: Failure) -> tuple[int, dict[str, str]]:
         status, message = 422, f"Input validation error: {message}"
     elif isinstance(failure, Overloaded):
         status, message, kind = 429, "Model is overloaded", "overloaded"
+    elif status == 429:
+        kind = "overloaded"
     elif isinstance(failure, ItemFailed | BatchFailed):
         kind = "generation"
     elif isinstance(failure, ServiceUnavailable) or status >= 500:

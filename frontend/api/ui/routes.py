@@ -11,13 +11,23 @@ from frontend.api.openai.errors import OPENAI
 from frontend.batching.rolling_batch import RollingBatcher
 from frontend.http.framing import json_response
 from frontend.http.operation import Operation
-from frontend.http.state import state_of
+from frontend.http.state import state_of, usable_models
 from frontend.models.model import ServedModel
 from frontend.models.replica import Replica
 
 _PAGE = OPENAI._replace(name="Live page")
+_STARTED_AT = time.time()
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_ASSETS = "style.css", "icon.svg", "main.js", "server.js", "playground.js", "dashboard.js"
+_ASSETS = (
+    "style.css",
+    "icon.svg",
+    "main.js",
+    "server.js",
+    "playground.js",
+    "requests.js",
+    "transcript.js",
+    "dashboard.js",
+)
 # Should a model's text ever get into the markup, it still could not run or load anything.
 _HEADERS = {
     "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -35,7 +45,8 @@ def _file_route(path: str, name: str) -> Operation:
 
 async def _state(request: Request) -> Response:
     """Counts only: callers with different keys must not see each other's text."""
-    return json_response({"time": time.monotonic(), "models": list(map(_describe_model, state_of(request).registry))})
+    server = {"time": time.monotonic(), "started_at": _STARTED_AT, "is_draining": state_of(request).traffic.is_draining}
+    return json_response(server | {"models": list(map(_describe_model, usable_models(request)))})
 
 
 def _describe_model(model: ServedModel) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The built-in handler when slots, KV blocks or the context run out."""
 
+import pytest
 import json
 
 import pytest
@@ -56,6 +57,7 @@ def test_a_small_kv_pool_changes_no_answer(smol):
     ("runner", "name"),
     [("auto", "CPU kernels"), pytest.param("transformers", "transformers, packed", marks=pytest.mark.thorough)],
 )
+@pytest.mark.thorough
 def test_distilgpt2_up_to_the_end_of_its_context(runner, name):
     with Server(GPT2, settings={"option.runner": runner}) as server:
         assert f"Runner: {name}" in server.log

@@ -1,5 +1,8 @@
 """Model folders as DJL's users write them around the built-in handler. One server loads each in turn."""
 
+import pytest
+import pytest
+import pytest
 import shutil
 
 import pytest
@@ -328,6 +331,7 @@ def test_enable_streaming(server, register):
     assert server.invoke(FRANCE).is_success
 
 
+@pytest.mark.thorough
 def test_streaming_utils_in_a_handler_of_ones_own(server, register):
     code = """
         from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -347,6 +351,7 @@ def test_streaming_utils_in_a_handler_of_ones_own(server, register):
     assert json_lines(server.invoke(" cat" * 10)) == [{"outputs": [" cat"]}] * 50
 
 
+@pytest.mark.thorough
 def test_a_task_from_the_architecture(server, register):
     assert register(model_id=SENTIMENT, rolling_batch="auto").is_success
     assert server.invoke({"inputs": "What a fine day"}).json()[0]["label"] == "POSITIVE"
@@ -375,6 +380,7 @@ def test_an_embedder_takes_int8_and_no_other_rounding(server, register):
     assert len(server.http.post("/embed", json={"inputs": "a"}).json()[0]) == 384
 
 
+@pytest.mark.thorough
 def test_an_encoder_decoder_model(server, register, tmp_path, gpt2_folder):
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
     model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=50257, **sizes)).eval()

@@ -1,5 +1,6 @@
 """Whisper through the server: it hears what a request holds, as transformers does, and opens nothing that one names."""
 
+import pytest
 import base64
 import functools
 import json
@@ -182,6 +183,7 @@ def test_djls_routes_give_the_pipelines_reply(server, hosts):
     )
 
 
+@pytest.mark.thorough
 def test_other_parameters_go_to_the_pipeline_within_its_limits(server):
     assert re.match(
         " The har", hear(server, SOUND, generate_kwargs={"num_beams": 2, "max_new_tokens": 4}).json()["text"]

@@ -7,7 +7,7 @@ import pytest
 
 from djl_python.builtin.preview import preview
 from djl_python.engine.weights.checkpoint import Checkpoint
-from djl_python.serving.gguf.choice import choose, list_models
+from protocol.config.gguf_names import choose, list_models
 from protocol.errors import LoadError
 from tests import gguf_files
 from tests.djl_python.engine.models import generate, open_engine

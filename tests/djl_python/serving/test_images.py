@@ -1,5 +1,6 @@
 """SmolVLM through the server, against transformers."""
 
+import pytest
 import http.server
 import json
 import threading
@@ -185,6 +186,7 @@ def test_the_model_sees_a_picture_in_a_tools_result(server):
     assert "square" in answer(SQUARE_URL)
 
 
+@pytest.mark.thorough
 def test_a_stream_about_a_picture_outlives_its_worker(server):
     path = "/v1/chat/completions"
     body = {"messages": messages(CIRCLE_URL), "max_tokens": 60, "seed": 1, "ignore_eos": True}

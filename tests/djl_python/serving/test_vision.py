@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from djl_python.engine.weights.checkpoint import Checkpoint
-from djl_python.serving.gguf.choice import choose_mmproj
 from djl_python.serving.hub import locate_model
 from djl_python.serving.vision.loading import load_image_encoder
 from djl_python.serving.vision.sources import decode, fetch
+from protocol.config.gguf_names import choose_mmproj
 from protocol.config.media import ImageLimits, ImageSource
 from protocol.config.settings import Options
 from protocol.errors import InvalidRequest, LoadError

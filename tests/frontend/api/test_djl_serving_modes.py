@@ -60,7 +60,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(store):
-    settings = {"model_url_pattern": f"{store}/.*", "response_store_size": 2**15, "grpc_address": "127.0.0.1:0"}
+    settings = {"model_url_pattern": f"{store}/.*", "response_store_size": 2**16, "grpc_address": "127.0.0.1:0"}
     models = HANDLERS / "plain", store / "tensors", store / "flow.yml"
     with Server(*models, "--api-key", "one,two", settings=settings) as server:
         server.http.headers.update(KEY)

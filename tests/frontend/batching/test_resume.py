@@ -1,5 +1,6 @@
 """The built-in handler's requests outlive a broken step, a crash and a hang."""
 
+import pytest
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -112,6 +113,7 @@ def test_a_worker_is_replaced_although_its_process_would_run_on(server, token):
     assert answers(server, REQUESTS[:1]) == server.undisturbed[:1]
 
 
+@pytest.mark.thorough
 def test_a_second_worker_takes_over(tiny_folder, server, tmp_path):
     def kill_one_for_good():
         (tmp_path / "hold").touch()

@@ -223,8 +223,8 @@ def test_entry_points(tmp_path):
             assert [server.http.post(f"/predictions/{name}").status_code for name in entry_points] == [200] * 4
         web.shutdown()
     assert (
-        "no module djl_python.sklearn_handler"
-        in Server(write_model(tmp_path / "x", entryPoint="djl_python.sklearn_handler")).failure()
+        "no module djl_python.other_handler"
+        in Server(write_model(tmp_path / "x", entryPoint="djl_python.other_handler")).failure()
     )
 
 

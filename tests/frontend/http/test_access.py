@@ -43,8 +43,18 @@ def test_every_route_but_health_and_the_pages_files_needs_the_key(server, tiny_f
                 if (reply.status_code, reply.headers.get("www-authenticate")) != (401, "Bearer"):
                     open_paths.add((method.replace("HEAD", "GET"), route.path))
         assert http.get("/no/such/route").status_code == 401
-    files = "style.css", "icon.svg", "main.js", "server.js", "playground.js", "dashboard.js"
-    readable = "/ping", "/live", "/health", "/", "/ui", *(f"/ui/{name}" for name in files)
+    files = (
+        "style.css",
+        "icon.svg",
+        "main.js",
+        "server.js",
+        "playground.js",
+        "requests.js",
+        "transcript.js",
+        "dashboard.js",
+    )
+    probes = "/ping", "/live", "/health", "/", "/v2/health/live", "/v2/health/ready"
+    readable = *probes, "/ui", *(f"/ui/{name}" for name in files)
     assert open_paths == {("POST", "/ping"), *(("GET", path) for path in readable)}
 
 

@@ -237,6 +237,7 @@ def test_other_encodings_get_415_in_the_shape_of_each_route(server):
     routes = [
         route for route in route_table() if route.body and "POST" in route.methods and "version" not in route.path
     ]
+    routes = [route for route in routes if route.path not in ("/v1/files", "/v1/batches")]  # which are off here
     assert {route.dialect.name for route in routes} >= {"DJL", "OpenAI", "TGI", "TEI"}
     for route in routes:
         path = route.path_format.format_map(dict.fromkeys(route.param_convertors, "echo"))
@@ -244,6 +245,7 @@ def test_other_encodings_get_415_in_the_shape_of_each_route(server):
         assert (path, reply.status_code, reply.headers["accept-encoding"]) == (path, 415, "gzip")
         shape = {"OpenAI": {"error"}, "TGI": {"error", "error_type"}, "TEI": {"error", "error_type"}}
         shape |= {"Anthropic": {"type", "error"}, "Ollama": {"error"}, "Cohere": {"message", "detail"}}
+        shape |= {"KServe": {"error"}}
         assert set(reply.json()) == shape.get(route.dialect.name, {"code", "type", "message"})
 
 

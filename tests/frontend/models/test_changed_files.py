@@ -1,5 +1,6 @@
 """A model's or an adapter's files change on disk. A stream gets the same tokens or an error, and the model serves."""
 
+import pytest
 import contextlib
 import json
 import os
@@ -177,6 +178,7 @@ def test_another_chat_template_reaches_the_frontend_too(server, weights):
     assert len(server.http.post("/tokenize", json=CHAT).json()["tokens"]) == 1
 
 
+@pytest.mark.thorough
 def test_files_that_do_not_load_are_reported_and_may_be_put_back(server, weights):
     before, content = complete(server), (weights / WEIGHTS).read_bytes()
     replace(weights / WEIGHTS, content[:1000])

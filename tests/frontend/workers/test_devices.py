@@ -1,5 +1,6 @@
 """Ranks, a device that runs out of memory, and the sharing out of GPUs, through the server."""
 
+import pytest
 import os
 
 import pytest
@@ -60,6 +61,7 @@ def test_a_grammar_holds_on_a_device(one_rank):
     assert (text[:3].isalpha(), text[3:].isdecimal(), len(text)) == (True, True, 7)
 
 
+@pytest.mark.thorough
 def test_two_ranks_say_what_one_does_and_outlive_the_loss_of_either(one_rank, tiny_folder):
     settings = {"option.model_id": tiny_folder, "option.tensor_parallel_degree": 2, "option.threads": 2}
     with Server(tiny_folder, settings=settings) as server:

@@ -19,7 +19,15 @@ _DTYPES = {
     **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
     **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
 }
+_OVERFLOW_IN_FLOAT16 = "gemma2", "gemma3", "gemma4"
 _SPARE_BYTES = 2**30  # for graphs, and for what libraries allocate behind torch's back
+
+
+def choose_dtype(config: dict[str, Any], stored: torch.dtype | None, capability: tuple[int, int]) -> torch.dtype:
+    has_bf16 = capability >= (8, 0)
+    if str(config.get("model_type")).startswith(_OVERFLOW_IN_FLOAT16):
+        return torch.bfloat16 if has_bf16 else torch.float32
+    return torch.bfloat16 if has_bf16 and stored != torch.float16 else torch.float16
 
 
 class Placement:
@@ -33,8 +41,7 @@ class Placement:
         if on_gpu:
             torch.cuda.set_device(self.device)
             torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length of a native cache
-            has_bf16 = torch.cuda.get_device_capability() >= (8, 0)
-            self.dtype = torch.bfloat16 if has_bf16 and self._stored != torch.float16 else torch.float16
+            self.dtype = choose_dtype(checkpoint.config, self._stored, torch.cuda.get_device_capability())
         # A file that names a precision means it for a GPU.
         if on_gpu or options.runner == "device":
             self.dtype = _DTYPES.get(own.dtype, self.dtype)

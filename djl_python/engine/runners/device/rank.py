@@ -134,11 +134,10 @@ class Rank:
         tokens = layout.tokens[None]
         kept = {"logits_to_keep": layout.logit_rows} if "logits_to_keep" in self.model.accepted else {}
         # Given no mask, transformers would wait for the device to learn where the sequences part.
-        inputs = {
-            "input_ids": tokens,
-            "position_ids": layout.positions[None],
-            "attention_mask": torch.ones_like(tokens, dtype=torch.bool),
-        }
+        mask = torch.ones_like(tokens, dtype=torch.bool)
+        if self.model.config.model_type == "granitemoehybrid":  # it would wait to look for padding in one of two axes
+            mask = mask[None]
+        inputs = {"input_ids": tokens, "position_ids": layout.positions[None], "attention_mask": mask}
         with attending(self.model.config, functools.partial(attend, iter(self._pages))):
             output = self.model.run(extras, **inputs, use_cache=False, **kept)
         logits: torch.Tensor = output.logits[0, :, : self.model.vocab_size]
@@ -148,7 +147,10 @@ class Rank:
         # Imported here because Triton comes only with a CUDA build of torch.
         from djl_python.engine.runners.device import fusion, self_check, triton_attention
 
-        self.span_rows = min(map(triton_attention.span_rows_for, self._layers))
+        shared_bytes = triton_attention.USUAL_SHARED_BYTES
+        if self._device.type == "cuda":
+            shared_bytes = torch.cuda.get_device_properties(self._device).shared_memory_per_block_optin
+        self.span_rows = min(triton_attention.span_rows_for(call, shared_bytes) for call in self._layers)
         for call in {(call.keys.shape, call.values.shape, call.window): call for call in self._layers}.values():
             self_check.check_attention(call, self.span_rows)
             if self._device.type == "cuda":  # so many decodes are another kernel, which must not compile in a step

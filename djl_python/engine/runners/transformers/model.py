@@ -56,6 +56,7 @@ class TorchModel:
         self.vocab_size: int = config.vocab_size
         limits = [limit for key in _CONTEXT_KEYS if (limit := getattr(config, key, None) or 0) > 0]
         self.context_length: int = limits[0] if limits else _CONTEXT_WHERE_UNLIMITED
+        self.context_length = max(self.context_length, min(options.max_model_len or 0, _extended_by_yarn(config)))
         self.used_context = options.max_model_len or self.context_length
         self.accepted = inspect.signature(self.module.forward).parameters.keys()
         self.cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self.accepted), None)
@@ -119,6 +120,13 @@ class TorchModel:
     def _insert_images(self, _: object, __: object, embeddings: torch.Tensor) -> None:
         for rows, shown in self._images:
             embeddings.view(-1, embeddings.shape[-1])[rows] = torch.from_numpy(shown).to(embeddings)
+
+
+def _extended_by_yarn(config: Any) -> int:
+    """Qwen's recipe adds YaRN to a `config.json`, and leaves `max_position_embeddings` as it was."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    original = rope.get("original_max_position_embeddings") or getattr(config, "max_position_embeddings", 0)
+    return int(original * (rope.get("factor") or 1)) if rope.get("rope_type") == "yarn" else 0
 
 
 def cache_of(output: Any) -> Any:

@@ -80,6 +80,16 @@ export class Dashboard {
   }
 }
 
+export function showUnknown() {
+  for (const id of ["rate", "running", "queued", "kv"]) byId(id).textContent = "?";
+  for (const rect of byId("slots").children) rect.classList.remove("running");
+  const rows = byId("workers").children;
+  for (const { childNodes } of rows) {
+    Object.assign(childNodes[1], { textContent: "unknown", className: "badge" });
+    childNodes[2].textContent = "";
+  }
+}
+
 function showFigures({ workers, queued }) {
   const usages = workers.map((worker) => worker.kv_usage).filter((usage) => usage !== null);
   const [running, capacity] = ["running", "capacity"].map((name) => sum(workers.map((worker) => worker[name])));

@@ -1,8 +1,8 @@
 // Polls the server's state, and keeps the model picker and the key form in step with it.
 
-import { Dashboard } from "./dashboard.js";
-import { offer } from "./playground.js";
-import { call, hasKey, setKey } from "./server.js";
+import { Dashboard, showUnknown } from "./dashboard.js";
+import { clearError, offer } from "./playground.js";
+import { call, explain, hasKey, setKey } from "./server.js";
 
 const POLL_MS = 200;
 const RETRY_MS = 1000;
@@ -10,6 +10,7 @@ const PATIENCE_MS = 5000;
 
 const [picker, status, unlock] = ["model", "status", "unlock"].map((id) => document.getElementById(id));
 let dashboard;
+let instance; // of the server, which is new after a restart
 
 const titleOf = (model) => (model.version ? `${model.name}:${model.version}` : model.name);
 
@@ -27,33 +28,51 @@ function pick(models) {
   return models[picker.selectedIndex];
 }
 
-function show({ time, models }) {
+function show({ time, models, started_at: startedAt, is_draining: isDraining }) {
   const model = pick(models);
-  showStatus(model?.status ?? "No model");
+  if (startedAt !== instance || ["Unreachable", "Locked"].includes(status.textContent)) clearError();
+  if (startedAt !== instance) dashboard = undefined;
+  instance = startedAt;
+  unlock.hidden = true;
+  showStatus(isDraining ? "Draining" : (model?.status ?? "No model"));
   offer(model);
-  if (!model) return;
+  if (!model) return showUnknown();
   if (dashboard?.title !== titleOf(model)) dashboard = new Dashboard(titleOf(model));
   dashboard.update(time, model);
 }
 
-async function poll() {
+function showFailure(error) {
+  const isLocked = [401, 403].includes(error.status);
+  showStatus(isLocked ? "Locked" : "Unreachable");
+  showUnknown();
+  if (!isLocked) return;
+  document.getElementById("key-error").textContent = hasKey() ? explain(error) : "";
+  if (!unlock.hidden) return;
+  unlock.hidden = false;
+  document.getElementById("key").focus();
+}
+
+async function refresh() {
   try {
     if (!document.hidden) show(await (await call("ui/state", undefined, AbortSignal.timeout(PATIENCE_MS))).json());
-    setTimeout(poll, POLL_MS);
+    return POLL_MS;
   } catch (error) {
-    showStatus(error.status === 401 ? "Locked" : "Unreachable");
-    if (error.status !== 401) return setTimeout(poll, RETRY_MS);
-    document.getElementById("key-error").textContent = hasKey() ? error.message : "";
-    unlock.hidden = false;
+    showFailure(error);
+    return RETRY_MS;
   }
+}
+
+async function poll() {
+  setTimeout(poll, await refresh());
 }
 
 unlock.addEventListener("submit", (event) => {
   event.preventDefault();
   setKey(document.getElementById("key").value);
   unlock.reset();
+  document.querySelector("[name=prompt]").focus();
   unlock.hidden = true;
-  poll();
+  refresh();
 });
 
 poll();

@@ -1,5 +1,6 @@
 """`option.quantize=int4`. `benchmarks.quantization` compares it with llama.cpp's Q4_K_M."""
 
+import pytest
 import gguf
 import numpy as np
 import pytest
@@ -62,6 +63,7 @@ def test_it_takes_no_more_bytes_than_q4_k_m(layers):
     assert 0.99 * theirs < ours <= theirs
 
 
+@pytest.mark.thorough
 def test_smollm2_predicts_nearly_the_same(smol_folder):
     (found,) = compare(smol_folder, [(smol_folder, {"quantize": "int4"})], reference_prose()[:20_000], 2, 160)
     assert 0.01 < found.divergence < 0.06

@@ -1,6 +1,6 @@
 """Compile the kernels for a GPU that is not there, with the arguments that real launches give them.
 
-    python -m tests.djl_python.engine.runners.device.ahead_of_time 80 90
+    python -m tests.djl_python.engine.runners.device.ahead_of_time 75 80 90
 
 Prints each one's name, target and bytes of shared memory.
 """
@@ -35,7 +35,7 @@ def compile_in_place_of_launches(capability):
     triton.JITFunction.run = run
 
 
-def attend(dtype, heads, kv_heads, size, cap=None, sinks=None):
+def attend(shared_bytes, dtype, heads, kv_heads, size, cap=None, sinks=None):
     call = AttentionCall(
         *(torch.zeros(1, each, 2, size, dtype=dtype) for each in (heads, kv_heads, kv_heads)), 1.0, 9, cap, sinks
     )
@@ -43,16 +43,16 @@ def attend(dtype, heads, kv_heads, size, cap=None, sinks=None):
         Layout._make(torch.zeros(3, dtype=torch.int64) for _ in Layout._fields),
         call.keys[0].transpose(0, 1),
     )
-    triton_attention.attend(layout, pages, pages, call, triton_attention.span_rows_for(call))
+    triton_attention.attend(layout, pages, pages, call, triton_attention.span_rows_for(call, shared_bytes))
     return call
 
 
-def launch_each():
-    attend(
-        torch.float16, 16, 8, 256, 50.0, torch.zeros(16, dtype=torch.float16)
-    )  # the widest heads, with every feature
-    call = attend(torch.bfloat16, 32, 8, 128)  # Llama-3.1-8B
-    hidden = torch.zeros(1, 2, 4096, dtype=torch.bfloat16)
+def launch_each(capability):
+    shared_bytes = 2**16 if capability < 80 else triton_attention.USUAL_SHARED_BYTES
+    wide, usual = (torch.float32, torch.float16) if capability < 80 else (torch.float16, torch.bfloat16)
+    attend(shared_bytes, wide, 16, 8, 256, 50.0, torch.zeros(16, dtype=wide))  # the widest heads, with every feature
+    call = attend(shared_bytes, usual, 32, 8, 128)  # Llama-3.1-8B
+    hidden = torch.zeros(1, 2, 4096, dtype=usual)
     triton_layers.rms_norm(hidden, hidden[0, 0], 1e-5)
     triton_layers.rotate(call.queries, call.keys, hidden[..., :128], hidden[..., :128])
     triton_layers.gated_silu(hidden, hidden)
@@ -61,4 +61,4 @@ def launch_each():
 if __name__ == "__main__":
     for capability in sys.argv[1:]:
         compile_in_place_of_launches(int(capability))
-        launch_each()
+        launch_each(int(capability))

@@ -82,11 +82,19 @@ def test_norm_rope_and_activation(dtype):
     same(triton_layers.rotate(queries, keys, angles.cos(), angles.sin()), expected)
 
 
-def test_every_kernel_compiles_ahead_of_time(monkeypatch):
+@pytest.mark.parametrize(
+    ("target", "kilobytes"),  # of shared memory: a T4's, and an A10G's or an L4's
+    [
+        pytest.param("75", 64, marks=pytest.mark.thorough),
+        ("80", 99),
+        pytest.param("90a", 99, marks=pytest.mark.thorough),
+    ],
+)
+def test_every_kernel_compiles_ahead_of_time(monkeypatch, target, kilobytes):
     monkeypatch.delenv("TRITON_INTERPRET")
-    command = sys.executable, "-m", "tests.djl_python.engine.runners.device.ahead_of_time", "80", "90"
+    command = sys.executable, "-m", "tests.djl_python.engine.runners.device.ahead_of_time", target[:2]
     lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     names, targets, shared_bytes = zip(*map(str.split, lines), strict=True)
     kernels = "_write", "_attend", "_combine", "_rms_norm", "_rotate", "_gated_silu"
-    assert set(zip(names, targets, strict=True)) == set(itertools.product(kernels, ["sm_80", "sm_90a"]))
-    assert max(map(int, shared_bytes)) <= 99 * 1024  # what an A10G or an L4 has
+    assert set(zip(names, targets, strict=True)) == set(itertools.product(kernels, [f"sm_{target}"]))
+    assert max(map(int, shared_bytes)) <= kilobytes * 1024

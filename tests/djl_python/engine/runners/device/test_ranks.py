@@ -1,6 +1,7 @@
 """Two ranks on the CPU, in processes of their own, against one whole model."""
 
 import pytest
+import pytest
 
 from tests.djl_python.engine.models import (
     assert_equals_generate,
@@ -25,6 +26,7 @@ def test_each_rank_holds_half_and_adapters_are_split_alike(tmp_path):
         check_against_peft(engine, base, save_four(tmp_path, base, ["k_proj", "up_proj"]))
 
 
+@pytest.mark.thorough
 def test_experts_and_gathered_columns(tmp_path):
     requests = random_prompts(3, new_tokens=6)
     with open_engine(

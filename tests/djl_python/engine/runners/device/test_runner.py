@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from djl_python.engine.errors import Unsupported
-from djl_python.engine.runners.device.placement import Placement
+from djl_python.engine.runners.device.placement import Placement, choose_dtype
 from djl_python.engine.runners.device.plan import sampling_inputs
 from djl_python.engine.runners.device.rank import Rank
 from djl_python.engine.runners.device.runner import DeviceRunner
@@ -103,13 +103,22 @@ def test_steps_through_the_fixed_buffers_of_graphs(tmp_path, interpreter, caplog
     assert [len(logits) for logits in replays] == [4, 4, 4]
 
 
-def test_a_step_reads_nothing_back_and_leaves_nothing_on_the_host(llama):
+GRANITE_4 = {
+    "num_local_experts": 0,
+    "layer_types": ["attention"] * 2,
+    "position_embedding_type": "rope",
+    "mamba_n_heads": 4,
+}
+
+
+@pytest.mark.parametrize(("kind", "config"), [("llama", {}), ("granitemoehybrid", GRANITE_4)])
+def test_a_step_reads_nothing_back_and_leaves_nothing_on_the_host(tmp_path, kind, config):
     """Tensors on torch's `meta` device have no values, so a wait for one raises. So does a mix with the host's."""
     asked = Sampling(temperature=1, top_k=5, top_p=0.5, typical_p=0.5, min_p=0.1, logit_bias={1: 1}, presence_penalty=1)
     request = GenerationRequest(
         prompt_ids=[1, 2, 3], max_new_tokens=2, sampling=asked, top_logprobs=2, filtered_logprobs=True
     )
-    with open_on_device(llama) as engine, torch.inference_mode():
+    with open_on_device(save_tiny_model(tmp_path, kind, **config)) as engine, torch.inference_mode():
         rank, (sequence,) = engine.runner.rank, engine.add(request)
         rank.model.module.to("meta")
         rank._device, rank._pages = torch.device("meta"), [[each.to("meta") for each in pages] for pages in rank._pages]
@@ -207,3 +216,17 @@ def test_what_a_gpu_gets_by_default(tmp_path, monkeypatch, name, runner):
 def test_a_model_that_cannot_be_packed_is_refused_by_name(tmp_path):
     with pytest.raises(LoadError, match=r"option\.runner is device, but .* attention interface"):
         open_on_device(save(tmp_path, "bloom"))
+
+
+def test_a_context_that_yarn_extends(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}
+    folder = save_tiny_model(tmp_path, "qwen2", max_position_embeddings=32, rope_parameters=rope)
+    with open_on_device(folder, max_model_len=128) as engine:
+        assert_equals_generate(load_reference(folder), SHORT, generate(engine, SHORT))
+    with pytest.raises(LoadError, match="context is 128"), open_on_device(folder, max_model_len=129):
+        pass
+
+
+def test_gemma_never_gets_float16_by_default():
+    chosen = [choose_dtype({"model_type": kind}, None, gpu) for kind in ("llama", "gemma3") for gpu in ((7, 5), (8, 0))]
+    assert chosen == [torch.float16, torch.bfloat16, torch.float32, torch.bfloat16]
