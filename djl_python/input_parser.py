@@ -83,14 +83,14 @@ def parse_request(item: Input, call_properties: dict[str, Any], kwargs: dict[str
         fields = reader(fields, tokenizer=kwargs.get("tokenizer")) if reader else fields
         adapter = owner or _choose_adapter(item, fields, kwargs)
         parsed = _read_fields(fields, adapter, configs, writer, kwargs)
-        parsed.adapters, parsed.model_name = adapter, configs.served_model_name or parsed.model_name
+        parsed.adapters, parsed.model_name = adapter, getattr(configs, "served_model_name", None) or parsed.model_name
 
     parsed.request_id = next(_REQUEST_IDS)
     parsed.client_request_id = item.get_property("requestId")
     parsed.tenant = item.properties.get(TENANT, "")
     parsed.tgi_compat = parsed.tgi_compat or configs.tgi_compat
     parsed.output_formatter = parsed.parameters.get("output_formatter") or parsed.output_formatter or writer
-    if configs.async_replies and parsed.output_formatter in _ROLLING_DEFAULTS:
+    if getattr(configs, "async_replies", None) and parsed.output_formatter in _ROLLING_DEFAULTS:
         framing = "jsonlines" if parsed.parameters.get("stream") else "json"
         parsed.output_formatter = f"{framing}_{'openai' if parsed.is_chat else 'async'}"
     if isinstance(parsed, TextInput) and parsed.tokenizer is None:

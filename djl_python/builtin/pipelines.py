@@ -17,6 +17,7 @@ from djl_python.builtin.question_answering import QuestionAnswering
 from djl_python.builtin.tasks import GENERATION, QUESTIONS, SEQUENCE_TO_SEQUENCE, SUMMARIZATION, TRANSLATION
 from djl_python.builtin.text_to_text import TextToText
 from djl_python.encode_decode import encode
+from djl_python.engine.runners.choice import device_for_others
 from djl_python.engine.weights.mapped import detach_from_files
 from djl_python.errors import explain, status_of
 from djl_python.input_parser import ParsedInput
@@ -50,7 +51,7 @@ def load_pipeline(folder: Path, task: str, configs: Properties) -> Any:
             pipeline = QuestionAnswering(folder, **trust)
         else:
             factory: Any = transformers.pipeline
-            pipeline = factory(task, model=str(folder), dtype=torch.float32, device="cpu", **trust)
+            pipeline = factory(task, model=str(folder), dtype=torch.float32, device=device_for_others(configs), **trust)
     except (KeyError, OSError, ValueError) as error:
         raise LoadError(f"Cannot load {folder} for option.task={task}: {str(error).splitlines()[0]}") from None
     _check_weights(folder, pipeline.model)
@@ -163,7 +164,7 @@ def _stream(pipeline: Any, bounds: ModelBounds, request: Request) -> Output:
         prompts = [request.input_text] if isinstance(request.input_text, str) else request.input_text
         with screened(pipeline, bounds, prompts, request.parameters) as arguments:
             yield from StreamingUtils.use_hf_default_streamer(
-                pipeline.model, pipeline.tokenizer, arguments.inputs, "cpu", **arguments.parameters
+                pipeline.model, pipeline.tokenizer, arguments.inputs, str(pipeline.model.device), **arguments.parameters
             )
 
     return Output().add_property("Content-Type", "application/jsonlines").add_stream_content(steps())

@@ -15,6 +15,7 @@ from djl_python.engine.encoders.refusals import BadWeights, refuse_missing_weigh
 from djl_python.engine.errors import Unsupported
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.models.bert import first_position
+from djl_python.engine.runners.choice import device_for_others
 from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.progress import is_abandoned, report_progress
 from djl_python.serving.loading import load_tokenizer
@@ -137,7 +138,7 @@ def _load_runner(
     return (
         TorchEncoder(model, classifies)
         if model
-        else TorchEncoder.load_embedder(checkpoint, threads, options.trust_remote_code)
+        else TorchEncoder.load_embedder(checkpoint, threads, options.trust_remote_code, device_for_others(options))
     )
 
 

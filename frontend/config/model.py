@@ -142,6 +142,7 @@ def _offered_gpus(options: Options, folder: Path, server: ServerConfig, added: d
     is_built_in = not (options.entry_point or (folder / "model.py").exists())
     is_embedder = (folder / (options.model_id or ".") / "modules.json").exists()
     is_no_generator = is_embedder or options.has_jvm_engine or options.task not in (None, "text-generation")
+    is_no_generator = is_no_generator and options.runner != "device"
     is_built_in_on_cpu = is_built_in and (is_no_generator or options.needs_kernels or _names_gguf(options, folder))
     if options.runner == "kernels" or options.rounded_bits or is_built_in_on_cpu:
         return []

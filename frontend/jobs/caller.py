@@ -20,10 +20,11 @@ class Caller:
         self.open: set[RequestRecord] = set()
         self._spent, self._spent_at = 0.0, time.monotonic()
 
-    def check_limits(self) -> None:
+    def check_limits(self, is_background: bool) -> None:
+        """A batch's requests take no place from live ones."""
         name, most, rate = self.entry.name, self.entry.max_concurrent, self.entry.tokens_per_minute
-        if most and len(self.open) >= most:
-            raise RateLimited(f"The key {name} has {len(self.open)} requests open; its limit is {most}", 1)
+        if most and (count := sum(is_background or not each.is_background for each in self.open)) >= most:
+            raise RateLimited(f"The key {name} has {count} requests open; its limit is {most}", 1)
         if rate and (excess := self.spend(0) + sum(each.tokens for each in self.open) - rate) >= 0:
             problem = f"The key {name} has used its {rate} tokens a minute"
             raise RateLimited(problem, math.floor(60 * excess / rate) + 1)
@@ -89,7 +90,7 @@ class RequestRecord:
     def admit(self) -> None:
         """From here on it counts against its key's limits."""
         if self.caller and self not in self.caller.open:
-            self.caller.check_limits()
+            self.caller.check_limits(self.is_background)
             self.caller.open.add(self)
 
     def hold(self) -> None:

@@ -127,7 +127,7 @@ class Library:
             if model.pool and not self._is_idle(name):
                 await model.pool.until_idle()
                 entry.used_at = time.monotonic()
-            if (left := self.seconds_left(model) or 0) <= 0:
+            if (left := self.seconds_left(model) or 0) <= 0 and self._loaded.get(name) is entry:
                 await self.unload(name)
             await asyncio.sleep(min(left, 1))
 

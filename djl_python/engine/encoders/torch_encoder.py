@@ -28,7 +28,9 @@ class TorchEncoder:
         self._padding = getattr(model.config, "pad_token_id", None)
 
     @classmethod
-    def load_embedder(cls, checkpoint: Checkpoint, threads: int, trust_remote_code: bool) -> "TorchEncoder":
+    def load_embedder(
+        cls, checkpoint: Checkpoint, threads: int, trust_remote_code: bool, device: str
+    ) -> "TorchEncoder":
         torch.set_num_threads(threads)
         transformers.logging.disable_progress_bar()
         architecture = (checkpoint.config.get("architectures") or [""])[0]
@@ -43,7 +45,7 @@ class TorchEncoder:
             raise LoadError(f"Cannot load {checkpoint.folder}: {str(error).splitlines()[0]}") from None
         refuse_missing_weights(checkpoint, [name for name in report["missing_keys"] if "pooler" not in name])
         detach_from_files(model)
-        return cls(model, False)
+        return cls(model.to(device), False)
 
     def run(self, inputs: list[EncoderInput]) -> list[Floats]:
         passes: list[list[int]] = []
@@ -64,7 +66,7 @@ class TorchEncoder:
     @torch.inference_mode()
     def _run_pass(self, inputs: list[EncoderInput]) -> list[Floats]:
         def padded(rows: list[list[int]], filler: int) -> torch.Tensor:
-            return torch.tensor([row + [filler] * (len(rows[0]) - len(row)) for row in rows])
+            return torch.tensor([row + [filler] * (len(rows[0]) - len(row)) for row in rows], device=self._model.device)
 
         arguments = {
             "input_ids": padded([each.ids for each in inputs], self._padding or 0),
@@ -72,7 +74,7 @@ class TorchEncoder:
         }
         if self._takes_types and getattr(self._model.config, "type_vocab_size", 0) > 1:
             arguments["token_type_ids"] = padded([each.type_ids for each in inputs], 0)
-        outputs = self._model(**arguments)[0].numpy()
+        outputs = self._model(**arguments)[0].cpu().numpy()
         return [
             output[None] if self._classifies else output[: len(each.ids)]
             for output, each in zip(outputs, inputs, strict=True)

@@ -63,6 +63,11 @@ def count_gpus(options: Options) -> int:
     return torch.cuda.device_count()
 
 
+def device_for_others(options: Options) -> str:
+    """For encoders and pipelines. They go to a GPU only when asked, since the CPU's results are the promised ones."""
+    return "cuda" if options.runner == "device" and count_gpus(options) else "cpu"
+
+
 class RunnerChoice(NamedTuple):
     """What to try, in order: several ranks, our kernels, transformers. A load can still find an obstacle to each."""
 

@@ -30,6 +30,7 @@ Result = TypeVar("Result")
 _LINES_AT_ONCE = 16
 _WINDOW_SECONDS = 24 * 3600
 _TRY_AGAIN = 429, 503
+_ENDING_AFTER = {"cancelling": "cancelled", "finalizing": "completed"}
 _ENDED = "completed", "failed", "expired", "cancelled"
 
 
@@ -92,7 +93,7 @@ class Batches:
 
     async def _run(self, tenant: str, batch: Json) -> None:
         try:
-            ending = "cancelled" if batch["status"] == "cancelling" else await self._answer_all(tenant, batch)
+            ending = _ENDING_AFTER.get(batch["status"]) or await self._answer_all(tenant, batch)
             if ending == "completed":
                 batch |= _reaching("finalizing")
             await self.call(self.store.save, tenant, batch)

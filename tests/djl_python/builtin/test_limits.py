@@ -1,6 +1,5 @@
 """The built-in handler when slots, KV blocks or the context run out."""
 
-import pytest
 import json
 
 import pytest

@@ -1,8 +1,5 @@
 """Model folders as DJL's users write them around the built-in handler. One server loads each in turn."""
 
-import pytest
-import pytest
-import pytest
 import shutil
 
 import pytest

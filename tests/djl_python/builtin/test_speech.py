@@ -1,6 +1,5 @@
 """Whisper through the server: it hears what a request holds, as transformers does, and opens nothing that one names."""
 
-import pytest
 import base64
 import functools
 import json

@@ -1,6 +1,5 @@
 """SmolVLM through the server, against transformers."""
 
-import pytest
 import http.server
 import json
 import threading

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from djl_python.engine.weights.checkpoint import Checkpoint
@@ -17,6 +18,7 @@ from protocol.errors import InvalidRequest, LoadError
 from tests.djl_python.engine.models import assert_equals_generate, greedy, open_engine
 from tests.djl_python.serving.vision_models import reference_inputs, save_vision_model, write_gguf
 from tests.pictures import data_url, drawing, saved
+from tests.support import SMOL_VLM, Server, model_folder
 
 THOROUGH = pytest.mark.thorough
 CIRCLE, SQUARE = drawing("ellipse", "red", (90, 50)), drawing("rectangle", "blue", (40, 70))
@@ -91,6 +93,39 @@ def test_experts_as_transformers_4_saved_them(tmp_path, smol_folder):
     config = json.loads((tmp_path / "config.json").read_text()) | {"transformers_version": "4.57.0"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_as_in_transformers(model, processor, answer_all(tmp_path, processor, runner="kernels"))
+
+
+@THOROUGH
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_a_chat_with_a_picture_through_the_server(tmp_path, smol_folder, family):
+    model, processor = save_vision_model(tmp_path, family, smol_folder)
+    parts = "{% for part in messages[0].content %}{{ part.text if part.type == 'text' else 'IMAGE' }}{% endfor %}"
+    (template := tmp_path / "parts.jinja").write_text(parts.replace("IMAGE", processor.image_token))
+    inputs = reference_inputs(model, processor, f"{processor.image_token} What?", [CIRCLE])
+    answer = model.generate(**inputs, max_new_tokens=5, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    for folder in (tmp_path, write_gguf(tmp_path / "gguf", model, processor, tmp_path)):
+        with Server(folder, settings={"option.chat_template": template}) as server:
+            assert ask_about(server, CIRCLE, " What?", 5) == processor.tokenizer.decode(answer)
+
+
+@THOROUGH
+def test_trained_weights_in_a_gguf_file_with_its_mmproj(tmp_path):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(source := model_folder(SMOL_VLM))
+    processor = transformers.AutoProcessor.from_pretrained(source)
+    settings = {"option.mm_processor_kwargs": '{"do_image_splitting": false}'}
+    (template := tmp_path / "chat.jinja").write_text(processor.chat_template)
+    files = write_gguf(tmp_path / "gguf", model.float(), processor, source)
+    with Server(files, settings=settings | {"option.chat_template": template}) as server:
+        for picture, colour in ((CIRCLE, "red"), (SQUARE, "blue")):
+            assert colour in ask_about(server, picture, "What colour is this shape?", 12).lower()
+
+
+def ask_about(server, picture, question, tokens):
+    parts = [{"type": "image_url", "image_url": {"url": data_url(saved(picture))}}, {"type": "text", "text": question}]
+    body = {"messages": [{"role": "user", "content": parts}], "max_tokens": tokens, "temperature": 0}
+    reply = server.http.post("/v1/chat/completions", json=body)
+    assert reply.is_success, reply.text + server.log
+    return reply.json()["choices"][0]["message"]["content"]
 
 
 def test_an_mmproj_that_does_not_fit(tmp_path, smol_folder, caplog):

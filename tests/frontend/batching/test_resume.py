@@ -1,6 +1,5 @@
 """The built-in handler's requests outlive a broken step, a crash and a hang."""
 
-import pytest
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor

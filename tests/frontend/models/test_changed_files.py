@@ -1,6 +1,5 @@
 """A model's or an adapter's files change on disk. A stream gets the same tokens or an error, and the model serves."""
 
-import pytest
 import contextlib
 import json
 import os

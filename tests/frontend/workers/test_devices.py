@@ -1,6 +1,5 @@
 """Ranks, a device that runs out of memory, and the sharing out of GPUs, through the server."""
 
-import pytest
 import os
 
 import pytest

@@ -1,6 +1,5 @@
 """`option.quantize=int4`. `benchmarks.quantization` compares it with llama.cpp's Q4_K_M."""
 
-import pytest
 import gguf
 import numpy as np
 import pytest

@@ -1,7 +1,6 @@
 """Two ranks on the CPU, in processes of their own, against one whole model."""
 
 import pytest
-import pytest
 
 from tests.djl_python.engine.models import (
     assert_equals_generate,
