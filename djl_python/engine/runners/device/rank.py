@@ -147,10 +147,8 @@ class Rank:
         # Imported here because Triton comes only with a CUDA build of torch.
         from djl_python.engine.runners.device import fusion, self_check, triton_attention
 
-        shared_bytes = triton_attention.USUAL_SHARED_BYTES
-        if self._device.type == "cuda":
-            shared_bytes = torch.cuda.get_device_properties(self._device).shared_memory_per_block_optin
-        self.span_rows = min(triton_attention.span_rows_for(call, shared_bytes) for call in self._layers)
+        is_old = self._device.type == "cuda" and torch.cuda.get_device_capability(self._device) < (8, 0)
+        self.span_rows = min(triton_attention.span_rows_for(call, is_old) for call in self._layers)
         for call in {(call.keys.shape, call.values.shape, call.window): call for call in self._layers}.values():
             self_check.check_attention(call, self.span_rows)
             if self._device.type == "cuda":  # so many decodes are another kernel, which must not compile in a step

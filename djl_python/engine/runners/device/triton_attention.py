@@ -13,17 +13,16 @@ from djl_python.engine.runners.device.plan import SPAN_FIELDS, Layout
 from djl_python.engine.runners.transformers.attention_interface import AttentionCall
 
 FULL_GPU_PROGRAMS = 512
-USUAL_SHARED_BYTES = 99 * 2**10  # for one program: the least since Ampere. A T4 has 64 KiB.
 
 _MOST_SPLITS = 16
 _TILE_BYTES = 2**14  # of keys. Several tiles are in flight, and some GPUs have under 100 KiB of shared memory.
 _NO_WINDOW = 2**30
 
 
-def span_rows_for(call: AttentionCall, shared_bytes: int = USUAL_SHARED_BYTES) -> int:
+def span_rows_for(call: AttentionCall, is_before_ampere: bool = False) -> int:
     """The most tokens in a span."""
     tile_rows = 128 if call.queries.shape[3] * call.queries.element_size() <= 256 else 64
-    if shared_bytes < USUAL_SHARED_BYTES:  # there a tile of queries may be widened to float32
+    if is_before_ampere:  # a T4 has 64 KiB of shared memory, in which queries may be widened to float32
         tile_rows = min(tile_rows // 2, _TILE_BYTES // (4 * _tile(call.queries.shape[3])))
     return max(1, tile_rows * call.keys.shape[1] // call.queries.shape[1])
 

@@ -35,7 +35,7 @@ def compile_in_place_of_launches(capability):
     triton.JITFunction.run = run
 
 
-def attend(shared_bytes, dtype, heads, kv_heads, size, cap=None, sinks=None):
+def attend(is_old, dtype, heads, kv_heads, size, cap=None, sinks=None):
     call = AttentionCall(
         *(torch.zeros(1, each, 2, size, dtype=dtype) for each in (heads, kv_heads, kv_heads)), 1.0, 9, cap, sinks
     )
@@ -43,15 +43,15 @@ def attend(shared_bytes, dtype, heads, kv_heads, size, cap=None, sinks=None):
         Layout._make(torch.zeros(3, dtype=torch.int64) for _ in Layout._fields),
         call.keys[0].transpose(0, 1),
     )
-    triton_attention.attend(layout, pages, pages, call, triton_attention.span_rows_for(call, shared_bytes))
+    triton_attention.attend(layout, pages, pages, call, triton_attention.span_rows_for(call, is_old))
     return call
 
 
 def launch_each(capability):
-    shared_bytes = 2**16 if capability < 80 else triton_attention.USUAL_SHARED_BYTES
-    wide, usual = (torch.float32, torch.float16) if capability < 80 else (torch.float16, torch.bfloat16)
-    attend(shared_bytes, wide, 16, 8, 256, 50.0, torch.zeros(16, dtype=wide))  # the widest heads, with every feature
-    call = attend(shared_bytes, usual, 32, 8, 128)  # Llama-3.1-8B
+    is_old = capability < 80
+    wide, usual = (torch.float32, torch.float16) if is_old else (torch.float16, torch.bfloat16)
+    attend(is_old, wide, 16, 8, 256, 50.0, torch.zeros(16, dtype=wide))  # the widest heads, with every feature
+    call = attend(is_old, usual, 32, 8, 128)  # Llama-3.1-8B
     hidden = torch.zeros(1, 2, 4096, dtype=usual)
     triton_layers.rms_norm(hidden, hidden[0, 0], 1e-5)
     triton_layers.rotate(call.queries, call.keys, hidden[..., :128], hidden[..., :128])
