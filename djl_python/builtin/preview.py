@@ -40,6 +40,8 @@ def preview(model_dir: Path, properties: dict[str, str]) -> dict[str, Any]:
         if entry_point in (BUILT_IN_HANDLER, ASYNC_HANDLER):
             report |= {"runner": "unknown", "findings": list(review_options(properties))}
             report["runner"] = _expected_runner(model_dir, options, properties, report)
+            if "weights" not in report and (folder := model_dir / (options.model_id or ".")).is_dir():
+                raise LoadError(f"{folder} has no weights")
         elif entry_point.endswith(".py") and "://" not in entry_point and not (model_dir / entry_point).is_file():
             raise LoadError(f"option.entryPoint: there is no file {model_dir / entry_point}")
     except (LoadError, SyntaxError) as error:
@@ -83,8 +85,6 @@ def _expected_runner(model_dir: Path, options: Options, properties: dict[str, st
         or any(checkpoint.folder.glob("*.bin"))
     ):
         report["weights"] = str(checkpoint.source)
-    elif (model_dir / (options.model_id or ".")).is_dir():
-        findings.append(Finding("error", f"{checkpoint.folder} has no weights"))
     if uses_engine(options, checkpoint, model_dir):
         options = fit_to_checkpoint(options, checkpoint.config, (model_dir / "requirements.txt").is_file())
         gpus = [] if options.needs_kernels else visible_gpus(os.environ)
