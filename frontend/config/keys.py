@@ -5,9 +5,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
-from protocol.errors import InvalidRequest, LoadError
+from protocol.errors import LoadError
+from protocol.json.schema import read_stored
 from protocol.system.atomic import replace_file
 
 Role = Literal["inference", "metrics", "admin"]
@@ -44,10 +45,9 @@ class KeysFile(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            return cls.model_validate_json(path.read_text("utf-8-sig"))
+            return read_stored(cls, path)
         except (OSError, ValueError) as error:
-            cause = InvalidRequest.from_validation(error) if isinstance(error, ValidationError) else error
-            raise LoadError(f"Cannot read the keys in {path}: {cause}") from None
+            raise LoadError(f"Cannot read the keys in {path}: {error}") from None
 
     def write(self, path: Path) -> None:
         replace_file(path, [self.model_dump_json(indent=2, exclude_none=True).encode(), b"\n"])

@@ -114,7 +114,9 @@ def _locate(url: str, folder: Path) -> str:
 def _read_file(path: Path) -> Any:
     if path.stat().st_size > _MAX_BYTES:
         raise ValueError(f"it is larger than {_MAX_BYTES} bytes")
-    return (json.loads if path.suffix.lower() == ".json" else yaml.safe_load)(path.read_text("utf-8-sig"))
+    text = path.read_text("utf-8-sig")
+    # Values stay as they were written, or the version 1.10 would become 1.1.
+    return json.loads(text, parse_float=str) if path.suffix.lower() == ".json" else yaml.load(text, yaml.BaseLoader)
 
 
 def _read_steps(definition: _Definition) -> dict[str, WorkflowStep]:

@@ -4,14 +4,15 @@ import asyncio
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from frontend.config.model import ModelSource
 from frontend.failures import Failure
 from frontend.models.adapters import RegisteredAdapter
 from frontend.models.model import ServedModel
 from protocol.config.properties import Entry
-from protocol.errors import InvalidRequest, LoadError
+from protocol.errors import LoadError
+from protocol.json.schema import read_stored
 from protocol.system.atomic import replace_file
 
 
@@ -64,12 +65,11 @@ class Registrations:
         self.stored = _RegistrationsFile(format_version=1)
         try:
             if path and path.exists():
-                self.stored = _RegistrationsFile.model_validate_json(path.read_text("utf-8-sig"))
+                self.stored = read_stored(_RegistrationsFile, path)
             if path:
                 _replace(path, self.stored)  # the operator learns now if it cannot be written
         except (OSError, ValueError) as error:
-            cause = InvalidRequest.from_validation(error) if isinstance(error, ValidationError) else error
-            raise LoadError(f"registrations_file: cannot use {path}: {cause}") from None
+            raise LoadError(f"registrations_file: cannot use {path}: {error}") from None
 
     async def keep_model(self, source: ModelSource) -> None:
         if source.origin == "registration" and not source.workflow:

@@ -1,7 +1,9 @@
 """Reading JSON request bodies, the same way on every route."""
 
 import codecs
-from typing import Any, Self
+import json
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError, model_validator
 
@@ -9,6 +11,8 @@ from protocol.config.settings import JsonLimits
 from protocol.errors import InvalidRequest
 from protocol.json.limits import check_shape
 from protocol.json.reader import JsonTooLarge, read_json
+
+Stored = TypeVar("Stored", bound=BaseModel)
 
 
 def parse_json(body: bytes | bytearray, limits: JsonLimits) -> Any:
@@ -43,6 +47,16 @@ class Schema(BaseModel):
         if not isinstance(fields, dict):
             raise ValueError("must be an object")
         return {key: value for key, value in fields.items() if value is not None}
+
+
+def read_stored(kind: type[Stored], path: Path) -> Stored:
+    """A file that we wrote, and that a user may have edited. Raises OSError, or ValueError with the line or the field."""
+    try:
+        return kind.model_validate(json.loads(path.read_text("utf-8-sig")))
+    except ValidationError as error:
+        raise InvalidRequest.from_validation(error) from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
 
 
 def as_list(value: object) -> object:

@@ -8,6 +8,8 @@ import grpc
 import pytest
 import yaml
 
+from frontend.config.model import ModelSource
+from frontend.config.workflow import read_workflow
 from tests.support import HANDLERS, Server, in_parallel, wait_until, write_model
 
 KEY, OTHER_KEY = {"authorization": "Bearer one"}, {"authorization": "Bearer two"}
@@ -177,6 +179,12 @@ def test_a_bad_workflow_leaves_nothing_behind(server, store, definition, cause):
     (store / "bad.json").write_text(json.dumps({"models": {"m": "tensors"}} | definition))
     assert cause in server.http.post("/workflows", params={"url": str(store / "bad.json")}).json()["message"]
     assert "bad" not in server.http.get("/models").text.replace(str(store), "")
+
+
+@pytest.mark.parametrize("name", ["w.json", "w.yml"])
+def test_a_version_is_not_read_as_a_number(tmp_path, name):
+    (tmp_path / name).write_text('{"version": 1.10, "models": {"m": "folder"}}')
+    assert read_workflow(tmp_path / name, ModelSource(name, "w")).source.version == "1.10"
 
 
 def tensor(datatype, shape, data):
