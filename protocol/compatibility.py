@@ -41,7 +41,6 @@ _REFUSED: dict[str, tuple[set[str], str]] = {
         _NO_QUANTIZING[1],
     ),
     "kv_cache_dtype": ({"", "auto", *KV_TYPES}, "the values are auto, int8, float16 and float32"),
-    "pipeline_parallel_degree": ({"", "1"}, "a model is not split into stages"),
     **{
         option: ({*_OFF, *names}, f"the formats that we parse are {', '.join(names)}")
         for option, names in (("tool_call_parser", TOOL_FORMAT_NAMES), ("reasoning_parser", THOUGHT_FORMAT_NAMES))

@@ -71,7 +71,7 @@ def _expected_runner(model_dir: Path, options: Options, properties: dict[str, st
     findings: list[Finding] = report["findings"]
     ImageLimits.parse(properties, "option.")
     has_adapters = AdapterOptions.parse(properties, "option.").enable_lora
-    degree = DeviceOptions.parse(properties, "option.").tensor_parallel_degree
+    own = DeviceOptions.parse(properties, "option.")
     if (options.model_id or "").startswith("s3://"):
         return "known once the model is downloaded"
     try:
@@ -88,8 +88,8 @@ def _expected_runner(model_dir: Path, options: Options, properties: dict[str, st
     if uses_engine(options, checkpoint, model_dir):
         options = fit_to_checkpoint(options, checkpoint.config, (model_dir / "requirements.txt").is_file())
         gpus = [] if options.needs_kernels else visible_gpus(os.environ)
-        choice = choose_runner(checkpoint.config, options, degree, len(gpus))
-        findings += [Finding("warning", ONE_RANK % (degree, choice.why_one_rank))] * bool(choice.why_one_rank)
+        choice = choose_runner(checkpoint.config, options, own.ranks, len(gpus))
+        findings += [Finding("warning", ONE_RANK % (own.degrees, choice.why_one_rank))] * bool(choice.why_one_rank)
         if "weights" in report and not (model_dir / "requirements.txt").is_file():
             findings += (Finding("error", text) for text in _find_faults(checkpoint, options, choice.kernels))
         return choice.describe(options, gpus)

@@ -56,8 +56,8 @@ class TextGeneration(Pipeline, AbstractContextManager["TextGeneration"]):
             raise InvalidRequest("model", "must be a Hub id or a folder")
         if unknown := options.keys() - keys_of(Options, DeviceOptions):
             raise InvalidRequest(min(unknown), "is no option")
-        if "tensor_parallel_degree" in options:
-            raise InvalidRequest("tensor_parallel_degree", "needs the server, since a lost rank ends its program")
+        if degrees := options.keys() & {"tensor_parallel_degree", "pipeline_parallel_degree"}:
+            raise InvalidRequest(min(degrees), "needs the server, since a lost rank ends its program")
         for finding in review_options({key: value for key, value in options.items() if value is not None}):
             if finding.level == "error":
                 raise InvalidRequest(None, finding.text)

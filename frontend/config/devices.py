@@ -8,6 +8,7 @@ from protocol.config.properties import Entries, Entry
 from protocol.errors import LoadError
 
 DEGREE = "option.tensor_parallel_degree"
+STAGES = "option.pipeline_parallel_degree"
 
 
 class Devices(NamedTuple):
@@ -20,17 +21,20 @@ class Devices(NamedTuple):
 def choose_devices(entries: Entries, present: Sequence[str], is_language_model: bool) -> Devices:
     usable = _named_gpus(entries["load_on_devices"], present) if present and "load_on_devices" in entries else present
     value, source = entries.get(DEGREE, Entry("", ""))
-    degree, implied, findings = max(1, len(usable)), {}, []
+    stages = entries.get(STAGES, Entry("", "")).value.strip()
+    num_stages = max(1, int(stages)) if stages.isdecimal() else 1
+    degree, implied, findings = max(1, len(usable) // num_stages), {}, []
     if value.strip().isdecimal():
         degree = max(1, int(value))
     elif value.strip() == "max":
         implied[DEGREE] = Entry(str(degree), f"max, in {source}")
     elif usable and is_language_model and value.strip() in ("", "-1"):
         implied[DEGREE] = Entry(str(degree), "the number of GPUs")
-    if 0 < len(usable) < degree:
-        findings.append(Finding("warning", f"{DEGREE} is {degree} (from {source}), but the GPUs number {len(usable)}"))
-        degree = len(usable)
-    groups = [usable[first : first + degree] for first in range(0, len(usable) - degree + 1, degree)]
+    if 0 < len(usable) < (size := degree * num_stages):
+        asked = f"{DEGREE} is {degree} (from {source})" if num_stages == 1 else f"{STAGES} asks for {size} ranks in all"
+        findings.append(Finding("warning", f"{asked}, but the GPUs number {len(usable)}"))
+        size = len(usable)
+    groups = [usable[first : first + size] for first in range(0, len(usable) - size + 1, size)]
     return Devices(groups, bool(present) and not usable, implied, findings)
 
 

@@ -24,6 +24,7 @@ from protocol.config.settings import (
     AdapterOptions,
     DeviceOptions,
     EncoderOptions,
+    HandlerRankOptions,
     Options,
     Seconds,
     Settings,
@@ -41,7 +42,7 @@ MODEL_ID = "option.model_id"
 _PYTHON_ENGINES = "Python", "MPI", "DeepSpeed", "FasterTransformer"
 _ROLLING_BATCH_NAMES = "auto", "disable", "vllm", "trtllm", "lmi-dist", "scheduler", "deepspeed", "tnx"
 
-_OPTION_KINDS = Options, AdapterOptions, DeviceOptions, EncoderOptions, PipelineLimits, TabularOptions
+_OPTION_KINDS = Options, AdapterOptions, DeviceOptions, EncoderOptions, HandlerRankOptions, PipelineLimits, TabularOptions
 
 WorkerCount = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
 

@@ -159,9 +159,31 @@ class DeviceOptions(Settings):
     """Apart for the same reason."""
 
     tensor_parallel_degree: int = Field(1, ge=-1, le=256)  # below 1 it counts as 1. The frontend resolves `max`.
+    pipeline_parallel_degree: int = Field(1, ge=1, le=256)
     dtype: Annotated[str, BeforeValidator(_lower)] = "auto"
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     enforce_eager: bool = False
+
+    @property
+    def parts(self) -> int:
+        return max(1, self.tensor_parallel_degree)
+
+    @property
+    def ranks(self) -> int:
+        return self.parts * self.pipeline_parallel_degree
+
+    @property
+    def degrees(self) -> str:
+        """Those that ask for several ranks, for a message."""
+        degrees = {"tensor": self.parts, "pipeline": self.pipeline_parallel_degree}
+        return " and ".join(f"option.{kind}_parallel_degree is {each}" for kind, each in degrees.items() if each > 1)
+
+
+class HandlerRankOptions(Settings):
+    """For a handler of the user's that has a process for each rank."""
+
+    rank_processes: bool | None = None
+    use_passive_workers: bool | None = None
 
 
 class Options(RequestLimits, ChatSettings):

@@ -21,7 +21,7 @@ from protocol.system.resources import cpu_budget, visible_gpus
 
 logger = logging.getLogger(__name__)
 
-ONE_RANK = "option.tensor_parallel_degree is %d, but one rank serves, since %s"
+ONE_RANK = "%s, but one rank serves, since %s"
 _WAYS_TO_BATCH = {"packed": "packed", "own_cache": "own cache", "device": "packed, in torch"}
 # Without which transformers cannot read a quantized checkpoint.
 _PACKAGE_BY_METHOD = {"awq": "gptqmodel", "gptq": "gptqmodel", "compressed-tensors": "compressed_tensors"}
@@ -118,18 +118,18 @@ def _rank_obstacle(ranks: int, options: Options, gpus: int) -> str:
 def load_runner(
     checkpoint: Checkpoint, options: Options, own: DeviceOptions, gpus: int, thread_pool: ThreadPool, report: Report
 ) -> Runner:
-    degree, threads = own.tensor_parallel_degree, thread_pool.active
-    ranks, kernels, why_no_kernels, why_one_rank = choose_runner(checkpoint.config, options, degree, gpus)
+    threads = thread_pool.active
+    ranks, kernels, why_no_kernels, why_one_rank = choose_runner(checkpoint.config, options, own.ranks, gpus)
     if ranks > 1:
         try:
             _calm_torch_threads()
             from djl_python.engine.runners.torch_loading import load_on_ranks
 
-            return load_on_ranks(checkpoint, options, own, gpus > 0, ranks, threads, report)
+            return load_on_ranks(checkpoint, options, own, gpus > 0, threads, report)
         except Unsupported as reason:
             why_one_rank = str(reason)
     if why_one_rank:
-        logger.warning(ONE_RANK, degree, why_one_rank)
+        logger.warning(ONE_RANK, own.degrees, why_one_rank)
     if kernels:
         try:
             kind = EncoderDecoderRunner if checkpoint.config.get("is_encoder_decoder") else KernelRunner

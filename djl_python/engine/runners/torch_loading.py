@@ -1,5 +1,6 @@
 """Load a model of transformers on the host, on a device or on several ranks, and find out how it can be batched."""
 
+from djl_python.engine.runners.device.stages import survey_for_stages
 import functools
 import gc
 import logging
@@ -63,20 +64,25 @@ def load_on_device(
 
 
 def load_on_ranks(
-    checkpoint: Checkpoint, options: Options, own: DeviceOptions, on_gpu: bool, ranks: int, threads: int, report: Report
+    checkpoint: Checkpoint, options: Options, own: DeviceOptions, on_gpu: bool, threads: int, report: Report
 ) -> Runner:
     """Raises Unsupported if the model cannot be split in this way."""
     report("Loading the model with transformers")
+    ranks, stages = own.ranks, own.pipeline_parallel_degree
     torch.set_num_threads(max(1, threads // ranks))
     placement = Placement(checkpoint, options, own, on_gpu)
-    read_plan(module := placement.read(), ranks)
+    module = placement.read()
+    if own.parts > 1:
+        read_plan(module, own.parts)
+    adaptable = survey_for_stages(module, stages) if stages > 1 else {}
     check_finite(text_parameters(module))  # while it is whole
     if not on_gpu:
-        logger.warning("Ranks on the CPU share its cores, so option.tensor_parallel_degree=1 would be faster")
+        logger.warning("Ranks on the CPU share its cores, so one rank would be faster")
     report(f"Starting {ranks} ranks")
     followers = Followers(placement, ranks)
     try:
         model = placement.settle(module, ranks, report)
+        model.adaptable = adaptable or model.adaptable
         report(_CHECKING)
         return DeviceRunner(Rank(placement, model, BatchingCheck(model), ranks), followers)
     except BaseException:

@@ -14,6 +14,7 @@ from protocol.errors import LoadError
 from protocol.system.resources import visible_gpus
 
 DEGREE = "option.tensor_parallel_degree"
+STAGES = "option.pipeline_parallel_degree"
 
 
 def entries(keys):
@@ -29,6 +30,9 @@ def entries(keys):
         ({DEGREE: "2"}, ["ab", "cd"], None),
         ({DEGREE: "3"}, ["abc"], None),
         ({DEGREE: "8"}, ["abcd"], None),
+        ({STAGES: "2"}, ["abcd"], "2"),
+        ({STAGES: "2", DEGREE: "1"}, ["ab", "cd"], None),
+        ({STAGES: "2", DEGREE: "8"}, ["abcd"], None),
         ({DEGREE: "1", "load_on_devices": "gpu3; 1;"}, ["d", "b"], None),
         ({DEGREE: "max", "load_on_devices": "-1"}, [], "1"),
     ],

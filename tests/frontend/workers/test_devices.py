@@ -61,8 +61,9 @@ def test_a_grammar_holds_on_a_device(one_rank):
 
 
 @pytest.mark.thorough
-def test_two_ranks_say_what_one_does_and_outlive_the_loss_of_either(one_rank, tiny_folder):
-    settings = {"option.model_id": tiny_folder, "option.tensor_parallel_degree": 2, "option.threads": 2}
+@pytest.mark.parametrize("kind", ["tensor", "pipeline"])
+def test_two_ranks_say_what_one_does_and_outlive_the_loss_of_either(one_rank, tiny_folder, kind):
+    settings = {"option.model_id": tiny_folder, f"option.{kind}_parallel_degree": 2, "option.threads": 2}
     with Server(tiny_folder, settings=settings) as server:
         assert "2 ranks on the CPU" in server.log
         (leader,) = server.workers
@@ -73,13 +74,6 @@ def test_two_ranks_say_what_one_does_and_outlive_the_loss_of_either(one_rank, ti
         (follower,) = server.workers[0].children()
         server.workers[0].kill()
         wait_until(lambda: is_gone(follower))
-
-
-def test_stages_are_refused_by_name(tiny_folder):
-    assert (
-        "option.pipeline_parallel_degree='2' cannot"
-        in Server(tiny_folder, settings={"option.pipeline_parallel_degree": 2}).failure()
-    )
 
 
 @pytest.fixture

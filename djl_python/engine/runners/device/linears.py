@@ -17,7 +17,7 @@ _Factors = dict[str, tuple[torch.Tensor, torch.Tensor]]  # by module: `[inputs, 
 
 class DeviceLinears:
     def __init__(self, cuts: dict[str, Cut], model: Any, run_model: Callable[[], object]) -> None:
-        self.shapes: dict[str, LinearShape] = {}  # before any cut, since an adapter is whole
+        self.shapes: dict[str, LinearShape] = {}  # of this stage, and before any cut, since an adapter is whole
         self._cuts, self._like = cuts, model.get_input_embeddings().weight
         self._uploaded: WeakKeyDictionary[Lora, _Factors] = WeakKeyDictionary()
         self._runs: list[tuple[slice, _Factors]] = []
@@ -34,7 +34,7 @@ class DeviceLinears:
         self._runs = []
         for lora, rows in adapter_rows(runs):
             if lora not in self._uploaded:
-                self._uploaded[lora] = {name: self._upload(lora, name) for name in lora.factors}
+                self._uploaded[lora] = {name: self._upload(lora, name) for name in lora.factors if name in self.shapes}
             self._runs.append((slice(rows.start, rows.stop), self._uploaded[lora]))
 
     def _upload(self, lora: Lora, name: str) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,12 +1,13 @@
 """Where a model computes, in which precision, and how much of that device's memory is left for its KV pool."""
 
+from djl_python.engine.runners.device.stages import Grid, keep_stage
 import functools
 from typing import Any
 
 import torch
 
 from djl_python.engine.runners.device.linears import DeviceLinears
-from djl_python.engine.runners.device.sharding import is_experts, shard
+from djl_python.engine.runners.device.sharding import Cut, is_experts, shard
 from djl_python.engine.runners.transformers.checkpoint import load_module
 from djl_python.engine.runners.transformers.model import TorchModel
 from djl_python.engine.weights.checkpoint import Checkpoint
@@ -57,7 +58,7 @@ class Placement:
 
     def settle(self, module: Any, ranks: int = 1, report: Report = lambda text: None) -> TorchModel:
         """Move this rank's part of what `read` gave to the device."""
-        read_as, cuts = module.dtype, shard(module, self.rank, ranks) if ranks > 1 else {}
+        read_as, cuts = module.dtype, self._split(module) if ranks > 1 else {}
         try:
             for count, tensor in enumerate(tensors := [*module.parameters(), *module.buffers()]):
                 report(f"Placing weights: {100 * count // len(tensors)}%")
@@ -69,6 +70,13 @@ class Placement:
         if has_grouped_products and self.dtype == torch.bfloat16 and any(map(is_experts, module.modules())):
             module.set_experts_implementation("grouped_mm")
         return TorchModel(module, self.options, functools.partial(DeviceLinears, cuts))
+
+    def _split(self, module: Any) -> dict[str, Cut]:
+        grid = Grid(self.rank, self.own.parts, self.own.pipeline_parallel_degree)
+        within, across = grid.make_groups()
+        if grid.stages > 1:
+            keep_stage(module, grid, across)
+        return shard(module, grid.part, grid.parts, within) if grid.parts > 1 else {}
 
     def room(self) -> int | None:
         """Bytes for the KV pool, or None on the CPU. What torch has cached is taken, since steps need it."""

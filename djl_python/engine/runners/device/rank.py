@@ -44,7 +44,8 @@ class Rank:
         self.place = f"{ranks} ranks on {placement}" if ranks > 1 else str(placement)
         self._placement, self._device, self._ranks = placement, placement.device, ranks
         self._layers = survey_attention(model)
-        self.kv_bytes_per_token = sum(call.keys[0, :, 0].nbytes + call.values[0, :, 0].nbytes for call in self._layers)
+        own_bytes = sum(call.keys[0, :, 0].nbytes + call.values[0, :, 0].nbytes for call in self._layers)
+        self.kv_bytes_per_token = -self._least(-own_bytes)  # of the largest stage
         self._pages: list[_Pages] = []
         self._adapters: dict[bytes, Lora] = {}
         self._sampled: torch.Tensor | None = None  # in the latest step, unless that failed
@@ -148,7 +149,7 @@ class Rank:
         from djl_python.engine.runners.device import fusion, self_check, triton_attention
 
         is_old = self._device.type == "cuda" and torch.cuda.get_device_capability(self._device) < (8, 0)
-        self.span_rows = min(triton_attention.span_rows_for(call, is_old) for call in self._layers)
+        self.span_rows = self._least(min(triton_attention.span_rows_for(call, is_old) for call in self._layers))
         for call in {(call.keys.shape, call.values.shape, call.window): call for call in self._layers}.values():
             self_check.check_attention(call, self.span_rows)
             if self._device.type == "cuda":  # so many decodes are another kernel, which must not compile in a step

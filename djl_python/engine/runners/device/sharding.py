@@ -50,7 +50,9 @@ def read_plan(model: Any, ranks: int) -> dict[str, str]:
     return plan
 
 
-def shard(model: Any, rank: int, ranks: int) -> dict[str, Cut]:
+def shard(model: Any, rank: int, ranks: int, group: Any) -> dict[str, Cut]:
+    """`rank` is its place among the `ranks` of `group`."""
+
     def part(size: int) -> slice:
         return slice(size * rank // ranks, size * (rank + 1) // ranks)
 
@@ -66,12 +68,12 @@ def shard(model: Any, rank: int, ranks: int) -> dict[str, Cut]:
         if style == _SPLIT_ROWS:
             linear.register_forward_pre_hook(functools.partial(_take_inputs, cut.inputs))
         if style != _COLUMNS:
-            linear.register_forward_hook(_gather if has_outputs else _sum)
+            linear.register_forward_hook(functools.partial(_gather if has_outputs else _sum, group))
     for experts in filter(is_experts, model.modules()):
         kept = part(experts.down_proj.shape[2])
         experts.gate_up_proj = _own(experts.gate_up_proj.unflatten(1, (2, -1))[:, :, kept].flatten(1, 2))
         experts.down_proj = _own(experts.down_proj[:, :, kept])
-        experts.register_forward_hook(_sum)
+        experts.register_forward_hook(functools.partial(_sum, group))
     return cuts
 
 
@@ -89,11 +91,11 @@ def _take_inputs(kept: slice, _: object, arguments: tuple[torch.Tensor]) -> torc
     return arguments[0][..., kept]
 
 
-def _sum(_: object, __: object, outputs: torch.Tensor) -> None:
-    distributed.all_reduce(outputs)
+def _sum(group: Any, _: object, __: object, outputs: torch.Tensor) -> None:
+    distributed.all_reduce(outputs, group=group)
 
 
-def _gather(_: object, __: object, outputs: torch.Tensor) -> torch.Tensor:
-    parts = outputs.new_empty(distributed.get_world_size(), *outputs.shape)
-    distributed.all_gather(list(parts), outputs)
+def _gather(group: Any, _: object, __: object, outputs: torch.Tensor) -> torch.Tensor:
+    parts = outputs.new_empty(distributed.get_world_size(group), *outputs.shape)
+    distributed.all_gather(list(parts), outputs, group)
     return torch.cat(list(parts), -1)
