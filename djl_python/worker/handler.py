@@ -24,6 +24,7 @@ from protocol.wire.messages import HAS_FORMATTERS, IS_CONCURRENT, TAKES_ADAPTERS
 logger = logging.getLogger(__name__)
 
 MODEL_PY = "model.py"
+RANK_VARIABLE = "ROLLSERVE_RANK"  # set where a handler has a process for each rank
 SCRIPT_HANDLER = "djl_python.sklearn_handler"  # for SageMaker's `model_fn`, with which it needs no scikit-learn
 _HOOKS = "input_formatter", "output_formatter"
 
@@ -35,7 +36,7 @@ class Handler:
     model_dir: Path
     formatters: Mapping[str, Callable[..., Any]]
     hang_timeout: float | None
-    device_id: str  # a worker sees only its own GPUs, so this is the first
+    device_id: str  # a worker sees only its own GPUs, so this is the first, or its rank's
     has_users_code: bool  # even a `model.py` with no handler or formatter may patch the built-in handler
 
     def __call__(self, inputs: Input) -> Any:
@@ -88,7 +89,7 @@ def load_handler(model_dir: Path, options: Options) -> Handler:
     formatters = find_decorated([module, model_py], _HOOKS)
     hooks = "".join(f", {hook} {function.__name__}" for hook, function in formatters.items())
     logger.info("Handler: %s:%s%s", entry_point, options.handler, hooks)
-    device_id = "0" if visible_gpus(os.environ) else "-1"
+    device_id = os.environ.get(RANK_VARIABLE, "0") if visible_gpus(os.environ) else "-1"
     has_users_code = model_py is not None or entry_point != BUILT_IN_HANDLER
     return Handler(module, options.handler, model_dir, formatters, options.hang_timeout, device_id, has_users_code)
 

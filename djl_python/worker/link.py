@@ -1,12 +1,13 @@
 """The worker's end of the socket."""
 
+from collections.abc import Callable
 import threading
 from collections import deque
 
 import zmq
 
 from protocol.wire import messages
-from protocol.wire.messages import Abandon, Message
+from protocol.wire.messages import Abandon, Call, Message
 
 _CURVE_OPTIONS = zmq.CURVE_SERVERKEY, zmq.CURVE_PUBLICKEY, zmq.CURVE_SECRETKEY
 
@@ -22,6 +23,7 @@ class FrontendLink:
         self._socket.connect(endpoint)
         self._lock = threading.Lock()  # progress may come from any thread
         self._read_ahead: deque[Message] = deque()
+        self.repeat: Callable[[Call], None] | None = None  # to other ranks
 
     def send(self, message: Message) -> None:
         frame = messages.encode(message)
@@ -40,7 +42,8 @@ class FrontendLink:
         with self._lock:
             while self._socket.poll(0):
                 arrived.append(self._read())
-        return arrived
+        # Ranks keep in step only if each finishes every call.
+        return [each for each in arrived if not (self.repeat and isinstance(each, Abandon))]
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -50,4 +53,7 @@ class FrontendLink:
         return Abandon(id=call_id) in self._read_ahead
 
     def _read(self) -> Message:
-        return messages.decode(self._socket.recv(copy=False).buffer)
+        message = messages.decode(self._socket.recv(copy=False).buffer)
+        if self.repeat and isinstance(message, Call):
+            self.repeat(message)
+        return message

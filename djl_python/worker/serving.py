@@ -1,5 +1,6 @@
 """The worker's main loop: load the handler, then answer each call until a reply is marked last."""
 
+from djl_python.worker.ranks import OtherRanks, count_ranks
 import asyncio
 import contextlib
 import gc
@@ -29,7 +30,7 @@ def serve(link: FrontendLink) -> None:
     with asyncio.Runner() as runner:
         with _sparing_collections():
             with _reporting_progress(link, load.id):
-                handler, answer = _load(load, runner)
+                handler, answer = _load(link, load, runner)
             link.send(answer)
         if handler and handler.is_async:
             runner.run(serve_concurrently(link, handler))
@@ -61,10 +62,12 @@ def _sparing_collections() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def _load(load: Load, runner: asyncio.Runner) -> tuple[Handler | None, Ready | Reply]:
+def _load(link: FrontendLink, load: Load, runner: asyncio.Runner) -> tuple[Handler | None, Ready | Reply]:
     try:
+        options = Options.parse(load.properties, "option.")
+        others = OtherRanks(link, load, options, ranks) if (ranks := count_ranks(load, options)) > 1 else None
         with following(load.files) as model_files:
-            handler = load_handler(Path(load.model_dir), Options.parse(load.properties, "option."))
+            handler = load_handler(Path(load.model_dir), options)
             output = handler(to_input(load.properties, []))
             if inspect.isawaitable(output) or inspect.isasyncgen(output):
                 output = runner.run(first_output(output))
@@ -72,6 +75,8 @@ def _load(load: Load, runner: asyncio.Runner) -> tuple[Handler | None, Ready | R
         if reply.code >= 300:
             raise LoadError(f"The handler's warm-up call answered {reply.code}: {reply.body.decode(errors='replace')}")
         files = model_files.finish(load.needs_digests)
+        if others:
+            others.finish_loading()
     except Exception as error:
         code = error.status if isinstance(error, FilesChanged) else status_of(error)
         return None, Reply(id=load.id, code=code, message=explain_failed_load(error))

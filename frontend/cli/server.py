@@ -34,7 +34,7 @@ from frontend.models.registry import Registry
 from frontend.models.reloading import FileWatcher, reload_each
 from frontend.models.restoring import restore
 from protocol.errors import LoadError, missing_extra
-from protocol.system.resources import raise_descriptor_limit
+from protocol.system.resources import raise_descriptor_limit, used_gpu_memory
 
 if TYPE_CHECKING:
     from frontend.api.batches.runner import Batches
@@ -143,10 +143,11 @@ class _Server:
         for model in models[1:]:
             await self._registry.start(model)
         await restore(self._registry)
+        gpu_bytes = await asyncio.to_thread(used_gpu_memory, self._config.environment)
         if settings.wait_model_loading:
             await self._open(inference, management)
         _calm_garbage_collector()
-        self._registry.services.metrics.observe_startup()
+        self._registry.services.metrics.observe_startup(gpu_bytes)
         if management != inference:
             logger.info("Manage models with: %s", shlex.join(self._listeners[management].curl("/models")))
         self._console.show_ready(self._example_command(self._listeners[inference]))

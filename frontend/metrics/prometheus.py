@@ -112,8 +112,12 @@ class Metrics:
         if counter := self._by_host.get(name):
             counter.inc()
 
-    def observe_startup(self) -> None:
+    def observe_startup(self, gpu_bytes: dict[int, int]) -> None:
         self.gauges["StartupLatency"].labels(self._host).set((time.monotonic() - self._started) * 1e6)
+        for place, used in gpu_bytes.items():
+            if (name := f"GPUMemory_{place}") not in self._handler_gauges:
+                text = "Bytes of the GPU's memory in use when the start-up models had loaded"
+                Gauge(name, text, ["Host"], registry=self.registry).labels(self._host).set(used)
 
     def observe_log_line(self, line: str) -> None:
         """Keep the latest value of each `[METRICS]Name.Unit:value|#Dimension:value` that a handler logs."""

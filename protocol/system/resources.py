@@ -112,13 +112,30 @@ def _words(path: Path) -> list[str]:
 
 def visible_gpus(environment: Mapping[str, str]) -> list[str]:
     """Found without torch. They are named as for `GPUS_VARIABLE`: by numbers, or UUIDs if it gives such."""
-    chosen, program = environment.get(GPUS_VARIABLE), shutil.which("nvidia-smi", path=environment.get("PATH"))
-    if chosen == "" or not program:
-        return []
-    listing = subprocess.run([program, "--query-gpu=index", "--format=csv,noheader"], capture_output=True, text=True)
-    present = [] if listing.returncode else listing.stdout.split()
+    chosen = environment.get(GPUS_VARIABLE)
+    present = [index for index, *_ in _query_gpus(environment, "index")]
     if chosen is None or not present:
         return present
     # CUDA stops at the first name that it does not know.
     names = map(str.strip, chosen.split(","))
     return list(itertools.takewhile(lambda name: name in present or name.startswith(("GPU-", "MIG-")), names))
+
+
+def used_gpu_memory(environment: Mapping[str, str]) -> dict[int, int]:
+    """Bytes, by a GPU's place among the visible ones. A GPU that does not tell is left out."""
+    rows = [row for row in _query_gpus(environment, "index,uuid,memory.used") if len(row) == 3 and row[2].isdecimal()]
+    return {
+        place: int(mebibytes) * 2**20
+        for place, name in enumerate(visible_gpus(environment))
+        for index, uuid, mebibytes in rows
+        if name == index or uuid.startswith(name)
+    }
+
+
+def _query_gpus(environment: Mapping[str, str], fields: str) -> list[list[str]]:
+    program = shutil.which("nvidia-smi", path=environment.get("PATH"))
+    if environment.get(GPUS_VARIABLE) == "" or not program:
+        return []
+    command = program, f"--query-gpu={fields}", "--format=csv,noheader,nounits"
+    listing = subprocess.run(command, capture_output=True, text=True)
+    return [] if listing.returncode else [line.strip().split(", ") for line in listing.stdout.strip().splitlines()]

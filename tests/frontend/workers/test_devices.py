@@ -23,6 +23,11 @@ RUNS_OUT_OF_MEMORY = """
 
     Rank.compute = compute
 """
+NVIDIA_SMI = """#!/bin/sh
+for index in $(seq 0 7); do
+    case $1 in *memory.used) echo "$index, GPU-$index, ${index}0" ;; *) echo $index ;; esac
+done
+"""
 TELLS_ITS_GPUS = """
     import os, time
     from djl_python import Output
@@ -78,7 +83,7 @@ def test_two_ranks_say_what_one_does_and_outlive_the_loss_of_either(one_rank, ti
 
 @pytest.fixture
 def five_gpus(tmp_path):
-    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\nseq 0 7\n")
+    (program := tmp_path / "nvidia-smi").write_text(NVIDIA_SMI)
     program.chmod(0o755)
     return {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "1,2,3,5,7"}
 
@@ -89,6 +94,7 @@ def test_spare_gpus_become_replicas(tmp_path, five_gpus):
 
     with Server(write_model(tmp_path / "m", TELLS_ITS_GPUS, tensor_parallel_degree=2), env=five_gpus) as server:
         assert places() == {("1,2", "0"), ("3,5", "0")}
+        assert [server.metric(f"GPUMemory_{place}") / 2**20 for place in (0, 4)] == [10, 70]
         server.workers[0].kill()
         wait_until(lambda: server.log.count(" serves m") == 3)
         assert places() == {("1,2", "0"), ("3,5", "0")}
