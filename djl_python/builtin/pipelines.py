@@ -43,15 +43,15 @@ def load_pipeline(folder: Path, task: str, configs: Properties) -> Any:
     if configs.threads or "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(configs.threads or cpu_budget())
     transformers.logging.disable_progress_bar()
-    trust = {"trust_remote_code": configs.trust_remote_code}
+    trust, device = {"trust_remote_code": configs.trust_remote_code}, device_for_others(configs)
     try:
         if task in (SEQUENCE_TO_SEQUENCE, SUMMARIZATION) or task.startswith(TRANSLATION):
-            pipeline: Any = TextToText(folder, task, **trust)
+            pipeline: Any = TextToText(folder, task, device, **trust)
         elif task == QUESTIONS:
-            pipeline = QuestionAnswering(folder, **trust)
+            pipeline = QuestionAnswering(folder, device, **trust)
         else:
             factory: Any = transformers.pipeline
-            pipeline = factory(task, model=str(folder), dtype=torch.float32, device=device_for_others(configs), **trust)
+            pipeline = factory(task, model=str(folder), dtype=torch.float32, device=device, **trust)
     except (KeyError, OSError, ValueError) as error:
         raise LoadError(f"Cannot load {folder} for option.task={task}: {str(error).splitlines()[0]}") from None
     _check_weights(folder, pipeline.model)

@@ -18,9 +18,9 @@ _USUAL_WINDOW, _USUAL_STRIDE = 384, 128
 class QuestionAnswering:
     task = QUESTIONS
 
-    def __init__(self, folder: Path, **options: Any) -> None:
+    def __init__(self, folder: Path, device: str = "cpu", **options: Any) -> None:
         kind = transformers.AutoModelForQuestionAnswering
-        self.model: Any = kind.from_pretrained(folder, dtype=torch.float32, **options)
+        self.model: Any = kind.from_pretrained(folder, dtype=torch.float32, **options).to(device)
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, **options)
 
     def __call__(self, inputs: Any, batch_size: int = 1, max_question_len: int = 0, **parameters: Any) -> Any:
@@ -72,11 +72,12 @@ class QuestionAnswering:
         """The probability of each span, as [first token, last token], and that of there being no answer."""
         ids = torch.tensor([window.ids])
         has_types = "token_type_ids" in self.tokenizer.model_input_names
-        output = self.model(input_ids=ids, **{"token_type_ids": torch.tensor([window.type_ids])} if has_types else {})
+        inputs = {"input_ids": ids} | ({"token_type_ids": torch.tensor([window.type_ids])} if has_types else {})
+        output = self.model(**{name: each.to(self.model.device) for name, each in inputs.items()})
         in_context = torch.tensor([part == 1 for part in window.sequence_ids])
         counts = in_context | (ids[0] == self.tokenizer.cls_token_id)  # which stands for no answer
         starts, ends = (
-            logits[0].masked_fill(~counts, -1e4).softmax(0) for logits in (output.start_logits, output.end_logits)
+            logits[0].cpu().masked_fill(~counts, -1e4).softmax(0) for logits in (output.start_logits, output.end_logits)
         )
         return torch.outer(starts * in_context, ends * in_context), float(starts[0] * ends[0])
 

@@ -14,9 +14,10 @@ _USUAL_BEAMS, _USUAL_TOKENS = 4, 256
 
 
 class TextToText:
-    def __init__(self, folder: Path, task: str, **options: Any) -> None:
+    def __init__(self, folder: Path, task: str, device: str = "cpu", **options: Any) -> None:
         """`task` may name languages, as `translation_en_to_fr` does."""
         self.model: Any = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32, **options)
+        self.model.to(device)
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, **options)
         self.task = TRANSLATION if task.startswith(TRANSLATION) else task
         self._defaults: dict[str, Any] = {}
@@ -41,7 +42,8 @@ class TextToText:
         parameters |= self._choose_languages(parameters.pop("src_lang", None), parameters.pop("tgt_lang", None))
         texts = [prefix + prompts] if isinstance(prompts, str) else [prefix + prompt for prompt in prompts]
         reading = {"padding": True, "truncation": parameters.pop("truncation", False), "return_token_type_ids": False}
-        ids = self.model.generate(**self.tokenizer(texts, return_tensors="pt", **reading), **parameters)
+        encoded = self.tokenizer(texts, return_tensors="pt", **reading).to(self.model.device)
+        ids = self.model.generate(**encoded, **parameters)
         answers = self.tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=cleans)
         return [{_REPLY_KEYS[self.task]: text} for text in answers]
 

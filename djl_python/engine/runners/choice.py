@@ -64,7 +64,7 @@ def count_gpus(options: Options) -> int:
 
 
 def device_for_others(options: Options) -> str:
-    """For encoders and pipelines. They go to a GPU only when asked, since the CPU's results are the promised ones."""
+    """For encoders, towers and pipelines. They go to a GPU only when asked: the CPU's results are the promised ones."""
     return "cuda" if options.runner == "device" and count_gpus(options) else "cpu"
 
 

@@ -1,5 +1,6 @@
 """From pixels to embeddings. The first and the last layers are transformers', and those between ours if they can be."""
 
+from djl_python.engine.runners.choice import device_for_others
 import contextlib
 import logging
 import re
@@ -68,12 +69,13 @@ class Tower:
         self.whole_image_tokens: int = config.mm_tokens_per_image if config.model_type == "gemma3" else 0
         self.merge_size: int = getattr(config.vision_config, "spatial_merge_size", 0)
         layers = _load_layers(config, tensors, options, threads)
-        self.name = "CPU kernels" if layers else "transformers"
+        self._device = device_for_others(options)
+        self.name = "CPU kernels" if layers else "transformers" + ", on the GPU" * (self._device != "cpu")
         if layers:
             packed = set(find_layers(tensors).values())
             tensors = {name: each for name, each in tensors.items() if each not in packed}
             config.vision_config.num_hidden_layers, config.vision_feature_layer = 0, -1
-        self._model = _load_without_decoder(config, tensors, files.folder)
+        self._model = _load_without_decoder(config, tensors, files.folder).to(self._device)
         if layers:
             tower = getattr(self._model.model, "vision_tower", None) or self._model.model.vision_model
             tower.encoder = _KernelLayers(layers)
@@ -81,11 +83,12 @@ class Tower:
 
     @torch.inference_mode()
     def embed(self, pixels: dict[str, Any]) -> Floats:
-        output = self._model.get_image_features(**pixels, return_dict=True)
+        placed = transformers.BatchFeature(pixels).to(self._device)
+        output = self._model.get_image_features(**placed, return_dict=True)
         levels = output.pooler_output, *(output.get("deepstack_features") or ())
         embeddings: Floats = torch.hstack(
             [torch.cat([part.flatten(0, -2) for part in each]) for each in levels]
-        ).numpy()
+        ).numpy(force=True)
         return embeddings
 
 
