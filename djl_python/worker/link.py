@@ -1,8 +1,8 @@
 """The worker's end of the socket."""
 
-from collections.abc import Callable
 import threading
 from collections import deque
+from collections.abc import Callable
 
 import zmq
 

@@ -56,7 +56,9 @@ class OtherRanks:
         self._sockets = [self._start(rank, ranks) for rank in range(1, ranks)]
         if self._are_active:
             link.repeat = self._repeat
-        logger.info("The handler has %d ranks, and %s every call", ranks, "each gets" if self._are_active else "rank 0 gets")
+        logger.info(
+            "The handler has %d ranks, and %s every call", ranks, "each gets" if self._are_active else "rank 0 gets"
+        )
 
     def finish_loading(self) -> None:
         """A passive rank may never return from its warm-up call."""

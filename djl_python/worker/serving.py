@@ -1,6 +1,5 @@
 """The worker's main loop: load the handler, then answer each call until a reply is marked last."""
 
-from djl_python.worker.ranks import OtherRanks, count_ranks
 import asyncio
 import contextlib
 import gc
@@ -16,6 +15,7 @@ from djl_python.worker.async_serving import first_output, serve_concurrently
 from djl_python.worker.conversion import finalize, to_failure, to_input, to_reply
 from djl_python.worker.handler import Handler, load_handler
 from djl_python.worker.link import FrontendLink
+from djl_python.worker.ranks import OtherRanks, count_ranks
 from protocol.config.settings import Options
 from protocol.errors import LoadError, ProtocolError
 from protocol.system.resources import release_freed_memory

@@ -42,7 +42,15 @@ MODEL_ID = "option.model_id"
 _PYTHON_ENGINES = "Python", "MPI", "DeepSpeed", "FasterTransformer"
 _ROLLING_BATCH_NAMES = "auto", "disable", "vllm", "trtllm", "lmi-dist", "scheduler", "deepspeed", "tnx"
 
-_OPTION_KINDS = Options, AdapterOptions, DeviceOptions, EncoderOptions, HandlerRankOptions, PipelineLimits, TabularOptions
+_OPTION_KINDS = (
+    Options,
+    AdapterOptions,
+    DeviceOptions,
+    EncoderOptions,
+    HandlerRankOptions,
+    PipelineLimits,
+    TabularOptions,
+)
 
 WorkerCount = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
 

@@ -50,7 +50,7 @@ class Schema(BaseModel):
 
 
 def read_stored(kind: type[Stored], path: Path) -> Stored:
-    """A file that we wrote, and that a user may have edited. Raises OSError, or ValueError with the line or the field."""
+    """A file of ours that a user may have edited. Raises OSError, or ValueError with the line or the field."""
     try:
         return kind.model_validate(json.loads(path.read_text("utf-8-sig")))
     except ValidationError as error:

@@ -1,6 +1,5 @@
 """Load a model of transformers on the host, on a device or on several ranks, and find out how it can be batched."""
 
-from djl_python.engine.runners.device.stages import survey_for_stages
 import functools
 import gc
 import logging
@@ -16,6 +15,7 @@ from djl_python.engine.runners.device.placement import Placement
 from djl_python.engine.runners.device.rank import Rank
 from djl_python.engine.runners.device.runner import DeviceRunner
 from djl_python.engine.runners.device.sharding import read_plan
+from djl_python.engine.runners.device.stages import survey_for_stages
 from djl_python.engine.runners.transformers.batching_check import BatchingCheck
 from djl_python.engine.runners.transformers.checkpoint import check_finite, load_module, text_parameters
 from djl_python.engine.runners.transformers.kernel_linear import KernelLinears

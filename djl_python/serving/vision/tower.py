@@ -1,6 +1,5 @@
 """From pixels to embeddings. The first and the last layers are transformers', and those between ours if they can be."""
 
-from djl_python.engine.runners.choice import device_for_others
 import contextlib
 import logging
 import re
@@ -16,6 +15,7 @@ from djl_python.engine.encoders.vision_tower import KernelTower
 from djl_python.engine.errors import Unsupported
 from djl_python.engine.kernels.memory import Floats
 from djl_python.engine.models.vision_towers import find_layers
+from djl_python.engine.runners.choice import device_for_others
 from djl_python.engine.runners.transformers.checkpoint import check_finite
 from djl_python.engine.weights.checkpoint import Checkpoint
 from djl_python.engine.weights.mapped import detach_from_files
@@ -86,9 +86,9 @@ class Tower:
         placed = transformers.BatchFeature(pixels).to(self._device)
         output = self._model.get_image_features(**placed, return_dict=True)
         levels = output.pooler_output, *(output.get("deepstack_features") or ())
-        embeddings: Floats = torch.hstack(
-            [torch.cat([part.flatten(0, -2) for part in each]) for each in levels]
-        ).numpy(force=True)
+        embeddings: Floats = torch.hstack([torch.cat([part.flatten(0, -2) for part in each]) for each in levels]).numpy(
+            force=True
+        )
         return embeddings
 
 

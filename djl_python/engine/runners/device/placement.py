@@ -1,6 +1,5 @@
 """Where a model computes, in which precision, and how much of that device's memory is left for its KV pool."""
 
-from djl_python.engine.runners.device.stages import Grid, keep_stage
 import functools
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 
 from djl_python.engine.runners.device.linears import DeviceLinears
 from djl_python.engine.runners.device.sharding import Cut, is_experts, shard
+from djl_python.engine.runners.device.stages import Grid, keep_stage
 from djl_python.engine.runners.transformers.checkpoint import load_module
 from djl_python.engine.runners.transformers.model import TorchModel
 from djl_python.engine.weights.checkpoint import Checkpoint
