@@ -53,6 +53,7 @@ class AnswerWriter(ABC):
     """A dialect's subclass turns events into its stream, and the passages into its whole reply."""
 
     stream_headers: ClassVar = framing.STREAM_HEADERS
+    id: str | None = None
 
     def __init__(self, job: Job, plan: AnswerPlan | None, id_seed: str) -> None:
         self.job, self.reader = job, AnswerReader(plan, id_seed)
@@ -92,7 +93,7 @@ class AnswerWriter(ABC):
 class AnswerResponse(JobResponse):
     def __init__(self, writer: AnswerWriter, is_streamed: bool) -> None:
         super().__init__([writer.job])
-        self.writer = writer
+        self.writer, self.id, self.readers = writer, writer.id, [writer.reader]
         self.is_streamed = self.has_signs_of_life = is_streamed
 
     def head(self) -> tuple[int, dict[str, str]]:

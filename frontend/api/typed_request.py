@@ -109,7 +109,7 @@ class ApiCall:
         typed = typed.model_copy(update={"adapter": self.adapter}) if self.adapter else typed
         job = Job(properties, [("data", typed.encode())], True, self._changed)
         job.input_tokens, job.waits_indefinitely = typed.input_tokens, waits_indefinitely
-        job.adapter = typed.adapter
+        job.adapter, job.transcript = typed.adapter, [] if record_of(self.request).keeps_text else None
         job.prefixes = name_prefixes(typed.prompt_ids, properties.get(TENANT), typed.adapter)
         return job
 
@@ -126,6 +126,7 @@ class ApiCall:
         return await self.generator.tokenizers.run(None, partial(encode_prompt, info, conversation, add_special_tokens))
 
     async def submit_chat(self, chat: Chat, waits_indefinitely: bool = False) -> tuple[Job, AnswerPlan]:
+        record_of(self.request).note_prompt(chat.conversation)
         prompt, ids = await self.encode_chat(chat.conversation, chat.options.add_special_tokens)
         job = await self.work(lambda: self.make_job(chat.to_request(prompt, ids), waits_indefinitely))
         return self.submit([job])[0], chat.plan_answer(prompt)
@@ -137,6 +138,7 @@ class ApiCall:
         info, tokenizers = self.generator.info, self.generator.tokenizers
         if isinstance(prompt, str):
             info.check_text(field, prompt)
+            record_of(self.request).note_prompt(prompt)
             return await tokenizers.encode_async(prompt, add_special_tokens), []
         info.check_length(field, prompt.characters)
         ids, endings = await tokenizers.run(None, partial(encode_infill, field, prompt))

@@ -59,7 +59,8 @@ def list_loaded(url: ServerUrl = "http://127.0.0.1:8080", api_key: ApiKey = None
         with ask_server(url, api_key, "/api/ps") as reply:
             models = json.load(reply)["models"]
         rows = [
-            (each["name"], spell_size(each["size"]), each["context_length"], _spell_expiry(each)) for each in models
+            (each["name"], spell_size(each["size"]), each["context_length"] or "-", _spell_expiry(each))
+            for each in models
         ]
         print_table(("NAME", "SIZE", "CONTEXT", "LEAVES"), rows)
 

@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -12,7 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 from frontend.failures import ClientLeft, Failure
 from frontend.http.state import state_of
+from frontend.jobs.caller import CURRENT_REQUEST
 from frontend.jobs.job import Job
+from protocol.chat.answer import AnswerReader
 
 # The scope's key for the server's own `send`. Middleware cares only for a response's head, so the chunks skip it.
 SERVER_SEND = "rollserve.send"
@@ -36,6 +38,8 @@ class JobResponse(Response, ABC):
     """
 
     has_signs_of_life = False
+    id: str | None = None  # by which the client knows the answer
+    readers: Sequence[AnswerReader] = ()
 
     def __init__(self, jobs: list[Job]) -> None:
         self.jobs = jobs
@@ -63,6 +67,8 @@ class JobResponse(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send_head, self._send_body = send, scope.get(SERVER_SEND, send)
+        if record := CURRENT_REQUEST.get():
+            record.response_id, record.readers = self.id, self.readers
         watchers = [asyncio.create_task(self._watch_client(receive))]
         if self.has_signs_of_life:
             watchers.append(

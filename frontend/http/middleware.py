@@ -81,7 +81,8 @@ class Middleware:
     async def _admit(self, scope: Scope, receive: Receive, send: Send, record: RequestRecord) -> None:
         app_state, address = self._state, (scope["method"], scope["path"])
         is_work = address not in self._monitoring
-        if app_state.observer.traces:
+        if traces := app_state.observer.traces:
+            record.server, record.keeps_text = scope.get("server"), traces.captures_text
             record.trace_headers = {name: _header(scope, name.encode()).decode("latin-1") for name in _TRACE_HEADERS}
         try:
             if app_state.keys and address not in self._open:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 from frontend.config.keys import KeyEntry
 from frontend.failures import ClientLeft, Forbidden, RateLimited
 from frontend.jobs.job import BACKGROUND, Job
+from protocol.chat.answer import AnswerReader
+from protocol.chat.conversation import Conversation
 
 
 class Caller:
@@ -51,10 +53,21 @@ class RequestRecord:
     model: str | None = None
     jobs: list[Job] = field(default_factory=list)
     body: bytes | None = None  # only if the operator asks for it
-    settings: dict[str, Any] = field(default_factory=dict)  # of sampling
-    trace_headers: dict[str, str] = field(default_factory=dict)
     began_at: float = field(default_factory=time.monotonic)
     _holds: int = 1
+
+    # The rest is for its span.
+    settings: dict[str, Any] = field(default_factory=dict)  # of sampling
+    trace_headers: dict[str, str] = field(default_factory=dict)
+    server: tuple[str, int | None] | None = None
+    response_id: str | None = None
+    readers: Sequence[AnswerReader] = ()
+    prompts: list[Conversation | str] = field(default_factory=list)
+    keeps_text: bool = False
+
+    def note_prompt(self, prompt: Conversation | str) -> None:
+        if self.keeps_text:
+            self.prompts.append(prompt)
 
     def count(self, name: str) -> int:
         return sum(getattr(job, name) for job in self.jobs)
@@ -104,7 +117,8 @@ class RequestRecord:
             self.caller.open.remove(self)
             self.caller.spend(self.tokens)
         self.on_close(self)
-        self.jobs, self.body = [], None  # a worker's task may have inherited this record with its context
+        # A worker's task may have inherited this record with its context.
+        self.jobs, self.body, self.prompts, self.readers = [], None, [], ()
 
 
 # That of the request being served. The tasks that it starts inherit it.

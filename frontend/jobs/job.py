@@ -15,6 +15,7 @@ from protocol.wire.messages import Content
 BACKGROUND = "background"  # the lane of jobs that give way to all others
 
 _BOOKKEEPING_BYTES = 2**11
+_TRANSCRIPT_BYTES = 2**19
 _NUMBERS = itertools.count(1)
 
 
@@ -56,6 +57,8 @@ class Job:
         self.status = 200
         self.headers: dict[str, str] = {}
         self.entries: Content = []  # of a plain call's reply, which a workflow passes on whole
+        self.transcript: list[bytes] | None = None  # the first chunks, if a trace wants them
+        self._transcript_room = _TRANSCRIPT_BYTES
         self.failure: Failure | None = None
         self.has_ended = False
         self._unread: list[bytes] = []
@@ -78,6 +81,9 @@ class Job:
             problem = f"The client fell more than {self.unread_limit} bytes behind the reply (max_unread_size)"
             self.end(ServiceUnavailable(problem))
             return
+        if self.transcript is not None and self._transcript_room > 0:
+            self.transcript.append(chunk)
+            self._transcript_room -= len(chunk)
         self._unread.append(chunk)
         self._unread_bytes += len(chunk)
         self.changed.set()

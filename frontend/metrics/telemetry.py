@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from frontend.jobs.caller import RequestRecord
+from frontend.metrics.span_messages import describe_messages
 from protocol import RELEASE
 from protocol.errors import missing_extra, shorten
 
@@ -57,6 +58,8 @@ class Telemetry:
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
+        capture = environment.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "").strip().lower()
+        self.captures_text = "TRACES" in signals and capture in ("true", "span_only", "span_and_event")
         is_named = "OTEL_SERVICE_NAME" in environment or "service.name" in environment.get(
             "OTEL_RESOURCE_ATTRIBUTES", ""
         )
@@ -83,6 +86,8 @@ class Telemetry:
         operation = next((name for word, name in _OPERATIONS.items() if word in route), "text_completion")
         common: dict[str, Any] = {"gen_ai.operation.name": operation, "gen_ai.provider.name": "rollserve"}
         common |= dict.fromkeys(("gen_ai.request.model", "gen_ai.response.model"), record.model)
+        if record.server and record.server[1]:
+            common |= {"server.address": record.server[0], "server.port": record.server[1]}
         if has_failed := record.status >= 400 or record.finish_reason in ("error", "cancelled"):
             common["error.type"] = str(record.status if record.status >= 400 else record.finish_reason)
         self._histograms["request.duration"].record(seconds, common)
@@ -93,6 +98,7 @@ class Telemetry:
 
         parent, began = propagate.extract(record.trace_headers), ended - int(seconds * 1e9)
         attributes = common | {name: value for name, value in _describe(record).items() if value is not None}
+        attributes |= describe_messages(record) if record.keeps_text else {}
         name = f"{operation} {record.model}"
         span = self._tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes, start_time=began)
         if has_failed and record.status not in range(400, 424):
@@ -104,10 +110,12 @@ def _describe(record: RequestRecord) -> dict[str, Any]:
     asked = {"choice.count" if name == "n" else name: value for name, value in record.settings.items()}
     return {
         **{f"gen_ai.request.{name}": value for name, value in asked.items() if abs(value) < 2**63},
+        "gen_ai.response.id": record.response_id,
         "gen_ai.response.finish_reasons": record.finish_reason and [record.finish_reason],
         "gen_ai.usage.input_tokens": record.count("input_tokens"),
         "gen_ai.usage.output_tokens": record.count("tokens"),
         "gen_ai.usage.cache_read.input_tokens": record.count("cached_tokens"),
+        "gen_ai.usage.reasoning.output_tokens": sum(reader.thought_tokens for reader in record.readers),
         "gen_ai.latency.time_in_queue": record.queue_seconds,
         "gen_ai.latency.time_to_first_token": record.first_token_seconds,
         "http.response.status_code": record.status,

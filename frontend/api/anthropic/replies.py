@@ -37,7 +37,8 @@ class MessageWriter(AnswerWriter):
         # A client may give every turn the same request id.
         digest = hashlib.sha256(f"{job.properties['requestId']} {job.input_tokens}".encode()).hexdigest()
         super().__init__(job, plan, digest)
-        self._head = {"id": f"msg_{digest[:24]}", "type": "message", "role": "assistant", "model": model}
+        self.id = f"msg_{digest[:24]}"
+        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": model}
         self._options, self._omits_thought = options, omits_thought
         self._generated_text: list[str] = []  # with any stop string
         self._has_begun = False

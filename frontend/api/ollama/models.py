@@ -49,10 +49,11 @@ async def list_models(request: Request, are_loaded: bool = False) -> Response:
     entries: dict[str, Json] = {}
     library = state_of(request).library
     for model in usable_models(request):
-        if typed := model.state == "READY" and (model.text or model.encoder):
+        # Front ends offer every tag for chat, but `ps` is asked what takes the memory.
+        if model.state == "READY" and ((typed := model.text or model.encoder) or are_loaded):
             left = library.seconds_left(model)
             expiry = _FOR_EVER if left is None else render_time(time.time() + left)
-            loaded = {"expires_at": expiry, "size_vram": 0, "context_length": typed.info.max_model_len}
+            loaded = {"expires_at": expiry, "size_vram": 0, "context_length": typed.info.max_model_len if typed else 0}
             entry = _describe_files(model) | {"capabilities": await _capabilities(model)}
             entry |= loaded if are_loaded else {"modified_at": render_time(model.created)}
             for name in (model.aliases[0], *(adapter.name for adapter in model.adapters)):

@@ -65,8 +65,9 @@ class _GenerationResponse(JobResponse):
         self._prompt_logprobs = [_Logprobs(self.logprob_keys) for _ in jobs] if self._has_logprobs else []
         self._begun = 0
         self._completion_tokens = 0
+        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._envelope = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": self.id,
             "object": self.streamed_kind if body.stream else self.kind,
             "created": int(time.time()),
             "model": model,
@@ -187,17 +188,17 @@ class ChatResponse(_GenerationResponse):
     def __init__(self, jobs: list[Job], body: GenerationOptions, model: str, plan: AnswerPlan) -> None:
         super().__init__(jobs, body, model, [""])
         self._plan = plan
-        self._readers = [AnswerReader(plan, f"{self._envelope['id']} {index}") for index in range(body.sequences)]
+        self.readers = [AnswerReader(plan, f"{self.id} {index}") for index in range(body.sequences)]
 
     def add_text(self, choice: _Choice, event: TokenEvent) -> None:
-        choice.said += self._readers[choice.index].push(event.text, event.finish_reason, event.id)
+        choice.said += self.readers[choice.index].push(event.text, event.finish_reason, event.id)
 
     def render_event(self, choice: _Choice) -> Iterable[bytes]:
         if choice.has_begun or not choice.logprobs:
             return super().render_event(choice)
         # OpenAI's client counts the logprobs of a choice's first chunk twice, so that chunk carries only the role.
         choice.has_begun = True
-        no_text = [Delta(Block("text"), "")] * self._readers[choice.index].is_plain
+        no_text = [Delta(Block("text"), "")] * self.readers[choice.index].is_plain
         opening = _Choice(choice.index, [], _Logprobs(self.logprob_keys), said=[choice.said.pop(0), *no_text])
         return itertools.chain(super().render_event(opening), super().render_event(choice))
 
@@ -206,7 +207,7 @@ class ChatResponse(_GenerationResponse):
         return render_choice(events, self.asked.stream, self._plan.thought_fields)
 
     def _usage(self) -> dict[str, Any]:
-        (job,), thought = self.jobs, sum(reader.thought_tokens for reader in self._readers)
+        (job,), thought = self.jobs, sum(reader.thought_tokens for reader in self.readers)
         return render_usage(job.input_tokens, self._completion_tokens, job.cached_tokens, thought)
 
     def describe_token(self, event: TokenEvent, offset: int) -> tuple[Any, ...]:

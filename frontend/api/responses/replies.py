@@ -53,7 +53,8 @@ class ResponseWriter(AnswerWriter):
         super().__init__(job, plan, key)
         self.kept: tuple[ResponseStore, StoredResponse] | None = None
         self._key, self._body, self._tools = key, body, tools
-        self._fixed = {"id": f"resp_{key}", "object": "response", "created_at": int(time.time()), "model": model}
+        self.id = f"resp_{key}"
+        self._fixed = {"id": self.id, "object": "response", "created_at": int(time.time()), "model": model}
         self._fixed |= body.echo() | {"tools": tools.echo}
         self._state: Json = {"status": "queued", "completed_at": None, "error": None, "incomplete_details": None}
         self._sent = 0

@@ -133,6 +133,7 @@ def test_a_key_sees_and_uses_only_its_models(server):
     for path in ("/v1/models", "/api/tags", "/ui/state"):
         assert "tiny" not in ask(server, "narrow", path, None, "GET").text
         assert "tiny" in ask(server, "ann", path, None, "GET").text
+    assert [each["name"] for each in ask(server, "narrow", "/api/ps", None, "GET").json()["models"]] == ["plain"]
 
 
 def test_limits(server):
@@ -186,26 +187,67 @@ def test_the_log_and_the_usage(server):
     assert (logged(server, "stranger")["status"], "ecret" in server.log) == (401, False)
 
 
+def received(collector, kind, path, field, inner, items):
+    messages = map(kind.FromString, list(collector.received[path]))
+    scopes = (scope for message in messages for each in getattr(message, field) for scope in getattr(each, inner))
+    return [item for scope in scopes for item in getattr(scope, items)]
+
+
+def span_of(collector, trace_id):
+    """And its attributes."""
+    kinds = ExportTraceServiceRequest, "/v1/traces", "resource_spans", "scope_spans", "spans"
+    (span,) = wait_until(lambda: [each for each in received(collector, *kinds) if each.trace_id.hex() == trace_id])
+    return span, {each.key: each.value.ListFields()[0][1] for each in span.attributes}
+
+
 def test_spans_and_histograms(server, collector):
-    def received(kind, path, field, inner, items):
-        messages = map(kind.FromString, list(collector.received[path]))
-        scopes = (scope for message in messages for each in getattr(message, field) for scope in getattr(each, inner))
-        return [item for scope in scopes for item in getattr(scope, items)]
-
-    def own_spans():
-        spans = received(ExportTraceServiceRequest, "/v1/traces", "resource_spans", "scope_spans", "spans")
-        return [span for span in spans if span.trace_id.hex() == "ab" * 16]
-
     chat = {"model": "tiny", "messages": [{"role": "user", "content": "a secret"}], "max_tokens": 3, "stream": True}
-    ask(server, "ann", "/v1/chat/completions", chat | {"ignore_eos": True}, traceparent=f"00-{'ab' * 16}-{'cd' * 8}-01")
-    (span,) = wait_until(own_spans)
-    numbers = {each.key: each.value.int_value for each in span.attributes}
+    parent = f"00-{'ab' * 16}-{'cd' * 8}-01"
+    reply = ask(server, "ann", "/v1/chat/completions", chat | {"ignore_eos": True}, traceparent=parent)
+    span, values = span_of(collector, "ab" * 16)
+    assert f'"{values["gen_ai.response.id"]}"' in reply.text
+    assert server.url == f"http://{values['server.address']}:{values['server.port']}"
     assert (span.name, span.parent_span_id.hex(), span.kind) == ("chat tiny", "cd" * 8, span.SPAN_KIND_SERVER)
-    assert numbers["gen_ai.request.max_tokens"] == numbers["gen_ai.usage.output_tokens"] == 3
+    assert values["gen_ai.request.max_tokens"] == values["gen_ai.usage.output_tokens"] == 3
     assert b"secret" not in b"".join(collector.received["/v1/traces"])
     wanted = {f"gen_ai.server.{name}" for name in ("request.duration", "time_to_first_token", "time_per_output_token")}
     kinds = ExportMetricsServiceRequest, "/v1/metrics", "resource_metrics", "scope_metrics", "metrics"
-    wait_until(lambda: {each.name for each in received(*kinds)} >= wanted)
+    wait_until(lambda: {each.name for each in received(collector, *kinds)} >= wanted)
+
+
+def test_spans_hold_text_on_request(tiny_folder, collector):
+    environment = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}"}
+    environment |= {"OTEL_BSP_SCHEDULE_DELAY": "100", "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "true"}
+
+    def traced(digit, path, **body):
+        reply = server.http.post(path, json=body, headers={"traceparent": f"00-{digit * 32}-{'cd' * 8}-01"}).json()
+        _, values = span_of(collector, digit * 32)
+        assert values["gen_ai.response.id"] == reply["id"]
+        return reply, *(json.loads(values[f"gen_ai.{side}.messages"]) for side in ("input", "output"))
+
+    with Server(tiny_folder, env=environment) as server:
+        reply, asked, answers = traced("1", "/v1/completions", prompt="One", max_tokens=5, n=2, ignore_eos=True)
+        assert asked == [{"role": "user", "parts": [{"type": "text", "content": "One"}]}]
+        assert [each["parts"][0]["content"] for each in answers] == [each["text"] for each in reply["choices"]]
+
+        use = {"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}
+        result = {"type": "tool_result", "tool_use_id": "c", "content": "two"}
+        history = [
+            {"role": role, "content": each} for role, each in (("user", "Hi"), ("assistant", [use]), ("user", [result]))
+        ]
+        tools = {
+            "tools": [
+                {"name": "f", "input_schema": {"type": "object", "properties": {}, "additionalProperties": False}}
+            ]
+        }
+        _, asked, (answer,) = traced(
+            "2", "/v1/messages", messages=history, max_tokens=200, tool_choice={"type": "tool", "name": "f"}, **tools
+        )
+        assert [each["parts"] for each in asked[1:]] == [
+            [{"type": "tool_call", "id": "c", "name": "f", "arguments": {"a": 1}}],
+            [{"type": "tool_call_response", "id": "c", "response": "two"}],
+        ]
+        assert [(each["name"], json.loads(each["arguments"])) for each in answer["parts"]] == [("f", {})]
 
 
 def test_sighup_reads_the_keys_again(server):
