@@ -9,8 +9,10 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import zmq
@@ -70,10 +72,11 @@ class OtherRanks:
     def _start(self, rank: int, ranks: int) -> "zmq.Socket[bytes]":
         ours: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         ours.hwm = 0  # no rank may wait for us to read what we only drop
-        ours.bind("ipc://*")  # in a new folder that only our user can enter
-        command = sys.executable, "-P", "-u", "-m", "djl_python.worker", os.fsdecode(ours.last_endpoint)
+        private = tempfile.TemporaryDirectory(prefix="rollserve-")  # only our user can enter it
+        ours.bind(endpoint := f"ipc://{private.name}/rank")
+        command = sys.executable, "-P", "-u", "-m", "djl_python.worker", endpoint
         process = subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | _describe(rank, ranks))
-        threading.Thread(target=self._watch, args=(rank, process, ours), daemon=True).start()
+        threading.Thread(target=self._watch, args=(rank, process, ours, private.cleanup), daemon=True).start()
         return ours
 
     def _repeat(self, call: Call) -> None:
@@ -82,11 +85,15 @@ class OtherRanks:
             for each in self._sockets:
                 each.send(frame)
 
-    def _watch(self, rank: int, process: subprocess.Popen[bytes], ours: "zmq.Socket[bytes]") -> None:
+    def _watch(
+        self, rank: int, process: subprocess.Popen[bytes], ours: "zmq.Socket[bytes]", unlink: Callable[[], None]
+    ) -> None:
         cause = None
         while not cause:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             with self._lock:
+                if ours.poll(0):
+                    unlink()  # it has connected, and a killed process could not clean up later
                 cause = self._read(ours)
             if not cause and process.poll() is not None:
                 cause = f"It ended with status {process.returncode}"

@@ -30,7 +30,8 @@ def choose_devices(entries: Entries, present: Sequence[str], is_language_model: 
         implied[DEGREE] = Entry(str(degree), f"max, in {source}")
     elif usable and is_language_model and value.strip() in ("", "-1"):
         implied[DEGREE] = Entry(str(degree), "the number of GPUs")
-    if 0 < len(usable) < (size := degree * num_stages):
+    size = degree * num_stages
+    if 0 < len(usable) < size:
         asked = f"{DEGREE} is {degree} (from {source})" if num_stages == 1 else f"{STAGES} asks for {size} ranks in all"
         findings.append(Finding("warning", f"{asked}, but the GPUs number {len(usable)}"))
         size = len(usable)
