@@ -20,6 +20,7 @@ import zmq
 from djl_python.worker.handler import MODEL_PY, RANK_VARIABLE
 from djl_python.worker.link import FrontendLink
 from protocol.config.settings import DeviceOptions, HandlerRankOptions, Options
+from protocol.system.resources import keep_ranks_on_loopback
 from protocol.wire import messages
 from protocol.wire.messages import Call, Load, Ready, Reply
 
@@ -52,8 +53,7 @@ class OtherRanks:
         self._lock, self._ready = threading.Lock(), threading.Semaphore(0)
         with socket.create_server(("127.0.0.1", 0)) as spare:
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(spare.getsockname()[1]))
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, socket.if_indextoname(1))  # the loopback
+        keep_ranks_on_loopback()
         os.environ.update(_describe(0, ranks))
         self._sockets = [self._start(rank, ranks) for rank in range(1, ranks)]
         if self._are_active:

@@ -6,6 +6,7 @@ import itertools
 import os
 import resource
 import shutil
+import socket
 import subprocess
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -72,6 +73,12 @@ def raise_descriptor_limit() -> None:
     """A full queue is a thousand connections, which is all that the usual soft limit allows."""
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+def keep_ranks_on_loopback() -> None:
+    """torch's collectives would otherwise listen on the network."""
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, socket.if_indextoname(1))
 
 
 def cache_root() -> Path:

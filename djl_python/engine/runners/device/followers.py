@@ -7,7 +7,6 @@ whoever supervises that starts a new group.
 import datetime
 import logging
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -24,6 +23,7 @@ from djl_python.engine.runners.device.rank import Rank
 from djl_python.engine.runners.transformers.batching_check import BatchingCheck
 from protocol.config.settings import Options
 from protocol.system.logs import configure_logging
+from protocol.system.resources import keep_ranks_on_loopback
 
 logger = logging.getLogger(__name__)
 
@@ -76,8 +76,7 @@ class Followers:
 
 
 def _join(placement: Placement, ranks: int, store: int) -> None:
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(variable, socket.if_indextoname(1))  # the loopback
+    keep_ranks_on_loopback()
     timeout, on_gpu = datetime.timedelta(hours=1), placement.device.type == "cuda"  # the frontend has the timeouts
     distributed.init_process_group(
         "nccl" if on_gpu else "gloo",
