@@ -18,7 +18,7 @@ def case(kind):
     return BLOCK_TYPES[kind].decode(blocks), gguf.dequantize(blocks, kind)
 
 
-@pytest.mark.parametrize("kind", map(Type, BLOCK_TYPES), ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", list(map(Type, BLOCK_TYPES)), ids=lambda kind: kind.name)
 def test_codes_and_scales_give_exactly_the_files_weights(kind):
     rows, expected = case(kind)
     np.testing.assert_array_equal(rows.floats(), expected)
