@@ -113,10 +113,11 @@ def _find_adapter_formatters(item: Input, configs: object, kwargs: dict[str, Any
         for name, entry in registry.items()
         if isinstance(entry, Input) and (formatters := entry.properties.get(ADAPTER_FORMATTERS))
     }
+    if not found:
+        return None, {}
     fields = {}
-    if found:
-        with contextlib.suppress(InvalidRequest):  # its input formatter may take what is not JSON
-            fields = _decode_body(item, configs, kwargs)
+    with contextlib.suppress(InvalidRequest):  # its input formatter may take what is not JSON
+        fields = _decode_body(item, configs, kwargs)
     name = adapter_name(_choose_adapter(item, fields, kwargs))
     return (name, found[name]) if name in found else (None, {})
 

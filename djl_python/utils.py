@@ -8,7 +8,7 @@ from djl_python.input_parser import ParsedInput
 from djl_python.inputs import Input
 from djl_python.outputs import Output
 from djl_python.request import Request
-from djl_python.rolling_batch.rolling_batch import ParsedParameters, RollingBatch
+from djl_python.rolling_batch.rolling_batch import ParsedParameters, RollingBatch, arguments_of
 from djl_python.serving.replies import failed_item
 from protocol.wire.batch import reply_header_key
 
@@ -24,7 +24,7 @@ def rolling_batch_inference(
 
 
 def _step(backend: Any, new_requests: list[Request]) -> Any:
-    parameters = inspect.signature(backend.inference).parameters
+    parameters = arguments_of(backend.inference)
     if "parameters" not in parameters or parameters["parameters"].default is not inspect.Parameter.empty:
         return backend.inference(new_requests)
     requests = [*backend.active_requests, *new_requests]

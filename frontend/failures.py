@@ -1,5 +1,6 @@
 """Why a request was not served. Each dialect renders these in its own shape."""
 
+import json
 from collections.abc import Mapping
 
 from protocol.errors import InvalidRequest, LoadError
@@ -140,3 +141,11 @@ class BatchFailed(Failure):
 def as_failure(error: LoadError) -> Failure:
     """For a load that was asked for over HTTP."""
     return (ModelNotFound if error.status == 404 else Failure)(str(error), error.status)
+
+
+def error_in(body: str | bytes, otherwise: str) -> str:
+    """The cause in a JSON body with an `error`, as `Output.error` and Ollama's routes write it."""
+    try:
+        return str(json.loads(body)["error"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return otherwise

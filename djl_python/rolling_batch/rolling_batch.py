@@ -6,7 +6,7 @@ import inspect
 import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from djl_python.errors import explain, users_traceback
@@ -28,10 +28,10 @@ class ParsedParameters(dict[str, Any]):
         self.request_input = request.request_input
 
 
-@functools.cache
-def takes_whole_batch(inference: Callable[..., Any]) -> bool:
-    """Whether it can be called as in DJL 0.27: `inference(input_data, parameters)`, with every request each time."""
-    return "parameters" in inspect.signature(inference).parameters
+@functools.lru_cache(8)  # each step asks
+def arguments_of(inference: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """With `parameters` among them it can be called as in DJL 0.27, with every request at each step."""
+    return inspect.signature(inference).parameters
 
 
 def stop_on_any_exception(inference: Callable[..., list[Item]]) -> Callable[..., list[Item]]:
@@ -40,7 +40,8 @@ def stop_on_any_exception(inference: Callable[..., list[Item]]) -> Callable[...,
     @functools.wraps(inference)
     def guarded(self: "RollingBatch", *args: Any, **kwargs: Any) -> list[Item]:
         first, *others = *args, *kwargs.values()
-        count = len(first) if others and takes_whole_batch(inference) else len(self.active_requests) + len(first)
+        is_whole_batch = others and "parameters" in arguments_of(inference)
+        count = len(first) if is_whole_batch else len(self.active_requests) + len(first)
         try:
             return inference(self, *args, **kwargs)
         except Exception as error:

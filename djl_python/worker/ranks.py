@@ -92,9 +92,7 @@ class OtherRanks:
         while not cause:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             with self._lock:
-                if ours.poll(0):
-                    unlink()  # it has connected, and a killed process could not clean up later
-                cause = self._read(ours)
+                cause = self._read(ours, unlink)
             if not cause and process.poll() is not None:
                 cause = f"It ended with status {process.returncode}"
         # Ranks wait for one another, so none can go on alone. The frontend ends a worker whose load has failed.
@@ -105,11 +103,12 @@ class OtherRanks:
         logger.error("Rank %d has failed, so all ranks stop. %s", rank, cause)
         os._exit(1)
 
-    def _read(self, ours: "zmq.Socket[bytes]") -> str | None:
+    def _read(self, ours: "zmq.Socket[bytes]", unlink: Callable[[], None]) -> str | None:
         """Why the rank's load failed, if it has."""
         while ours.poll(0):
             match messages.decode(ours.recv()):
                 case messages.Hello():
+                    unlink()  # it has connected, and a killed process could not clean up later
                     ours.send(messages.encode(self._load.model_copy(update={"needs_digests": False})))
                 case Ready():
                     self._ready.release()

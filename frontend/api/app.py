@@ -44,13 +44,8 @@ _INFERENCE = (
     *(djl, openai, embeddings, tokens, audio, responses, batch_routes, anthropic, ollama),
     *(cohere, infill, kserve, tgi, tei, shared_paths, ui),
 )
-_BY_PREFIX = {
-    "/v1/messages": ANTHROPIC,
-    "/v1/": OPENAI,
-    "/v2/": kserve.KSERVE,
-    "/api/": OLLAMA,
-    "": DJL,
-}  # for paths that are no route's
+# For paths that are no route's.
+_BY_PREFIX = {"/v1/messages": ANTHROPIC, "/v1/": OPENAI, "/v2/": kserve.KSERVE, "/api/": OLLAMA, "": DJL}
 
 
 def route_table(serves_inference: bool = True, serves_management: bool = True) -> list[Operation]:

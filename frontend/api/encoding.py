@@ -15,6 +15,7 @@ from starlette.requests import Request
 from frontend.failures import ClientLeft
 from frontend.http.framing import JSON_HEADERS, dump, json_array
 from frontend.http.job_response import JobResponse
+from frontend.http.state import record_of
 from frontend.jobs.job import Job
 from frontend.jobs.wakeup import Wakeup
 from frontend.models.handshake import EncoderModel
@@ -118,7 +119,7 @@ class EncodingResponse(JobResponse):
 
     def head(self) -> tuple[int, dict[str, str]]:
         encoding, first, now = self._encoding, self.jobs[0], time.monotonic()
-        arrived, started = encoding.request.state.arrived_at, first.started_at or now
+        arrived, started = record_of(encoding.request).began_at, first.started_at or now
         spans = {
             "compute": now - arrived,
             "total": now - arrived,

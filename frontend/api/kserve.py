@@ -1,6 +1,5 @@
 """KServe's v2 inference protocol over HTTP. A handler gets the tensors as an NDList, and answers with one."""
 
-import json
 import math
 from functools import partial
 from typing import Annotated, Any
@@ -11,7 +10,7 @@ from starlette.responses import Response
 
 from frontend.api.djl.calls import invoke
 from frontend.api.djl.workflows import run_workflow
-from frontend.failures import ClientError, ItemFailed
+from frontend.failures import ClientError, ItemFailed, error_in
 from frontend.http.bodies import parse_body, read_body, work_on_body
 from frontend.http.framing import JSON_HEADERS, ReplySchema, dump, json_response
 from frontend.http.inner_requests import inner_request, keep_whole, while_connected
@@ -73,7 +72,8 @@ async def infer(request: Request) -> Response:
         response = await invoke(inner, registry.find(name, version), content)
     reply = await while_connected(request, keep_whole(inner, response))
     if reply.status >= 300:
-        raise ItemFailed(_error_in(reply.body), 500 if reply.status >= 500 else 400)
+        cause = error_in(reply.body, shorten(reply.body[:1000].decode(errors="replace"), 1000))
+        raise ItemFailed(cause, 500 if reply.status >= 500 else 400)
     head = {key: value for key, value in (("model_name", name), ("model_version", version), ("id", body.id)) if value}
     written = await work_on_body(request, lambda: _write(head, reply.body, body.outputs), len(reply.body))
     return Response(written, headers=JSON_HEADERS)
@@ -118,13 +118,6 @@ def _write(head: dict[str, str], ndlist: bytes, asked: list[NamedTensor]) -> byt
         return dump(head | {"outputs": outputs})
     except (KeyError, ValueError) as error:
         raise ItemFailed(f"The handler must answer with tensors of finite numbers, by add_as_numpy: {error}") from None
-
-
-def _error_in(body: bytes) -> str:
-    try:
-        return str(json.loads(body)["error"])
-    except (ValueError, LookupError, TypeError):
-        return shorten(body[:1000].decode(errors="replace"), 1000)
 
 
 async def describe_server(request: Request) -> Response:

@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from frontend.api.djl import calls as djl
 from frontend.batching.affinity import name_prefixes
+from frontend.config.urls import DEFAULT_TAG
 from frontend.failures import ClientError, ModelNotFound, WrongKind
 from frontend.http.bodies import parse_body, work_on_body
 from frontend.http.operation import Dialect, Operation
@@ -49,7 +50,6 @@ _PLACEHOLDER_NAMES = (
     "lmi",
     "whisper-1",
 )  # sent by clients that assume a server has one model, as "claude-…" is
-_DEFAULT_TAG = ":latest"  # Ollama's
 _SAMPLING = "max_tokens", "temperature", "top_p", "top_k", "seed", "stream", "n"  # for traces
 _COUNTED_CONTEXT = 2**17
 _DESCRIPTIONS = {
@@ -213,7 +213,7 @@ def _find_loaded(request: Request, content: Content, fields: dict[str, Any], kin
     except ModelNotFound:
         if owners := [model for model in registry if model.pool and name in model.pool.adapters]:
             return owners[0]
-        if name and name.endswith(_DEFAULT_TAG) and (bare := name.removesuffix(_DEFAULT_TAG)) and ":" not in bare:
+        if name and name.endswith(DEFAULT_TAG) and (bare := name.removesuffix(DEFAULT_TAG)) and ":" not in bare:
             fields["model"] = bare  # it may be an adapter's
             return _find_loaded(request, content, fields, kinds)
         is_placeholder = name in _PLACEHOLDER_NAMES or (name or "").startswith("claude")

@@ -53,9 +53,8 @@ def _even_out(
         if most < 2 or len(newcomers) == room:
             break
         if places[owner(job)] + 2 <= most:
-            next(
-                held for held in reversed(running) if owner(held.job) == largest and not held.is_paused
-            ).is_paused = True
+            youngest = next(held for held in reversed(running) if owner(held.job) == largest and not held.is_paused)
+            youngest.is_paused = True
             slots[largest] -= 1
             places[owner(job)] += 1
             newcomers.append(job)

@@ -9,14 +9,11 @@ from typing import Annotated, Any
 import typer
 
 from frontend.config.server import API_KEY_VARIABLE
+from frontend.failures import error_in
 from protocol.errors import LoadError
 
 ServerUrl = Annotated[str, typer.Option(help="The server's root.")]
 ApiKey = Annotated[str | None, typer.Option(envvar=API_KEY_VARIABLE, metavar="KEY", help="Sent as a bearer token.")]
-
-
-class NoServer(LoadError):
-    pass
 
 
 def ask_server(url: str, api_key: str | None, path: str, body: Any = None) -> http.client.HTTPResponse:
@@ -27,15 +24,8 @@ def ask_server(url: str, api_key: str | None, path: str, body: Any = None) -> ht
         request = urllib.request.Request(url.rstrip("/") + path, body and json.dumps(body).encode(), headers)
         reply: http.client.HTTPResponse = urllib.request.urlopen(request)
     except urllib.error.HTTPError as error:
-        raise LoadError(_read_error(error.read().decode(errors="replace")), error.code) from None
+        text = error.read().decode(errors="replace")
+        raise LoadError(error_in(text, text[:200]), error.code) from None
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise NoServer(f"No server answers at {url}: {getattr(error, 'reason', error)}") from None
+        raise LoadError(f"No server answers at {url}: {getattr(error, 'reason', error)}") from None
     return reply
-
-
-def _read_error(text: str) -> str:
-    """Ollama's shape, which these commands use."""
-    try:
-        return str(json.loads(text)["error"])
-    except (ValueError, LookupError, TypeError):
-        return text[:200]

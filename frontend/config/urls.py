@@ -9,6 +9,7 @@ from urllib.parse import SplitResult, urlsplit
 from protocol.errors import LoadError, shorten
 
 HUB_SCHEME = "hf://"
+DEFAULT_TAG = ":latest"  # Ollama's
 _HUB_URL = re.compile(r"(?:hf://|djl://ai\.djl\.huggingface\.\w+/)(.+)", re.DOTALL)
 _ARCHIVE_SUFFIX = re.compile(r"\.(zip|tar|tar\.gz|tgz)$", re.IGNORECASE)
 _GGUF_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)

@@ -71,9 +71,7 @@ class _Definition(Schema):
 class Workflow:
     source: ModelSource  # of the workflow itself
     models: dict[str, ModelSource]  # by the names that its steps use
-    steps: dict[
-        str, WorkflowStep
-    ]  # by the value that each makes. Each follows those that it needs, and OUTPUT is last.
+    steps: dict[str, WorkflowStep]  # by the value that each makes. Each follows those it needs, and OUTPUT is last.
 
 
 def find_definition(path: Path) -> Path | None:

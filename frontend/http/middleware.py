@@ -1,7 +1,6 @@
 """What every request passes before its route, and every response after it."""
 
 import re
-import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterable
 from urllib.parse import unquote
@@ -54,7 +53,6 @@ class Middleware:
             "request_id": request_id.decode("latin-1"),
             "tenant": "",
             "body_bytes": 0,
-            "arrived_at": time.monotonic(),
         }
 
         record = RequestRecord(

@@ -1,6 +1,8 @@
 """What the routes of one listener share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from starlette.requests import Request
 
@@ -13,6 +15,8 @@ from frontend.metrics.requests import RequestObserver
 from frontend.models.library import Library
 from frontend.models.model import ServedModel
 from frontend.models.registry import Registry
+
+Store = TypeVar("Store")
 
 
 @dataclass(frozen=True)
@@ -49,3 +53,11 @@ def may_use(request: Request, *names: str | None) -> bool:
 def usable_models(request: Request) -> list[ServedModel]:
     """Those that the request's key may use."""
     return [model for model in state_of(request).registry if may_use(request, *model.all_names)]
+
+
+def own_store(request: Request, stores: dict[str, Store], make: Callable[[int, float], Store]) -> Store:
+    """Keys have equal shares of the memory, so that none can push out another's replies."""
+    if (tenant := request.state.tenant) not in stores:
+        settings, keys = state_of(request).settings, len(state_of(request).keys)
+        stores[tenant] = make(settings.response_store_size // max(1, keys), settings.response_store_seconds)
+    return stores[tenant]

@@ -10,13 +10,12 @@ from collections.abc import AsyncGenerator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from frontend.config.urls import NoSuchModel
+from frontend.config.urls import DEFAULT_TAG, NoSuchModel
 from protocol.config.gguf_names import choose, list_models, parts_of
 from protocol.errors import LoadError, shorten
 
 _ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(:\w[\w./-]{0,255})?", re.ASCII)
 _QUANTIZATION = re.compile(r"(?i)(?<![a-z0-9])((?:ud-)?(?:[it]?q\d\w*|b?f16|f32|mxfp4\w*))(?:-\d{5}-of-\d{5})?\.gguf$")
-_DEFAULT_TAG = ":latest"  # Ollama's
 
 
 class LocalModel(NamedTuple):
@@ -43,7 +42,7 @@ def list_local() -> list[LocalModel]:
 
 def find_local(name: str) -> LocalModel | None:
     """A repository with one GGUF file needs no tag."""
-    if not _ID.fullmatch(name := name.removeprefix("hf.co/").removesuffix(_DEFAULT_TAG)):
+    if not _ID.fullmatch(name := name.removeprefix("hf.co/").removesuffix(DEFAULT_TAG)):
         return None
     repository, _, tag = name.partition(":")
     models = list(_models_in(_folder_of(repository)))
@@ -57,7 +56,7 @@ def find_local(name: str) -> LocalModel | None:
 
 def remove_local(name: str) -> int:
     """Returns the bytes that it held. Without a tag, all of the repository goes, also a download that was cut off."""
-    if ":" not in (bare := name.removesuffix(_DEFAULT_TAG)) and _ID.fullmatch(bare) and _folder_of(bare).is_dir():
+    if ":" not in (bare := name.removesuffix(DEFAULT_TAG)) and _ID.fullmatch(bare) and _folder_of(bare).is_dir():
         size = sum(path.lstat().st_size for path in _folder_of(bare).rglob("*") if not path.is_dir())
         shutil.rmtree(_folder_of(bare))
         return size
@@ -74,7 +73,7 @@ def remove_local(name: str) -> int:
 
 async def pull(name: str, environment: Mapping[str, str]) -> AsyncGenerator[dict[str, Any]]:
     """Its progress, in Ollama's words. Only the worker's packages know which files a model needs."""
-    if not _ID.fullmatch(name := name.removeprefix("hf.co/").removesuffix(_DEFAULT_TAG)):
+    if not _ID.fullmatch(name := name.removeprefix("hf.co/").removesuffix(DEFAULT_TAG)):
         raise NoSuchModel(f"{shorten(name)!r} is no Hub id, such as owner/repo or owner/repo:Q4_K_M")
     pipe, command = asyncio.subprocess.PIPE, (sys.executable, "-P", "-m", "djl_python.builtin.pull", name)
     process = await asyncio.create_subprocess_exec(*command, stdout=pipe, env=environment)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from frontend.config.model import ModelSource
 from frontend.config.startup import default_name
-from frontend.config.urls import NoSuchModel, hub_id, local_path, split_url
+from frontend.config.urls import hub_id, local_path, split_url
 from frontend.config.workflow import Workflow, find_definition, read_workflow
 from frontend.loading.artifacts import fetch
 
@@ -13,8 +13,6 @@ from frontend.loading.artifacts import fetch
 def fetch_workflow(source: ModelSource) -> Workflow:
     keeps_name = source.name != default_name(source.url)
     with tempfile.TemporaryDirectory(prefix="rollserve-") as scratch:
-        if not is_workflow(source.url):
-            raise NoSuchModel(f"{source.url} is no JSON or YAML file, and no folder with a workflow.json")
         path = local_path(source.url) or fetch(source.url, Path(scratch), lambda text: None)
         return read_workflow(find_definition(path) or path, source, keeps_name)
 

@@ -3,17 +3,13 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from frontend.jobs.caller import RequestRecord
 from frontend.jobs.job import Job
 from protocol.chat.answer import AnswerPlan, AnswerReader, Block, Delta, End
 from protocol.chat.conversation import Conversation, Message
+from protocol.chat.openai import Json, openai_reason
 from protocol.wire.generation import TokenEvent, decode_events
-
-Json = dict[str, Any]
-
-_REASONS = {"eos_token": "stop", "stop_sequence": "stop", "tool_calls": "tool_call"}
 
 
 def describe_messages(record: RequestRecord) -> dict[str, str]:
@@ -50,14 +46,15 @@ def _describe_answers(job: Job, plan: AnswerPlan | None) -> Iterator[Json]:
     for token in (each for chunk in job.transcript or () for each in decode_events(chunk) if not each.in_prompt):
         sequences[token.sequence].append(token)
     for _, tokens in sorted(sequences.items()):
-        reader, reason, passages = AnswerReader(plan, ""), "error", list[tuple[Block, list[str]]]()
+        reader, passages = AnswerReader(plan, ""), list[tuple[Block, list[str]]]()
+        reason: str | None = "error"
         for event in (event for each in tokens for event in reader.push(each.text, each.finish_reason, each.id)):
             if isinstance(event, Delta):
                 if not passages or passages[-1][0] != event.block:
                     passages.append((event.block, []))
                 passages[-1][1].append(event.text)
             elif isinstance(event, End):
-                reason = _REASONS.get(event.reason, event.reason)
+                reason = "tool_call" if event.reason == "tool_calls" else openai_reason(event.reason)
         parts = [_describe_block(block, "".join(pieces)) for block, pieces in passages]
         yield {"role": "assistant", "parts": parts, "finish_reason": reason}
 

@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import json
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable
 
-from frontend.failures import WorkerKilled, WorkerLost
+from frontend.failures import WorkerKilled, WorkerLost, error_in
 from frontend.loading.launch import Launch
 from frontend.workers.launcher import LaunchedWorker
 from frontend.workers.link import OpenCall, WorkerLink
@@ -120,7 +119,5 @@ async def _load(
 
 
 def error_text(reply: Reply) -> str:
-    """The cause in a failed reply, which `Output.error` puts in a JSON body."""
-    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-        return str(json.loads(reply.body)["error"])
-    return reply.body.decode(errors="replace") or f"The handler answered {reply.code} {reply.message}"
+    text = reply.body.decode(errors="replace") or f"The handler answered {reply.code} {reply.message}"
+    return error_in(reply.body, text)

@@ -86,9 +86,8 @@ class Tower:
         placed = transformers.BatchFeature(pixels).to(self._device)
         output = self._model.get_image_features(**placed, return_dict=True)
         levels = output.pooler_output, *(output.get("deepstack_features") or ())
-        embeddings: Floats = torch.hstack([torch.cat([part.flatten(0, -2) for part in each]) for each in levels]).numpy(
-            force=True
-        )
+        joined = torch.hstack([torch.cat([part.flatten(0, -2) for part in each]) for each in levels])
+        embeddings: Floats = joined.cpu().numpy()
         return embeddings
 
 

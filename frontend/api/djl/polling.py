@@ -14,7 +14,7 @@ from starlette.responses import Response
 from frontend.api.djl.calls import CUSTOM_ATTRIBUTES
 from frontend.failures import INTERNAL_ERROR, ClientError, Failure
 from frontend.http.inner_requests import KeptReply, inner_request
-from frontend.http.state import record_of, state_of
+from frontend.http.state import own_store, record_of, state_of
 
 logger = logging.getLogger(__name__)
 
@@ -126,9 +126,5 @@ def _offering(token: str) -> dict[str, str]:
 
 
 def _store_of(request: Request) -> PolledReplies:
-    settings, stores = state_of(request).settings, request.app.state.polled_replies
-    new = PolledReplies(
-        settings.response_store_size // max(1, len(state_of(request).keys)), settings.response_store_seconds
-    )
-    store: PolledReplies = stores.setdefault(request.state.tenant, new)
-    return store
+    stores: dict[str, PolledReplies] = request.app.state.polled_replies
+    return own_store(request, stores, PolledReplies)

@@ -16,6 +16,7 @@ from frontend.api.management.access import check_access
 from frontend.api.ollama.errors import OLLAMA
 from frontend.api.ollama.replies import LINE_HEADERS, render_time
 from frontend.api.typed_request import ANY_KIND, ApiCall, find_model
+from frontend.config.urls import DEFAULT_TAG
 from frontend.failures import Conflict, Forbidden, ModelNotFound
 from frontend.http.bodies import parse_body, read_body
 from frontend.http.framing import JSON_HEADERS, dump, json_response
@@ -65,7 +66,7 @@ async def list_models(request: Request, are_loaded: bool = False) -> Response:
 
 
 async def show(request: Request) -> Response:
-    call, _ = await _find(request)
+    call = await _find(request, (await _read_name(request)).model)
     model, capabilities = call.model, await _capabilities(call.model)
     details, context = _describe_files(model)["details"], (model.text or call.encoder()).info.max_model_len
     family = details["family"]
@@ -91,11 +92,11 @@ async def show(request: Request) -> Response:
 
 async def pull(request: Request) -> Response:
     """A model that is there needs no right to manage. Only a server with a library downloads."""
-    app_state, body = state_of(request), ModelName.parse(await parse_body(request, await read_body(request)))
+    app_state, body = state_of(request), await _read_name(request)
     headers = LINE_HEADERS if body.stream else JSON_HEADERS
-    is_served = bool(app_state.registry.matching(body.model.removesuffix(":latest")))
+    is_served = bool(app_state.registry.matching(body.model.removesuffix(DEFAULT_TAG)))
     if not app_state.library.is_on:
-        (await find_model(request, [], {"model": body.model}, ANY_KIND)).ready_pool()
+        await _find(request, body.model)
     elif not is_served and not await asyncio.to_thread(find_local, body.model):
         check_access(request)
         lines = _download(body.model, app_state.registry.services.config.environment)
@@ -121,7 +122,7 @@ async def _collect(lines: AsyncIterator[Json]) -> list[Json]:
 
 async def delete(request: Request) -> Response:
     check_access(request)
-    app_state, body = state_of(request), ModelName.parse(await parse_body(request, await read_body(request)))
+    app_state, body = state_of(request), await _read_name(request)
     if not app_state.library.is_on:
         raise Forbidden("Only a server with a library deletes models; start it with --library")
     if not (local := await asyncio.to_thread(find_local, body.model)):
@@ -143,11 +144,14 @@ def _describe_local(local: LocalModel) -> Json:
     }
 
 
-async def _find(request: Request) -> tuple[ApiCall, ModelName]:
-    body = ModelName.parse(await parse_body(request, await read_body(request)))
-    call = ApiCall(request, await find_model(request, [], {"model": body.model}, ANY_KIND), {})
+async def _read_name(request: Request) -> ModelName:
+    return ModelName.parse(await parse_body(request, await read_body(request)))
+
+
+async def _find(request: Request, name: str) -> ApiCall:
+    call = ApiCall(request, await find_model(request, [], {"model": name}, ANY_KIND), {})
     call.model.ready_pool()
-    return call, body
+    return call
 
 
 def _describe_files(model: ServedModel) -> Json:

@@ -11,6 +11,7 @@ from frontend.failures import Failure
 from frontend.http import framing
 from frontend.http.framing import ReplySchema
 from frontend.http.job_response import Rendered
+from frontend.http.state import record_of
 from frontend.jobs.job import Job
 from protocol.chat.answer import AnswerEvent, AnswerPlan, Block, Close, Delta, End
 from protocol.chat.openai import render_logprob
@@ -43,7 +44,7 @@ class LineWriter(AnswerWriter):
 
     def __init__(self, call: ApiCall, job: Job, plan: AnswerPlan | None, is_chat: bool, has_logprobs: bool) -> None:
         super().__init__(job, plan, f"{job.properties['requestId']} {job.input_tokens}")
-        self._model, self._arrived_at = name_asked(call), call.request.state.arrived_at
+        self._model, self._arrived_at = name_asked(call), record_of(call.request).began_at
         self._is_chat = is_chat
         self._logprobs = framing.written_array() if has_logprobs else None  # that are not yet sent
 

@@ -17,7 +17,7 @@ from frontend.api.ollama.replies import LineWriter, OllamaLine, name_asked, nano
 from frontend.api.ollama.schema import OllamaChat, OllamaPrompt
 from frontend.api.typed_request import GENERATORS, ApiCall, typed_route
 from frontend.http.framing import JSON_HEADERS, ReplySchema, dump, json_response
-from frontend.http.state import state_of
+from frontend.http.state import record_of, state_of
 from protocol.chat.infill import Infill
 from protocol.chat.pipeline import Chat
 from protocol.errors import InvalidRequest
@@ -84,7 +84,7 @@ async def embed(call: ApiCall) -> Response:
     encoding = Encoding(call.request, call.model, encoder, body.dimensions, normalize=True)
 
     def render(rows: Rows) -> Iterator[bytes]:
-        took = {"total_duration": nanoseconds(time.monotonic() - call.request.state.arrived_at), "load_duration": 0}
+        took = {"total_duration": nanoseconds(time.monotonic() - record_of(call.request).began_at), "load_duration": 0}
         yield dump({"model": name_asked(call), **took, "prompt_eval_count": sum(encoding.lengths)})[:-1]
         yield b',"embeddings":'
         yield from render_vectors(rows)

@@ -16,18 +16,14 @@ from frontend.api.responses.store import ResponseStore, StoredItems, StoredRespo
 from frontend.failures import RouteNotFound
 from frontend.http import framing
 from frontend.http.operation import Operation
-from frontend.http.state import state_of
+from frontend.http.state import own_store
 from protocol.errors import InvalidRequest, shorten
 from protocol.json.schema import Schema
 
 
 def store_of(request: Request) -> ResponseStore:
-    """Keys have equal shares of the memory, so that none can push out another's responses."""
     stores: dict[str, ResponseStore] = request.app.state.response_stores
-    if (tenant := request.state.tenant) not in stores:
-        settings, keys = state_of(request).settings, len(state_of(request).keys)
-        stores[tenant] = ResponseStore(settings.response_store_size // max(1, keys), settings.response_store_seconds)
-    return stores[tenant]
+    return own_store(request, stores, ResponseStore)
 
 
 def find_history(store: ResponseStore, response_id: str | None) -> tuple[StoredItems, ...]:

@@ -12,6 +12,7 @@ from frontend.api.tgi.replies import GenerateResponse
 from frontend.api.tgi.schema import Generate
 from frontend.api.typed_request import GENERATORS, ApiCall, typed_route
 from frontend.http.framing import JSON_HEADERS, dump_each
+from frontend.http.state import record_of
 from protocol.tokenizer.tokenizer import Tokenizer
 
 
@@ -27,7 +28,7 @@ async def generate(call: ApiCall, stream: bool | None = None) -> Response:
     ids = await tokenizers.encode_async(text)
     typed = await call.work(lambda: body.to_generation_request(ids, images, info))
     (job,) = call.submit([await call.work(lambda: call.make_job(typed, waits_indefinitely=True))])
-    return GenerateResponse(job, body, typed, tokenizers.special_ids, call.request.state.arrived_at, stream is None)
+    return GenerateResponse(job, body, typed, tokenizers.special_ids, record_of(call.request).began_at, stream is None)
 
 
 async def tokenize(call: ApiCall) -> Response:

@@ -77,7 +77,7 @@ export class TurnView {
 
 export function showTurns(turns) {
   transcript.replaceChildren();
-  return turns.map((turn) => new TurnView(turn)).at(-1);
+  for (const turn of turns) new TurnView(turn);
 }
 
 // Tab reaches one token of each answer, and the arrows reach the others.
